@@ -1,0 +1,20 @@
+"""The `factual-dpo` command."""
+
+import typer
+
+from factual_dpo.cli import data, evaluation, labelling, report, sweep, training
+from factual_dpo.cli.failures import plain_errors
+
+app = typer.Typer(
+    help="Train, sweep and evaluate DPO with a factuality margin.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for module in (training, sweep, report, evaluation, data, labelling):
+    app.add_typer(module.commands)
+
+
+def main() -> None:
+    with plain_errors():
+        app(prog_name="factual-dpo")

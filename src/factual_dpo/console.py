@@ -1,0 +1,37 @@
+"""What the user sees in the terminal. Text from users and models is never read as markup or escape codes."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: object) -> str:
+    """The text with its control characters spelled out, so that a terminal shows them and does not obey them."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", str(text))
+
+
+def say(text: str) -> None:
+    """A result, on standard output."""
+    Console(soft_wrap=True).print(Text(printable(text)))
+
+
+def notice(text: str) -> None:
+    """A remark, warning or error, on standard error."""
+    Console(stderr=True, soft_wrap=True).print(Text(printable(text)))
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(title=Text(printable(title)), title_justify="left")
+    for name in header:
+        table.add_column(Text(printable(name)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 200  # a log has no right edge to fold at
+    console.print(table)

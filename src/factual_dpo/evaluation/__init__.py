@@ -1,0 +1,1 @@
+"""Held-out pairs, benchmarks, generated answers, and the verdict drawn from them."""

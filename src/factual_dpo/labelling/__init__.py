@@ -1,0 +1,1 @@
+"""The jobs that turn answers into labelled pairs."""

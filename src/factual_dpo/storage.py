@@ -1,0 +1,139 @@
+"""Our own files: written whole or not at all, versioned, and locked against a second writer."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from factual_dpo.errors import UserError
+
+FORMAT_VERSION = 1
+_LOCK_NAME = ".lock"
+
+
+def cache_folder(chosen: str | Path | None = None) -> Path:
+    """Where caches live: the chosen folder, else `$FACTUAL_DPO_CACHE`, else beside Hugging Face's own."""
+    from huggingface_hub.constants import HF_HOME
+
+    return Path(chosen or os.environ.get("FACTUAL_DPO_CACHE") or Path(HF_HOME) / "factual-dpo").expanduser()
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or a folder, which becomes `path` only if the block finishes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    try:
+        yield scratch
+        publish(scratch, path)
+    finally:
+        if scratch.is_dir():
+            shutil.rmtree(scratch, ignore_errors=True)
+        else:
+            scratch.unlink(missing_ok=True)
+
+
+def publish(scratch: Path, path: Path) -> None:
+    """Flush a finished file or folder to disk, then give it its real name."""
+    for file in scratch.rglob("*") if scratch.is_dir() else [scratch]:
+        if file.is_file():
+            with file.open("rb") as stream:
+                os.fsync(stream.fileno())
+    scratch.replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, record: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(_stamped(record), indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return _parse(path.read_bytes(), str(path))
+
+
+def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with atomic(path) as scratch, scratch.open("wb") as stream:
+        stream.writelines(map(_line, records))
+
+
+def append_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    """Add lines to a journal, after dropping the half line that a killed writer may have left."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as stream:
+        stream.seek(max(stream.tell() - 1, 0))
+        if stream.read(1) not in (b"", b"\n"):
+            stream.seek(0)
+            stream.truncate(stream.read().rfind(b"\n") + 1)
+        stream.writelines(map(_line, records))
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """A journal's whole lines. One that does not exist yet is empty."""
+    if not path.exists():
+        return []
+    with path.open("rb") as stream:
+        return [_parse(line, f"{path}, line {n}") for n, line in enumerate(stream, 1) if line.endswith(b"\n")]
+
+
+def check_format_version(record: Mapping[str, Any], where: str) -> None:
+    version = record.get("format_version", FORMAT_VERSION)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UserError(
+            f"{where} has format_version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade factual-dpo."
+        )
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the folder's only writer. The kernel holds the lock, so a killed process leaves none behind."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / _LOCK_NAME)
+    try:
+        lock.acquire(timeout=2)  # `is_locked` holds it for an instant
+    except Timeout:
+        raise UserError(f"Another process is working in {folder}. Wait for it, or use another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_locked(folder: Path) -> bool:
+    if not (folder / _LOCK_NAME).exists():
+        return False
+    try:
+        with FileLock(folder / _LOCK_NAME, timeout=0):
+            return False
+    except Timeout:
+        return True
+    except OSError:  # a read-only copy has no writer
+        return False
+
+
+def _stamped(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **record}
+
+
+def _line(record: Mapping[str, Any]) -> bytes:
+    return (json.dumps(_stamped(record), ensure_ascii=False) + "\n").encode()
+
+
+def _parse(raw: bytes, where: str) -> dict[str, Any]:
+    try:
+        record = json.loads(raw)
+    except ValueError as error:
+        raise UserError(f"{where} is damaged ({error}). Restore it, or delete it to have it made again.") from None
+    if not isinstance(record, dict):
+        raise UserError(f"{where} is not a file of factual-dpo's: it holds no JSON object.")
+    check_format_version(record, where)
+    return record

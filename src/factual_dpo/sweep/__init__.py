@@ -1,0 +1,1 @@
+"""A study's plan, and running it on a workstation or Slurm."""

@@ -1,0 +1,1 @@
+"""The F-DPO loss, its trainer, and a run from recipe to summary."""

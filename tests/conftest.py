@@ -1,0 +1,55 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before any library reads them. Subprocesses inherit them.
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    OMP_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME="lo",
+    TOKENIZERS_PARALLELISM="false",
+)
+
+from tests import tiny
+
+REPOSITORY = Path(__file__).parents[1]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    """Each test starts with a cold cache of its own."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("FACTUAL_DPO_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model("qwen3", tie_word_embeddings=True)` is the folder of such a model and its tokenizer."""
+
+    @functools.cache
+    def build(family="qwen3", **config):
+        return tiny.save_model(tmp_path_factory.mktemp(f"tiny-{family}"), family, **config)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Public data sets kept outside the repository; tests that need them skip without them."""
+    folder = Path(os.environ.get("FACTUAL_DPO_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("set FACTUAL_DPO_TEST_DATA to the folder of the public data sets")
+    return folder

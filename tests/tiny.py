@@ -1,0 +1,98 @@
+"""Tiny random models of the real architectures, with the real chat templates, and small synthetic pairs."""
+
+import json
+import random
+from importlib.util import find_spec
+from pathlib import Path
+
+CHATML = {"specials": ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], "eos": "<|im_end|>", "pad": "<|endoftext|>"}
+LLAMA3 = {
+    "specials": ["<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
+    "eos": "<|eot_id|>",
+    "bos": "<|begin_of_text|>",
+}
+FAMILIES = {  # model type, TRL's copy of the chat template, special tokens
+    "qwen2": ("qwen2", "qwen2_5", CHATML),
+    "qwen3": ("qwen3", "qwen3", CHATML),
+    "llama": ("llama", "llama3", LLAMA3),
+    "smollm2": ("llama", "smollm2", CHATML),
+}
+WORDS = ["the", "river", "city", "is", "was", "north", "old", "of", "Paris", "Rome", "king", "stone", "blue", "not"]
+
+
+def make_tokenizer(family):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    _, template, tokens = FAMILIES[family]
+    template = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{template}.jinja").read_text()
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=384, initial_alphabet=alphabet, special_tokens=tokens["specials"], show_progress=False
+    )
+    backend.train_from_iterator([" ".join(WORDS), *WORDS, "user", "assistant", "system"], trainer)
+    if bos := tokens.get("bos"):
+        backend.post_processor = processors.TemplateProcessing(
+            single=f"{bos} $A", special_tokens=[(bos, backend.token_to_id(bos))]
+        )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=bos,
+        eos_token=tokens["eos"],
+        pad_token=tokens.get("pad"),
+        chat_template=template,
+    )
+
+
+def save_model(folder, family, seed=0, **config):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tokenizer = make_tokenizer(family)
+    settings = {
+        "vocab_size": 384,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "initializer_range": 0.1,  # large enough that attending to a wrong token shows
+        "tie_word_embeddings": family == "smollm2",
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(FAMILIES[family][0], **settings | config))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def make_pairs(count, seed=0):
+    """Plain-string rows of uneven lengths, which go through all four label combinations."""
+    rng = random.Random(seed)
+
+    def words(most):
+        return " ".join(rng.choices(WORDS, k=rng.randint(1, most)))
+
+    labels = [(0, 1), (1, 0), (0, 0), (1, 1)]
+    return [
+        {
+            "prompt": f"{words(12)} {seed}-{row}?",
+            "chosen": words(8) + ".",
+            "rejected": words(8) + "!",
+            "h_w": labels[row % 4][0],
+            "h_l": labels[row % 4][1],
+        }
+        for row in range(count)
+    ]
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
