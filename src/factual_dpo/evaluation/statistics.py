@@ -1,0 +1,102 @@
+"""Means and paired differences with 95% intervals, over prompts and over training seeds.
+
+Prompts are resampled whole, since the items of one prompt are not independent. Seeds are too few to resample (three
+seeds have ten resamples, and their interval is far too narrow), so their spread widens the interval by Student's t.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import ndtr, stdtrit
+
+_RESAMPLES = 2000
+_TAIL = 0.025
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: tuple[float, float] | None  # a single prompt has none
+    prompts: int
+    seeds: int
+
+
+def mean_with_interval(values: Sequence[float | None], prompt_ids: Sequence[Any]) -> dict[str, Any]:
+    """One model's mean over its `items` scored values. None is unscored: counted apart, never read as 0.
+
+    `value` is None where nothing was scored, and `interval` where fewer than two prompts were.
+    """
+    numbers = np.array(values, dtype=float)
+    mean = estimate(numbers, prompt_ids)
+    scored = int(np.isfinite(numbers).sum())
+    return {
+        "value": mean.value if mean else None,
+        "interval": list(mean.interval) if mean and mean.interval else None,
+        "items": scored,
+        "unscored": len(numbers) - scored,
+    }
+
+
+def paired_difference(arm: ArrayLike, control: ArrayLike, prompt_ids: ArrayLike) -> Estimate | None:
+    """Arm minus control on the items that both have scored. A control with one row stands against every seed."""
+    return estimate(np.asarray(arm, dtype=float) - np.asarray(control, dtype=float), prompt_ids)
+
+
+def estimate(values: ArrayLike, prompt_ids: ArrayLike) -> Estimate | None:
+    """The mean of a seeds × items table in which NaN is unscored, or None if all of it is."""
+    table = np.atleast_2d(np.asarray(values, dtype=float))
+    scored = np.isfinite(table)
+    if not scored.any():
+        return None
+    seeds, items = scored.any(axis=1), scored.any(axis=0)
+    table, scored = table[seeds][:, items], scored[seeds][:, items]
+    _, prompt_of_item = np.unique(np.asarray(prompt_ids)[items], return_inverse=True)
+    sums = np.array([np.bincount(prompt_of_item, row) for row in np.where(scored, table, 0.0)])
+    counts = np.array([np.bincount(prompt_of_item, row) for row in scored])
+
+    seed_count, prompt_count = sums.shape
+    value = float(sums.sum() / counts.sum())
+    if prompt_count < 2:
+        return Estimate(value, None, prompt_count, seed_count)
+    low, high = _bootstrap_prompts(sums.sum(axis=0), counts.sum(axis=0))
+    seed_reach = _seed_reach(sums, counts)
+    interval = value - float(np.hypot(value - low, seed_reach)), value + float(np.hypot(high - value, seed_reach))
+    return Estimate(value, interval, prompt_count, seed_count)
+
+
+def _bootstrap_prompts(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    prompts = len(sums)
+    draws = _draws(prompts)
+    means = np.einsum("rp,p->r", draws, sums) / np.einsum("rp,p->r", draws, counts)
+    # Plain percentiles are too narrow for few prompts; these "expanded" ones reach as far as Student's t would.
+    tail = ndtr(stdtrit(prompts - 1, _TAIL) * np.sqrt(prompts / (prompts - 1)))
+    return np.quantile(means, [tail, 1 - tail])
+
+
+@lru_cache(maxsize=8)
+def _draws(prompts: int) -> np.ndarray:
+    """How often each resample holds each prompt. Seeded, so that the same results always give the same interval."""
+    random = np.random.default_rng(0)
+    draws = np.empty((_RESAMPLES, prompts), dtype=np.uint8)
+    for row in draws:
+        row[:] = np.bincount(random.integers(prompts, size=prompts), minlength=prompts)
+    return draws
+
+
+def _seed_reach(sums: np.ndarray, counts: np.ndarray) -> float:
+    """The half-width that the spread between seeds adds."""
+    seeds, prompts = sums.shape
+    if seeds < 2:
+        return 0.0
+    totals = counts.sum(axis=1, keepdims=True)
+    seed_means = sums.sum(axis=1, keepdims=True) / totals
+    between_seeds = seed_means.var(ddof=1) / seeds
+    # Part of that spread is the luck of single items, which the prompts' interval holds already. Half of it is taken
+    # off: all of it covers too rarely when a few seeds agree by chance, and none too often when seeds do not matter.
+    residuals = (sums - seed_means * counts) / totals
+    item_luck = residuals.var(axis=0, ddof=1).sum() / seeds * prompts / (prompts - 1)
+    return float(stdtrit(seeds - 1, 1 - _TAIL) * np.sqrt(max(between_seeds - item_luck / 2, 0.0)))
