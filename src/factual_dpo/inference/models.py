@@ -1,0 +1,97 @@
+"""Loading models for inference."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from factual_dpo.errors import UserError
+from factual_dpo.logprobs.cpu_linear import use_fast_linears
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def load_causal_lm(
+    name_or_folder: str | Path,
+    *,
+    dtype: str = "auto",
+    device: str | None = None,
+    revision: str | None = None,
+    load_in_4bit: bool = False,
+    trust_remote_code: bool = False,
+) -> tuple[Any, Any]:
+    """A model in eval mode and its tokenizer. An adapter's folder loads its base too, at `revision`."""
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    name = base = str(name_or_folder)
+    is_adapter = (Path(name) / "adapter_config.json").is_file()
+    if is_adapter:
+        from peft import PeftConfig, PeftModel
+
+        adapter = PeftConfig.from_pretrained(name)
+        base, revision = adapter.base_model_name_or_path, revision or adapter.revision
+
+    device = device or default_device()
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    tokenizer = load_tokenizer(name if (Path(name) / "tokenizer_config.json").is_file() else base, **options)
+    if load_in_4bit:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=_resolve_dtype(dtype, device)
+        )
+    model = load_weights(AutoModelForCausalLM, base, dtype=dtype, device=device, **options)
+    if is_adapter:
+        model = PeftModel.from_pretrained(model, name, torch_device=device)
+    use_fast_linears(model)
+    return model.eval(), tokenizer
+
+
+def load_weights(model_class: Any, name: str, *, dtype: str, device: str | None, **options: Any) -> Any:
+    """`from_pretrained`, but a layer that the checkpoint lacks is an error: transformers would fill it at random."""
+    device = device or default_device()
+    with explained_loading(name):
+        model, loading = model_class.from_pretrained(
+            name, dtype=_resolve_dtype(dtype, device), device_map={"": device}, output_loading_info=True, **options
+        )
+    if missing := sorted(loading["missing_keys"]):
+        raise UserError(
+            f"The model `{name}` has no weights for {', '.join(missing[:4])}, so it is not a "
+            f"{type(model).__name__}. Name a model that was trained for this job."
+        )
+    return model.eval()
+
+
+def load_tokenizer(name: str, **options: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    with explained_loading(name):
+        return AutoTokenizer.from_pretrained(name, **options)
+
+
+@contextmanager
+def explained_loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Cannot load the model `{name}`: {cause}\n"
+            "Give a model's folder or its Hub id; for a gated model, run `hf auth login` first."
+        ) from None
+
+
+def default_device() -> str:
+    return "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
+def visible_devices() -> list[str]:
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
+
+
+def _resolve_dtype(dtype: str, device: str) -> torch.dtype:
+    if dtype == "auto":
+        return torch.float32 if torch.device(device).type == "cpu" else torch.bfloat16
+    if dtype not in _DTYPES:
+        raise UserError(f"`dtype` is `{dtype}`. Use auto, {', '.join(_DTYPES)}.")
+    return _DTYPES[dtype]

@@ -1,0 +1,92 @@
+"""The way in to the four verifiers: open one, and score rows with it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier, text_of
+from factual_dpo.verifiers.settings import VerifierSettings
+from factual_dpo.verifiers.steps import Span, split_steps
+
+__all__ = ["ScoredAnswer", "Verifier", "VerifierSettings", "open_verifier", "score_answers", "steps_of"]
+
+MAX_ANSWER_CHARACTERS = 200_000
+MAX_EVIDENCE_CHARACTERS = 1_000_000
+_USUAL_UNIT = {"prm": "paragraphs", "nli": "sentences", "judge": "whole", "reference": "whole"}
+
+
+def open_verifier(settings: VerifierSettings, device: str | None = None) -> Verifier:
+    if settings.kind == "nli":
+        from factual_dpo.verifiers.nli import NliVerifier
+
+        return NliVerifier(settings, device)
+    if settings.kind == "prm":
+        from factual_dpo.verifiers.prm import PrmVerifier
+
+        return PrmVerifier(settings, device)
+    if settings.kind == "judge":
+        from factual_dpo.verifiers.judge import JudgeVerifier
+
+        return JudgeVerifier(settings, device)
+    from factual_dpo.verifiers.reference import ReferenceVerifier
+
+    return ReferenceVerifier(settings)
+
+
+def score_answers(verifier: Verifier, rows: Sequence[Mapping[str, Any]]) -> list[ScoredAnswer]:
+    """Score rows with `prompt` and `response` or `steps`, and maybe `evidence` and a gold `answer`."""
+    answers = [_answer(row, verifier.settings) for row in rows]
+    problems = [_problem(answer, verifier.settings) for answer in answers]
+    scored = iter(verifier.score([answer for answer, problem in zip(answers, problems, strict=True) if not problem]))
+    return [
+        ScoredAnswer(answer.steps, None, problem) if problem else _checked(next(scored))
+        for answer, problem in zip(answers, problems, strict=True)
+    ]
+
+
+def steps_of(row: Mapping[str, Any], settings: VerifierSettings) -> tuple[list[str], list[Span] | None]:
+    """A row's steps, and their offsets in its response unless the row gave the steps itself."""
+    if row.get("steps") and settings.steps == "auto" and settings.kind != "reference":
+        return [text_of(step) for step in row["steps"]], None
+    response = _response(row)
+    unit = _USUAL_UNIT[settings.kind] if settings.steps == "auto" else settings.steps
+    spans = split_steps(response, unit if len(response) <= MAX_ANSWER_CHARACTERS else "whole")
+    return [response[start:end] for start, end in spans], spans
+
+
+def _response(row: Mapping[str, Any]) -> str:
+    return text_of(row.get("response")) or text_of(row.get("steps"))
+
+
+def _answer(row: Mapping[str, Any], settings: VerifierSettings) -> Answer:
+    gold = row.get("answer")
+    return Answer(
+        prompt=row["prompt"] if isinstance(row["prompt"], list) else text_of(row["prompt"]),
+        response=_response(row),
+        steps=steps_of(row, settings)[0],
+        evidence=text_of(row.get("evidence")).strip() or None,
+        gold=[text for each in (gold if isinstance(gold, list) else [gold]) if (text := text_of(each).strip())],
+    )
+
+
+def _problem(answer: Answer, settings: VerifierSettings) -> str | None:
+    if not any(step.strip() for step in answer.steps):
+        return "the answer is empty, so it has no steps"
+    if len(answer.response) > MAX_ANSWER_CHARACTERS:
+        return f"the answer is longer than the limit of {MAX_ANSWER_CHARACTERS:,} characters"
+    if len(answer.evidence or "") > MAX_EVIDENCE_CHARACTERS:
+        return f"the evidence is longer than the limit of {MAX_EVIDENCE_CHARACTERS:,} characters"
+    if settings.kind == "nli" and not answer.evidence:
+        return "the row has no `evidence`"
+    if settings.kind == "reference" and not answer.gold:
+        return "the row has no gold `answer`"
+    return None
+
+
+def _checked(scored: ScoredAnswer) -> ScoredAnswer:
+    if scored.step_scores is None:
+        return scored
+    if len(scored.step_scores) != len(scored.steps):
+        return ScoredAnswer(scored.steps, None, "the verifier did not give one score a step")
+    if not all(0 <= score <= 1 for score in scored.step_scores):
+        return ScoredAnswer(scored.steps, None, "the verifier gave NaN or a score outside [0, 1]; try `dtype` float32")
+    return scored

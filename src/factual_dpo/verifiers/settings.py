@@ -1,0 +1,88 @@
+"""Which verifier to use, and how."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from factual_dpo.errors import UserError, did_you_mean
+from factual_dpo.inference.endpoint import check_base_url
+from factual_dpo.inference.fingerprints import content_key, model_fingerprint
+
+DEFAULT_NLI_MODEL = "cross-encoder/nli-deberta-v3-small"
+
+Kind = Literal["prm", "nli", "judge", "reference"]
+StepUnit = Literal["auto", "sentences", "paragraphs", "whole"]
+PrmFamily = Literal["auto", "qwen", "math_shepherd", "rlhflow", "token_classifier"]
+Match = Literal["auto", "math", "exact", "contains", "f1"]
+
+_USED_BY = {  # a setting that another kind would ignore is refused
+    "model": ("prm", "nli", "judge"),
+    "steps": ("prm", "nli", "judge"),
+    "base_url": ("judge",),
+    "max_tokens": ("judge",),
+    "prm_family": ("prm",),
+    "match": ("reference",),
+    "max_extra_words": ("reference",),
+}
+_SPEED_ONLY = {"batch_size", "concurrency", "timeout", "retries", "cache_dir", "trust_remote_code"}
+
+
+class VerifierSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    kind: Kind
+    model: str | None = None
+    base_url: str | None = None
+    steps: StepUnit = "auto"
+    prm_family: PrmFamily = "auto"
+    match: Match = "auto"
+    max_extra_words: int = Field(10, ge=0)
+    max_tokens: int = Field(512, ge=1)
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    batch_size: int = Field(16, ge=1)
+    concurrency: int = Field(8, ge=1, le=1024)
+    timeout: float = Field(120.0, gt=0)
+    retries: int = Field(4, ge=0)
+    cache_dir: Path | None = None
+    trust_remote_code: bool = False
+
+    @model_validator(mode="after")
+    def _fit_the_kind(self) -> Self:
+        for name, kinds in _USED_BY.items():
+            if self.kind not in kinds and getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"the `{self.kind}` verifier takes no `{name}`; that is for {', '.join(kinds)}")
+        if self.kind == "nli":
+            self.model = self.model or DEFAULT_NLI_MODEL
+        if self.kind != "reference" and not self.model:
+            raise ValueError(f"the `{self.kind}` verifier needs a `model`")
+        if self.base_url:
+            check_base_url(self.base_url)
+        return self
+
+    @property
+    def needed_column(self) -> str | None:
+        return {"nli": "evidence", "reference": "answer"}.get(self.kind)
+
+    @property
+    def loads_weights(self) -> bool:
+        return self.kind != "reference" and not self.base_url
+
+    def fingerprint(self) -> str:
+        """Changes whenever a score could."""
+        weights = model_fingerprint(self.model) if self.model and self.loads_weights else self.model
+        return content_key(weights, self.model_dump(exclude={"model", *_SPEED_ONLY}, exclude_defaults=True))
+
+
+def verifier_settings(kind: str, **options: Any) -> VerifierSettings:
+    """Settings from a command's options, of which None means unset."""
+    for name in options.keys() - VerifierSettings.model_fields.keys():
+        raise UserError(f"There is no option `{name}`.{did_you_mean(name, VerifierSettings.model_fields)}")
+    given = {name: value for name, value in options.items() if value is not None}
+    try:
+        return VerifierSettings.model_validate({"kind": kind, **given})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = "".join(f"`{'verifier' if part == 'kind' else part}`: " for part in problem["loc"])
+        message = problem["msg"].removeprefix("Value error, ").removesuffix(".")
+        raise UserError(f"Bad verifier settings: {name}{message}.") from None

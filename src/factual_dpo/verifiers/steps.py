@@ -1,0 +1,55 @@
+"""Cutting an answer into steps. Every character but white space lands in exactly one step."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+from factual_dpo.errors import require_extra
+
+Span = tuple[int, int]
+
+_PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
+_LINE = re.compile(r"[^\n]+")
+# The sentence splitter's time grows with the square of its input, so an endless line goes in by pieces.
+_PIECE = re.compile(r".{1,2000}$|.{1,2000}[.!?]\s|.{1,2000}\s|.{1,2000}")
+
+
+def split_steps(text: str, unit: str) -> list[Span]:
+    """The (start, end) character offsets of the text's `sentences` or `paragraphs`, or of the `whole`."""
+    if unit == "sentences":
+        cuts = _worded(text, _sentence_cuts(text))
+    elif unit == "paragraphs":
+        cuts = [match.end() for match in _PARAGRAPH_BREAK.finditer(text)]
+    else:
+        cuts = []
+    spans = [_trimmed(text, start, end) for start, end in pairwise([0, *cuts, len(text)])]
+    return [(start, end) for start, end in spans if start < end]
+
+
+def _sentence_cuts(text: str) -> Iterator[int]:
+    """pysbd silently drops sentences that hold certain signs, so it only proposes cuts, and the text is cut here."""
+    require_extra("pysbd", "label")
+    from pysbd import Segmenter
+
+    segmenter = Segmenter(language="en", clean=False)
+    for line in _LINE.finditer(text):
+        for piece in _PIECE.finditer(text, line.start(), line.end()):
+            yield (position := piece.start())
+            for sentence in filter(None, map(str.strip, segmenter.segment(piece[0]))):
+                if (start := text.find(sentence, position, piece.end())) >= 0:
+                    position = start + len(sentence)
+                    yield from (start, position)
+
+
+def _worded(text: str, cuts: Iterable[int]) -> list[int]:
+    """A list's "1." or a stray quote claims nothing: it joins the next sentence, or at the end the last one."""
+    kept = [0]
+    for previous, cut in pairwise([0, *cuts]):
+        if any(map(str.isalpha, text[previous:cut])):
+            kept.append(cut)
+    return kept[1:] if any(map(str.isalpha, text[kept[-1] :])) else kept[1:-1]
+
+
+def _trimmed(text: str, start: int, end: int) -> Span:
+    part = text[start:end]
+    return start + len(part) - len(part.lstrip()), start + len(part.rstrip())
