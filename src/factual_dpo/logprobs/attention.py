@@ -1,0 +1,124 @@
+"""Attention on a prefix tree: each segment attends to its ancestors and, causally, to itself."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+from factual_dpo.console import notice
+from factual_dpo.logprobs.pack import Segments
+from factual_dpo.logprobs.tree import build_tree
+
+# A kernel takes queries, and keys and values gathered by `Segments.keys`, each as (tokens, heads, head size).
+Kernel = Callable[[Tensor, Tensor, Tensor, Segments, float | None], Tensor]
+
+# cuDNN is left out: it plans anew for every shape, and nearly every segment has its own.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def tree_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    segments: Segments,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """In the form of transformers' attention functions, whose inputs are (1, heads, tokens, head size)."""
+    # Under autocast, norms and rotations can leave queries and keys in float32.
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    kernel = choose_kernel(query.device, query.dtype, query.shape[1], key.shape[1], query.shape[2])
+    output = kernel(query, key.index_select(0, segments.keys), value.index_select(0, segments.keys), segments, scaling)
+    return output[None], None
+
+
+def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
+    # `split`, not slices: the gradient of each slice would be a zero-filled copy of the whole row.
+    pieces = zip(
+        query.split(segments.query_lengths),
+        key.split(segments.key_lengths),
+        value.split(segments.key_lengths),
+        strict=True,
+    )
+    outputs = []
+    with sdpa_kernel(_BACKENDS):
+        for piece in pieces:
+            queries, keys, values = (states.transpose(0, 1)[None] for states in piece)
+            # The segment's tokens are the last of its keys; `is_causal` would take them for the first.
+            causal = causal_lower_right(queries.shape[2], keys.shape[2])
+            output = scaled_dot_product_attention(queries, keys, values, causal, scale=scale, enable_gqa=True)
+            outputs.append(output.squeeze(0).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def attend_in_one_call(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
+    from torch.nn.attention import varlen
+
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
+    if _takes_grouped_heads(varlen.varlen_attn):
+        options["enable_gqa"] = True
+    else:
+        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+    longest = max(segments.query_lengths), max(segments.key_lengths)
+    output = varlen.varlen_attn(
+        query.contiguous(), key, value, segments.query_offsets, segments.key_offsets, *longest, **options
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+@functools.cache
+def _takes_grouped_heads(function: Callable[..., Any]) -> bool:
+    return "enable_gqa" in inspect.signature(function).parameters
+
+
+@functools.cache
+def choose_kernel(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, head_size: int) -> Kernel:
+    """One call a layer where the device offers it and it proves right; otherwise one call a segment."""
+    if device.type != "cuda" or dtype == torch.float32:
+        return attend_by_segment
+    if fault := fault_of_one_call(device, dtype, heads, key_heads, head_size):
+        notice(f"Attention runs a segment at a time, which is slower: the variable-length kernel {fault}.")
+        return attend_by_segment
+    return attend_in_one_call
+
+
+def fault_of_one_call(
+    device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, head_size: int
+) -> str | None:
+    """Compare both kernels' outputs and gradients on a small random tree."""
+    trunk = np.arange(150)
+    tree = build_tree([trunk, np.append(trunk[:90], [-1] * 40), np.append(trunk[:7], -2), trunk[1:30]])
+    segments = Segments(tree).to(device)
+    generator = torch.Generator().manual_seed(0)  # its own, so that the check leaves the run's randomness alone
+    shapes = [(len(tree.tokens), heads), (len(tree.keys), key_heads), (len(tree.keys), key_heads)]
+
+    def results(kernel: Kernel) -> list[Tensor]:
+        output = kernel(states[0], states[1], states[2], segments, head_size**-0.5)
+        return [output, *torch.autograd.grad(output, states, states[0].detach())]
+
+    # The first call may come from inside a checkpointed layer, whose hooks must not record the check's tensors.
+    own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with torch.inference_mode(False), torch.enable_grad(), own_hooks:
+        states = [
+            torch.randn(*shape, head_size, generator=generator).to(device, dtype).requires_grad_() for shape in shapes
+        ]
+        try:
+            found = results(attend_in_one_call)
+        except (ImportError, TypeError, ValueError, RuntimeError) as error:
+            return f"does not run here ({str(error).splitlines()[0]})"
+        for one_call, by_segment in zip(found, results(attend_by_segment), strict=True):
+            # Half-precision rounding stays under 1%; a wrong mask is off by tens of percent.
+            if not (one_call - by_segment).float().norm() <= 0.02 * by_segment.float().norm():
+                return "gives other results"
+    return None
