@@ -71,7 +71,8 @@ def estimate(values: ArrayLike, prompt_ids: ArrayLike) -> Estimate | None:
 def _bootstrap_prompts(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
     prompts = len(sums)
     draws = _draws(prompts)
-    means = np.einsum("rp,p->r", draws, sums) / np.einsum("rp,p->r", draws, counts)
+    drawn_items = counts.sum() if np.ptp(counts) == 0 else np.einsum("rp,p->r", draws, counts)
+    means = np.einsum("rp,p->r", draws, sums) / drawn_items
     # Plain percentiles are too narrow for few prompts; these "expanded" ones reach as far as Student's t would.
     tail = ndtr(stdtrit(prompts - 1, _TAIL) * np.sqrt(prompts / (prompts - 1)))
     return np.quantile(means, [tail, 1 - tail])
@@ -95,8 +96,9 @@ def _seed_reach(sums: np.ndarray, counts: np.ndarray) -> float:
     totals = counts.sum(axis=1, keepdims=True)
     seed_means = sums.sum(axis=1, keepdims=True) / totals
     between_seeds = seed_means.var(ddof=1) / seeds
-    # Part of that spread is the luck of single items, which the prompts' interval holds already. Half of it is taken
-    # off: all of it covers too rarely when a few seeds agree by chance, and none too often when seeds do not matter.
+    # Part of that spread is the luck of single items, which the prompts' interval holds already. Taking all of it off
+    # covers too rarely, as a few seeds often agree by chance; taking none off covers 99.5% where seeds do not matter.
+    discount = 0.25 if seeds == 2 else 0.5
     residuals = (sums - seed_means * counts) / totals
     item_luck = residuals.var(axis=0, ddof=1).sum() / seeds * prompts / (prompts - 1)
-    return float(stdtrit(seeds - 1, 1 - _TAIL) * np.sqrt(max(between_seeds - item_luck / 2, 0.0)))
+    return float(stdtrit(seeds - 1, 1 - _TAIL) * np.sqrt(max(between_seeds - discount * item_luck, 0.0)))

@@ -1,0 +1,52 @@
+"""`factual-dpo report`: a sweep's result files in; a page, tables and figures out."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from factual_dpo.data.tables import write_rows
+from factual_dpo.errors import UserError
+from factual_dpo.evaluation.results import read_results
+from factual_dpo.report.model_report import ModelReport, report_model
+from factual_dpo.report.page import render_page
+from factual_dpo.report.plots import save_plots
+from factual_dpo.report.tables import compact_table, interval_rows, result_rows
+from factual_dpo.report.wandb_summary import log_summary
+from factual_dpo.runs import SweepFolder
+from factual_dpo.storage import write_json, write_text
+
+
+def build_report(sweep_dir: str | Path) -> Path:
+    """Write the report of a sweep, finished or not, into its `report/` folder. Returns the page's path."""
+    sweep = SweepFolder(sweep_dir)
+    manifest = sweep.manifest()
+    reports = [report_model(sweep, results) for results in read_results(sweep)]
+    if not reports:
+        raise UserError(f"{sweep.manifest_file} lists no runs. Run `factual-dpo sweep` on the sweep file again.")
+
+    folder = sweep.report_folder
+    rows = result_rows(reports)
+    write_rows(folder / "results.csv", rows)
+    if intervals := interval_rows(reports):
+        write_rows(folder / "intervals.csv", intervals)
+    write_json(folder / "verdict.json", {"models": [_verdict_record(report) for report in reports]})
+    plots = save_plots(reports, folder)
+    page = folder / "index.html"
+    write_text(page, render_page(manifest["name"], reports, plots))
+    if project := manifest.get("wandb_project"):  # last, so that the report does not depend on the network
+        log_summary(folder, project, manifest["name"], [report.verdict for report in reports], plots, rows)
+    return page
+
+
+def _verdict_record(report: ModelReport) -> dict[str, Any]:
+    table = compact_table(report)
+    rows = [
+        [label, *(f"{cell.value} ({cell.interval})" if cell.interval else cell.value for cell in cells)]
+        for label, cells in table.rows.items()
+    ]
+    return {
+        **asdict(report.verdict),
+        "cautions": report.cautions,
+        "gaps": report.gaps,
+        "table": {"title": table.title, "header": ["Arm", *table.header], "rows": rows},
+    }

@@ -1,0 +1,71 @@
+"""What a reader must know before believing a model's figures."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from factual_dpo.evaluation.results import ModelResults
+from factual_dpo.evaluation.verdict import RANKING, ModelVerdict
+from factual_dpo.report.training_results import TrainedRun
+
+_MUCH_PROBABILITY = -5.0  # as a log-ratio: about 150 times less likely
+_MORE_REPETITION = 0.1
+_LENGTH_RATIO = 2.0
+
+
+def cautions_of(results: ModelResults, trained: dict[str, list[TrainedRun]], verdict: ModelVerdict) -> list[str]:
+    cautions = [*_drift(trained), *_flipping(trained), *_other_behaviour(results, verdict)]
+    if verdict.difference and verdict.metric == RANKING.metric:
+        cautions.append(
+            "No generated answer was scored, so this verdict is about ranking given answers, not about what the model "
+            "says. A suite with generation and a verifier measures hallucinations."
+        )
+    warnings = list(dict.fromkeys(warning for evaluation in results.evaluations for warning in evaluation.warnings))
+    if any(evaluation.verifier.get("made_training_labels") for evaluation in results.evaluations):
+        cautions.append(
+            "The verifier that scored the answers also made the training labels. A model can learn its blind spots, "
+            "so confirm a gain with another verifier."
+        )
+    return cautions + warnings
+
+
+def _drift(trained: dict[str, list[TrainedRun]]) -> Iterator[str]:
+    drifted = []
+    for label, runs in trained.items():
+        logratios = [run.final["factual_logratio"] for run in runs if "factual_logratio" in run.final]
+        if logratios and fmean(logratios) < _MUCH_PROBABILITY:
+            drifted.append(f"{label} ({fmean(logratios):.1f})")
+    if drifted:
+        yield (
+            f"Factual answers have lost much probability. Their log-ratio to the base model is below "
+            f"{_MUCH_PROBABILITY:g} in {', '.join(drifted)}. A smaller λ or learning rate, or an `sft` term in the "
+            "loss, is the usual cure."
+        )
+
+
+def _flipping(trained: dict[str, list[TrainedRun]]) -> Iterator[str]:
+    counts = [run.training_pairs for runs in trained.values() for run in runs if run.training_pairs]
+    if stored_flipped := max((count.get("stored_flipped", 0) for count in counts), default=0):
+        yield (
+            f"{stored_flipped:,} training pairs came stored as flipped, and were put back in their original order. "
+            "So the dpo arm is taught to prefer the less factual answer in them. Where such pairs are synthetic "
+            "inversions, as in the paper's data, dpo is misled on purpose and beating it says little: compare with "
+            "lambda-0."
+        )
+    elif counts and all(count.get("would_flip") == 0 for count in counts):
+        yield "No training pair needs flipping, so dpo and lambda-0 train on the same pairs with the same loss."
+
+
+def _other_behaviour(results: ModelResults, verdict: ModelVerdict) -> Iterator[str]:
+    """Repetition and length rule no arm out, but a gain may hide behind them."""
+    if verdict.tested is None or verdict.control is None:
+        return
+    arms = results.arms[verdict.tested], results.arms[verdict.control]
+    ours, theirs = (arm.average("generation-test", "repetition") for arm in arms)
+    if ours is not None and theirs is not None and ours > theirs + _MORE_REPETITION:
+        yield f"{verdict.tested} repeats itself in {ours:.0%} of answers, against {theirs:.0%} for {verdict.control}."
+    ours, theirs = (arm.average("generation-test", "length") for arm in arms)
+    if ours is not None and theirs is not None and max(ours, theirs) > _LENGTH_RATIO * min(ours, theirs):
+        yield (
+            f"The answers of {verdict.tested} have {ours:.0f} tokens on average, against {theirs:.0f} for "
+            f"{verdict.control}. Length alone changes how much there is to get wrong."
+        )

@@ -1,0 +1,104 @@
+"""The figures that the tables show: which they are, their intervals, and how they are written."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from factual_dpo.evaluation.results import BASE, UNSEEN, ModelResults
+from factual_dpo.evaluation.statistics import Estimate
+
+CONTROLS = ("lambda-0", "dpo", BASE)  # the fair one first
+MISSING = "–"
+
+
+@dataclass(frozen=True)
+class Measure:
+    section: str
+    metric: str
+    title: str
+    unit: Literal["share", "number", "tokens"] = "share"
+    headline: bool = False  # shown in the terminal, and compared with the controls
+
+
+@dataclass(frozen=True)
+class Cell:
+    value: str
+    interval: str = ""
+    direction: Literal["", "up", "down"] = ""  # of a difference whose interval leaves out 0
+
+
+# (arm, measure, control): an arm's own mean where the control is None, and else its difference from that control.
+Estimates = dict[tuple[str, Measure, str | None], Estimate]
+
+
+def measures_of(results: ModelResults, split: str) -> list[Measure]:
+    """What was measured on this split. Benchmarks, which choose nothing, go with test."""
+    generation, pairs = f"generation-{split}", f"pairs-{split}"
+    measures = [
+        Measure(generation, "hallucinated", "Hallucination rate", headline=True),
+        Measure(generation, "factuality_score", "Factuality score (0–10)", "number"),
+        Measure(generation, "declined", "Refused or empty", headline=True),
+        Measure(generation, "refusal", "Refusals"),
+        Measure(generation, "empty", "Empty"),
+        Measure(generation, "repetition", "Repetition"),
+        Measure(generation, "unscored", "Unscored"),
+        Measure(generation, "length", "Length (tokens)", "tokens"),
+        Measure(f"helpfulness-{split}", "win", "Wins against dpo", headline=True),
+        Measure(pairs, "accuracy_per_token", "Per-token accuracy", headline=True),
+        Measure(pairs, "accuracy", "Summed accuracy"),
+        Measure(pairs, "margin", "Reward margin", "number", headline=True),
+        Measure(pairs, "factual_logratio", "Factual log-ratio", "number", headline=True),
+        Measure(pairs, "hallucinated_logratio", "Hallucinated log-ratio", "number"),
+        *(_benchmark_measures(results) if split == "test" else []),
+    ]
+    return [
+        measure
+        for measure in measures
+        if any(arm.average(measure.section, measure.metric) is not None for arm in results.arms.values())
+    ]
+
+
+def _benchmark_measures(results: ModelResults) -> list[Measure]:
+    are_shares: dict[tuple[str, str], bool] = {}
+    for evaluation in results.evaluations:
+        for section, items in evaluation.sections.items():
+            for metric in items.columns.drop("prompt_id") if section.startswith("benchmark-") else ():
+                in_range = bool(items[metric].dropna().between(0, 1).all())
+                are_shares[section, metric] = are_shares.get((section, metric), True) and in_range
+    measures = []
+    for (section, metric), is_share in are_shares.items():
+        title = section.removeprefix("benchmark-").removesuffix(UNSEEN) + ("" if metric == "acc" else f" {metric}")
+        title += " (unseen questions)" if section.endswith(UNSEEN) else ""
+        untainted = (section + UNSEEN, metric) not in are_shares
+        measures.append(Measure(section, metric, title, "share" if is_share else "number", headline=untainted))
+    return measures
+
+
+def estimate_measures(results: ModelResults, measures: list[Measure], *, compare: bool) -> Estimates:
+    estimates: Estimates = {}
+    for arm in results.arms.values():
+        for measure in measures:
+            if mean := arm.mean(measure.section, measure.metric):
+                estimates[arm.label, measure, None] = mean
+            for name in CONTROLS if compare and measure.headline and arm.label != BASE else ():
+                control = results.namesake(arm, name)
+                if control and control is not arm and (change := arm.minus(control, measure.section, measure.metric)):
+                    estimates[arm.label, measure, name] = change
+    return estimates
+
+
+def cell_of(measure: Measure, estimate: Estimate | None, *, difference: bool = False) -> Cell:
+    """A share is written in per cent, and a difference of shares in points."""
+    if estimate is None:
+        return Cell(MISSING)
+    scale, digits = {"share": (100, 1), "number": (1, 2), "tokens": (1, 0)}[measure.unit]
+
+    def written(number: float) -> str:
+        return f"{number * scale:{'+' if difference else ''}z.{digits}f}"
+
+    value = written(estimate.value) + ("%" if measure.unit == "share" and not difference else "")
+    # Resampling items that are all alike gives no width, which is not certainty: so no interval is shown.
+    if estimate.interval is None or estimate.interval[1] - estimate.interval[0] < 1e-12:
+        return Cell(value)
+    low, high = estimate.interval
+    interval = f"{written(low)} to {written(high)}"
+    return Cell(value, interval, ("up" if low > 0 else "down") if difference and not low <= 0 <= high else "")

@@ -1,0 +1,118 @@
+"""The report's tables, for the page, the terminal and the CSV files."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from factual_dpo.evaluation.results import BASE
+from factual_dpo.report.measures import CONTROLS, MISSING, Cell, Measure, cell_of
+from factual_dpo.report.model_report import ArmReport, ModelReport
+from factual_dpo.storage import FORMAT_VERSION
+
+_FINAL_COLUMNS = (
+    ("reward_margin", "Reward margin", "z.2f"),
+    ("accuracy", "Reward accuracy", ".1%"),
+    ("factual_logratio", "Factual log-ratio", "z.2f"),
+    ("hallucinated_logratio", "Hallucinated log-ratio", "z.2f"),
+)
+_KINDS = {"Generated answers": ("generation-", "helpfulness-"), "Held-out pairs": "pairs-", "Benchmarks": "benchmark-"}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: dict[str, list[Cell]]  # by arm
+
+
+def training_table(report: ModelReport) -> Table:
+    """Means over seeds, with the lowest and the highest seed."""
+    rows = {}
+    for arm in report.arms[1:]:
+        finished = sum(trained.status == "finished" for trained in arm.runs)
+        rows[arm.label] = [Cell(_count(finished, len(arm.runs)))]
+        for metric, _, form in _FINAL_COLUMNS:
+            values, mean = arm.finals(metric), arm.final_mean(metric)
+            spread = f"{min(values):{form}} to {max(values):{form}}" if len(values) > 1 else ""
+            rows[arm.label].append(Cell(MISSING if mean is None else f"{mean:{form}}", spread))
+    return Table("Validation pairs at the final step", ["Seeds", *(title for _, title, _ in _FINAL_COLUMNS)], rows)
+
+
+def evaluation_tables(report: ModelReport, split: str) -> list[Table]:
+    by_kind = {
+        title: [measure for measure in report.measures[split] if measure.section.startswith(sections)]
+        for title, sections in _KINDS.items()
+    }
+    return [_means_table(report, title, measures) for title, measures in by_kind.items() if measures]
+
+
+def compact_table(report: ModelReport) -> Table:
+    """The headline figures beside the base model's, or training's own until the sweep is evaluated."""
+    split = report.shown_split
+    measures = [measure for measure in report.measures[split] if measure.headline]
+    return _means_table(report, f"On {split}, with 95% intervals", measures) if measures else training_table(report)
+
+
+def comparison_tables(report: ModelReport) -> list[Table]:
+    measures = [measure for measure in report.measures["test"] if measure.headline]
+    tables = []
+    for control in CONTROLS:
+        rows = {
+            arm.label: [
+                cell_of(measure, report.estimates.get((arm.label, measure, control)), difference=True)
+                for measure in measures
+            ]
+            for arm in report.arms
+            if any((arm.label, measure, control) in report.estimates for measure in measures)
+        }
+        if rows:
+            tables.append(Table(f"Against {control}", [measure.title for measure in measures], rows))
+    return tables
+
+
+def result_rows(reports: list[ModelReport]) -> list[dict[str, Any]]:
+    return _with_all_columns(row for report in reports for row in report.rows)
+
+
+def interval_rows(reports: list[ModelReport]) -> list[dict[str, Any]]:
+    return _with_all_columns(
+        {
+            "model": report.model,
+            "arm": label,
+            "section": measure.section,
+            "metric": measure.metric,
+            "against": control,
+            "value": estimate.value,
+            "low": estimate.interval and estimate.interval[0],
+            "high": estimate.interval and estimate.interval[1],
+            "prompts": estimate.prompts,
+            "seeds": estimate.seeds,
+        }
+        for report in reports
+        for (label, measure, control), estimate in report.estimates.items()
+    )
+
+
+def _means_table(report: ModelReport, title: str, measures: list[Measure]) -> Table:
+    rows = {
+        arm.label: [
+            _evaluated_seeds(arm),
+            *(cell_of(measure, report.estimates.get((arm.label, measure, None))) for measure in measures),
+        ]
+        for arm in report.arms
+    }
+    return Table(title, ["Seeds", *(measure.title for measure in measures)], rows)
+
+
+def _evaluated_seeds(arm: ArmReport) -> Cell:
+    return Cell(MISSING if arm.label == BASE else _count(len(arm.evaluated_seeds), len(arm.runs)))
+
+
+def _count(done: int, planned: int) -> str:
+    return str(done) if done == planned else f"{done} of {planned}"
+
+
+def _with_all_columns(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    listed = list(rows)
+    empty = {column: None for row in listed for column in row}
+    return [{**empty, **row, "format_version": FORMAT_VERSION} for row in listed]
