@@ -1,0 +1,117 @@
+"""A sweep on Slurm: a preparing job, an array of runs, evaluation, and the report."""
+
+from collections.abc import Sequence
+
+from factual_dpo.bundled import bundled
+from factual_dpo.console import notice, say
+from factual_dpo.errors import UserError
+from factual_dpo.storage import read_json, write_json
+from factual_dpo.sweep import commands
+from factual_dpo.sweep.attempts import begin_attempt
+from factual_dpo.sweep.commands import Launch
+from factual_dpo.sweep.layout import jobs_folder
+from factual_dpo.sweep.plan import Sweep
+from factual_dpo.sweep.queue import QueuedJob, call
+from factual_dpo.sweep.recipes import PlannedRun
+from factual_dpo.sweep.scripts import Resources, render
+from factual_dpo.sweep.slurm import submission
+
+
+def run_resources(sweep: Sweep, *, use_cpu: bool) -> Resources:
+    """`slurm.gpus` decides the number of processes; without it, the launch config decides the number of GPUs."""
+    slurm = sweep.settings.slurm
+    launch = Launch.read(sweep.launch) if sweep.launch else None
+    each_node = slurm.gpu_count or max((launch.processes or 1) // slurm.nodes if launch else 1, 1)
+    processes = each_node * slurm.nodes
+    if processes > 1:
+        launch = launch or Launch.read(bundled("launch/accelerate/ddp.yaml"))
+        if not launch.distributed:
+            raise UserError(
+                f"`launch`: {launch.file} starts one process, but `slurm` asks for {processes}. "
+                "Use launch/accelerate/ddp.yaml or fsdp2.yaml, or lower `slurm.gpus` and `slurm.nodes`."
+            )
+    gpus = (0 if use_cpu else each_node) if slurm.gpu_count is None else slurm.gpu_count
+    return Resources(slurm.nodes, gpus, launch, processes)
+
+
+def batch_scripts(
+    sweep: Sweep, resources: Resources, references: Sequence[PlannedRun], todo: Sequence[PlannedRun]
+) -> dict[str, str]:
+    """By stage, in the order in which they run."""
+    jobs, slurm = jobs_folder(sweep.folder), sweep.settings.slurm
+    scripts = {}
+    if references:
+        recipes = [entry.recipe_file for entry in references]
+        scripts["prepare"] = render(
+            "prepare", "prepare", jobs, slurm, resources, tasks=len(recipes), recipes=recipes, train=commands.TRAIN
+        )
+    if todo:
+        places = {"sweep_dir": sweep.folder.path, "recipes_folder": jobs / "recipes"}
+        runs = [entry.run.name for entry in todo]
+        scripts["train"] = render(
+            "train", "train", jobs, slurm, resources, tasks=len(runs), runs=runs, train=commands.TRAIN, **places
+        )
+    scripts["eval"] = _stage_script(sweep, "eval", gpus=min(resources.gpus, 1))
+    scripts["report"] = _stage_script(sweep, "report", gpus=0)
+    return scripts
+
+
+def _stage_script(sweep: Sweep, stage: str, gpus: int) -> str:
+    command = commands.stage_command(stage, sweep.folder.path)
+    jobs = jobs_folder(sweep.folder)
+    return render("command", stage, jobs, sweep.settings.slurm, Resources(gpus=gpus), command=command, shards=None)
+
+
+def submit_sweep(
+    sweep: Sweep,
+    resources: Resources,
+    references: Sequence[PlannedRun],
+    todo: Sequence[PlannedRun],
+    queued: Sequence[QueuedJob],
+) -> dict[str, str]:
+    """Queue what is missing behind what is already `queued`. Returns the new jobs' ids by stage."""
+    if not todo and any(job.stage == "report" for job in queued):
+        say("Everything that is left to do is already queued or running. Nothing was submitted.")
+        return {}
+    if not todo and not queued and _report_is_current(sweep):
+        say(f"The sweep is finished, and its report is {sweep.folder.report_folder / 'index.html'}.")
+        return {}
+
+    # A waiting evaluation would miss the new runs, so a new one takes its place.
+    outdated = [job for job in queued if job.stage in ("eval", "report") and job.state == "PENDING"]
+    ahead = [job for job in queued if job not in outdated]
+
+    def ids(*stages: str) -> list[str]:
+        earlier = {job.array_id for job in ahead if job.stage in stages}
+        return sorted(earlier | {job for stage, job in chain.ids.items() if stage in stages})
+
+    scripts = batch_scripts(sweep, resources, references, todo)
+    with submission(jobs_folder(sweep.folder)) as chain:
+        if references:
+            chain.add("prepare", scripts["prepare"], after=ids("prepare"))
+        if todo:
+            write_json(chain.folder / "train.json", {"runs": [entry.run.name for entry in todo]})
+            for entry in todo:
+                begin_attempt(entry.folder)
+            chain.add("train", scripts["train"], after=ids("prepare"))
+        chain.add("eval", scripts["eval"], after=ids("train", "eval"))
+        try:
+            chain.add("report", scripts["report"], after=ids("eval", "report"))
+        except UserError:
+            if not resources.gpus:
+                raise
+            # Many GPU partitions refuse a job that asks for none.
+            chain.add("report", _stage_script(sweep, "report", gpus=1), after=ids("eval", "report"))
+            notice("Slurm refused the report without a GPU, so it asks for one.")
+    if outdated:  # the report first, or it would start
+        call("scancel", *(job.id for job in sorted(outdated, key=lambda job: job.stage != "report")))
+    return chain.ids
+
+
+def _report_is_current(sweep: Sweep) -> bool:
+    page = sweep.folder.report_folder / "index.html"
+    summaries = [sweep.folder.folder_of(run).eval_folder / "summary.json" for run in sweep.runs]
+    if not page.exists() or not all(file.exists() and read_json(file).get("complete") for file in summaries):
+        return False
+    sources = [*summaries, sweep.folder.manifest_file, *([sweep.suite] if sweep.suite else [])]
+    return all(file.stat().st_mtime <= page.stat().st_mtime for file in sources)

@@ -1,0 +1,46 @@
+"""The command lines of a sweep's stages, which are the same on a workstation and in a batch script."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from factual_dpo.data.yaml_files import read_yaml
+from factual_dpo.errors import UserError
+
+TRAIN = ["-m", "factual_dpo.train"]
+ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a sweep needs to know of an accelerate config."""
+
+    file: Path
+    distributed: bool
+    processes: int | None  # None: as many as there are GPUs
+    same_network: bool
+
+    @classmethod
+    def read(cls, file: Path) -> "Launch":
+        values = read_yaml(file)
+        if "distributed_type" not in values:
+            raise UserError(f"`launch`: {file} has no `distributed_type`, so it is not an accelerate config.")
+        distributed = values["distributed_type"] not in ("NO", False)
+        processes = values.get("num_processes", -1) if distributed else 1
+        if not isinstance(processes, int):
+            raise UserError(f"`launch`: `num_processes` in {file} must be a whole number.")
+        return cls(file, distributed, processes if processes > 0 else None, bool(values.get("same_network")))
+
+    def command(self, processes: int, nodes: int = 1) -> list[str]:
+        """The launcher, to which the caller adds where its ranks meet."""
+        size = ["--num_processes", str(processes), "--num_machines", str(nodes)]
+        return [*ACCELERATE, "--config_file", str(self.file), *size]
+
+
+def train_arguments(recipe_file: Path, *, reference_only: bool = False) -> list[str]:
+    """What follows `python` or the launcher."""
+    return [*TRAIN, "--config", str(recipe_file), *(["--reference_only", "true"] if reference_only else [])]
+
+
+def stage_command(stage: str, sweep_dir: Path) -> list[str]:
+    return [sys.executable, "-m", "factual_dpo", stage, str(sweep_dir)]

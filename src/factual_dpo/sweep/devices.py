@@ -1,0 +1,59 @@
+"""How a workstation's GPUs are shared among the runs that go side by side."""
+
+import os
+import socket
+import sys
+from dataclasses import dataclass
+
+from factual_dpo.errors import UserError
+from factual_dpo.sweep.commands import Launch
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Room for one run at a time."""
+
+    gpus: tuple[str, ...]
+    launch: Launch | None
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {}
+
+    @property
+    def processes(self) -> int:
+        return (self.launch.processes or len(self.gpus) or 1) if self.launch else 1
+
+    def launcher(self) -> list[str]:
+        if self.launch is None:
+            return [sys.executable]
+        return [*self.launch.command(self.processes), "--main_process_port", str(_free_port())]
+
+    def __str__(self) -> str:
+        return f"GPU {','.join(self.gpus)}" if self.gpus else "the CPU"
+
+
+def visible_gpus() -> list[str]:
+    import torch
+
+    count = torch.cuda.device_count()
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in chosen.split(",")][:count] if chosen else [str(index) for index in range(count)]
+
+
+def divide(gpus: list[str], launch: Launch | None) -> list[Slot]:
+    if not gpus:
+        return [Slot((), launch)]
+    each = (launch.processes or len(gpus)) if launch else 1
+    if launch and each > len(gpus):
+        raise UserError(
+            f"`launch`: {launch.file} starts {each} processes, and this machine shows {len(gpus)} GPUs. "
+            "Lower its `num_processes`."
+        )
+    return [Slot(tuple(gpus[first : first + each]), launch) for first in range(0, len(gpus) - each + 1, each)]
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

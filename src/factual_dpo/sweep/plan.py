@@ -1,0 +1,117 @@
+"""A sweep file, expanded to its runs: models × arms × seeds."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from factual_dpo.bundled import bundled
+from factual_dpo.data.yaml_files import read_yaml
+from factual_dpo.errors import UserError
+from factual_dpo.runs import SweepFolder, SweepRun, arm_name
+from factual_dpo.sweep.layout import JOBS_FOLDER
+from factual_dpo.sweep.settings import MAX_RUNS, SweepSettings, parse_settings
+
+
+@dataclass(frozen=True)
+class Sweep:
+    settings: SweepSettings
+    folder: SweepFolder
+    recipes: dict[str, Path]  # by the name of the model's folder
+    runs: list[SweepRun]
+    suite: Path | None
+    launch: Path | None
+
+    @property
+    def name(self) -> str:
+        return self.folder.path.name
+
+    def overrides_for(self, run: SweepRun) -> dict[str, Any]:
+        """What makes this run of its model's recipe."""
+        variant = self.settings.variants[run.variant].overrides if run.variant else {}
+        return {
+            **self.settings.overrides,
+            **variant,
+            "factuality_lambda": run.factuality_lambda,
+            "label_flipping": run.arm != "dpo",
+            "seed": run.seed,
+            "output_dir": str(self.folder.folder_of(run).path),
+            "overwrite_output_dir": False,
+        }
+
+
+def read_sweep(path: str | Path) -> Sweep:
+    file = _find(str(path), Path(), "the sweep file")
+    return plan_sweep(read_yaml(file), beside=file.parent, where=str(path))
+
+
+def plan_sweep(values: Mapping[str, Any], *, beside: Path = Path(), where: str = "the sweep") -> Sweep:
+    """The sweep that a file of these values, lying in the folder `beside`, describes."""
+    settings = parse_settings(SweepSettings, values, where)
+    arms = list(_arms(settings))
+    count = len(settings.recipes) * len(arms) * len(settings.seeds)
+    if count > MAX_RUNS:
+        raise UserError(f"{where} makes {count:,} runs, and the limit is {MAX_RUNS:,}. Split it into several sweeps.")
+
+    def find(key: str, name: str) -> Path:
+        return _find(name, beside, f"{where}: `{key}`")
+
+    recipes = _name_models([find("recipes", name) for name in settings.recipes], settings.overrides, where)
+    # Seed by seed, so that a sweep that is under way already has whole curves.
+    runs = [
+        SweepRun(model, arm, factuality_lambda, seed, variant)
+        for model in recipes
+        for seed in settings.seeds
+        for arm, factuality_lambda, variant in arms
+    ]
+    return Sweep(
+        settings=settings,
+        folder=SweepFolder(Path(settings.output_dir).expanduser().resolve()),
+        recipes=recipes,
+        runs=runs,
+        suite=find("suite", settings.suite) if settings.suite else None,
+        launch=find("launch", settings.launch) if settings.launch else None,
+    )
+
+
+def _arms(settings: SweepSettings) -> Iterator[tuple[str, float, str | None]]:
+    def flipped(lambdas: list[float]) -> list[tuple[str, float]]:
+        return [(arm_name(value, True), value) for value in sorted(map(abs, lambdas))]  # abs: -0.0 is lambda-0
+
+    everything = [("dpo", 0.0), *flipped(list({0.0, *settings.lambdas}))]
+    yield from ((arm, value, None) for arm, value in everything)
+    for name, variant in settings.variants.items():
+        yield from ((arm, value, name) for arm, value in (flipped(variant.lambdas) if variant.lambdas else everything))
+
+
+def _find(name: str, beside: Path, what: str) -> Path:
+    path = Path(name).expanduser()
+    for candidate in (path, beside / path, bundled(str(path))):
+        if candidate.is_file():
+            return candidate.resolve()
+    places = "" if path.is_absolute() else " in the working folder, beside the sweep file or among the shipped files"
+    raise UserError(f"{what}: there is no file {name}{places}.")
+
+
+def _name_models(recipes: list[Path], overrides: Mapping[str, Any], where: str) -> dict[str, Path]:
+    """Each recipe's folder is named after its model; a later recipe of the same model adds its own name."""
+    named: dict[str, Path] = {}
+    for recipe in recipes:
+        if recipe in named.values():
+            raise UserError(f"{where}: `recipes` lists {recipe} twice. List it once.")
+        source = (read_yaml(recipe) | dict(overrides)).get("model_name_or_path")
+        if not source:
+            raise UserError(f"{recipe} has no `model_name_or_path`. Add the model's Hub id or folder.")
+        model = Path(str(source)).name
+        candidates = map(_folder_name, [model, f"{model}-{recipe.parent.name}", f"{model}-{recipe.stem}"])
+        taken = {name.lower() for name in (*named, JOBS_FOLDER, "report", "sweep.json")}
+        free = [name for name in candidates if name.lower() not in taken]
+        if not free:
+            raise UserError(f"{where}: too many recipes named {recipe.name} train {model}. Rename {recipe}.")
+        named[free[0]] = recipe
+    return named
+
+
+def _folder_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", text, flags=re.ASCII).strip(".-")[:100] or "model"

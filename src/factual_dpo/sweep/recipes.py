@@ -1,0 +1,140 @@
+"""Each run's recipe: checked, compared with what its folder already holds, and written out."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from factual_dpo.console import notice
+from factual_dpo.data.yaml_files import read_yaml
+from factual_dpo.errors import UserError
+from factual_dpo.runs import RunFolder, SweepRun
+from factual_dpo.storage import cache_folder, read_json
+from factual_dpo.sweep.attempts import read_progress
+from factual_dpo.sweep.layout import planned_recipe_file
+from factual_dpo.sweep.plan import Sweep
+
+# The keys, by their beginnings, that choose a run's weights and tokens. Runs that agree on them share a download and
+# a reference pass. One that is missing here costs time, never correctness: the caches are keyed by content.
+_INPUT_KEYS = (
+    *("model_", "dtype", "load_in_", "bnb_", "use_bnb", "dataset_", "chat_template", "apply_chat_template"),
+    *("max_length", "max_train_pairs", "split_seed", "validation_size", "test_size", "cache_dir"),
+)
+_MOST_CONFLICTS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    run: SweepRun
+    folder: RunFolder
+    recipe_file: Path  # exists after `write_plan`
+    written: dict[str, Any]  # what that file says: defaults are left to the machine that trains
+    recipe: dict[str, Any]  # every key, resolved on this machine
+
+    @property
+    def inputs(self) -> str:
+        """Equal for runs that load the same weights and tokens."""
+        chosen = {key: value for key, value in self.recipe.items() if key.startswith(_INPUT_KEYS)}
+        return json.dumps(chosen, sort_keys=True, default=str)
+
+
+def check_recipes(sweep: Sweep) -> list[PlannedRun]:
+    """Every run's recipe, fully checked. Loads no weights and writes nothing."""
+    from factual_dpo.training.recipe import read_recipe
+
+    files = {model: read_yaml(path) for model, path in sweep.recipes.items()}
+    planned = []
+    for run in sweep.runs:
+        overrides = sweep.overrides_for(run)
+        overrides |= _bookkeeping(sweep, run, files[run.model] | overrides)
+        try:
+            recipe = read_recipe(sweep.recipes[run.model], overrides)
+        except UserError as error:
+            raise UserError(f"The recipe of {run.name}, with the sweep's overrides, is wrong. {error}") from None
+        found_here = {key: recipe[key] for key in ("model_name_or_path", "dataset_name")}
+        written = files[run.model] | overrides | found_here
+        recipe_file = planned_recipe_file(sweep.folder, run)
+        planned.append(PlannedRun(run, sweep.folder.folder_of(run), recipe_file, written, recipe))
+    return planned
+
+
+def _bookkeeping(sweep: Sweep, run: SweepRun, given: Mapping[str, Any]) -> dict[str, Any]:
+    coordinates = {key: value for key, value in asdict(run).items() if value is not None}
+    return {
+        "cache_dir": str(cache_folder(given.get("cache_dir")).resolve()),  # the same on every node
+        "run_name": run.name,
+        "wandb_group": given.get("wandb_group") or sweep.name,
+        "wandb_config": {**(given.get("wandb_config") or {}), **coordinates},
+    }
+
+
+def refuse_changed_runs(planned: Sequence[PlannedRun]) -> None:
+    """Work that is on disk counts only for the settings and data that made it."""
+    from factual_dpo.training.identity import differences, run_identity
+
+    conflicts = []
+    for entry in planned:
+        if _holds_work(entry.folder):
+            lines = differences(read_json(entry.folder.identity_file), run_identity(entry.recipe))
+            conflicts += ["\n    ".join([f"  {entry.run.name}:", *lines])] if lines else []
+    if conflicts:
+        more = len(conflicts) - _MOST_CONFLICTS_SHOWN
+        shown = [*conflicts[:_MOST_CONFLICTS_SHOWN], *([f"  and {more} more"] if more > 0 else [])]
+        raise UserError(
+            "These runs were trained with other settings or data:\n" + "\n".join(shown) + "\nNothing was started or "
+            "changed. Undo the change, make it a variant, use another `output_dir`, or delete those runs' folders."
+        )
+
+
+def _holds_work(folder: RunFolder) -> bool:
+    if folder.finished and not folder.identity_file.exists():
+        raise UserError(
+            f"{folder.identity_file} is missing, so this run cannot be checked. Restore it, or delete the run."
+        )
+    return folder.identity_file.exists() and (folder.finished or any(folder.path.glob("checkpoint-*")))
+
+
+def write_plan(sweep: Sweep, planned: Sequence[PlannedRun], *, leave: Collection[str] = ()) -> None:
+    """Write sweep.json, and the recipe of each unfinished run but those named in `leave`, which others are using."""
+    from factual_dpo.training.recipe import write_recipe
+
+    for entry in planned:
+        if not entry.folder.finished and entry.run.name not in leave:
+            write_recipe(entry.recipe_file, entry.written)
+
+    first = planned[0].recipe
+    tracked = [entry.recipe for entry in planned if "wandb" in (entry.recipe.get("report_to") or ())]
+    settings = {
+        "suite": str(sweep.suite) if sweep.suite else None,
+        "cache_dir": first["cache_dir"],
+        "wandb_project": (tracked[0].get("wandb_project") or "factual-dpo") if tracked else None,
+    }
+    if sweep.folder.manifest_file.exists():
+        before, manifest = sweep.folder.runs(), sweep.folder.manifest()
+        if before == sweep.runs and settings.items() <= manifest.items():
+            return  # its age tells whether the report is out of date
+        if dropped := set(before) - set(sweep.runs):
+            notice(
+                f"{len(dropped)} earlier runs are no longer in the sweep file. They stay on disk and leave the report."
+            )
+    sweep.folder.record(sweep.name, sweep.runs, **settings)
+
+
+def one_for_each_input(planned: Iterable[PlannedRun]) -> list[PlannedRun]:
+    firsts: dict[str, PlannedRun] = {}
+    for entry in planned:
+        firsts.setdefault(entry.inputs, entry)
+    return list(firsts.values())
+
+
+def needing_reference(
+    todo: Sequence[PlannedRun], planned: Sequence[PlannedRun], *, queued: Collection[str] = ()
+) -> list[PlannedRun]:
+    """One run for each reference pass that no run of this sweep has got through, or is `queued` behind."""
+    provided = {
+        entry.inputs
+        for entry in planned
+        if entry.folder.finished or entry.run.name in queued or read_progress(entry.folder).step
+    }
+    return [entry for entry in one_for_each_input(todo) if entry.inputs not in provided]

@@ -1,0 +1,133 @@
+"""`factual-dpo sweep`: check everything, then do what is left to do."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from factual_dpo.console import notice, print_table, say
+from factual_dpo.data.yaml_files import read_yaml
+from factual_dpo.errors import UserError
+from factual_dpo.runs import STOPPED_EXIT_CODE
+from factual_dpo.storage import is_locked, locked
+from factual_dpo.sweep import cluster, devices, recipes
+from factual_dpo.sweep.attempts import read_progress
+from factual_dpo.sweep.commands import Launch
+from factual_dpo.sweep.layout import jobs_folder
+from factual_dpo.sweep.local import run_locally
+from factual_dpo.sweep.plan import Sweep, read_sweep
+from factual_dpo.sweep.queue import QueuedJob, queued_jobs, queued_runs, require_slurm
+from factual_dpo.sweep.recipes import PlannedRun
+
+_NEXT_STEP = {"pending": "train", "stopped": "resume", "killed": "resume", "failed": "retry"}
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    output_dir: Path
+    failures: dict[str, str] = field(default_factory=dict)  # a run's or a stage's name, and the cause
+    stopped: bool = False  # on request; the same call goes on from there
+    job_ids: dict[str, str] = field(default_factory=dict)  # by stage, for a submission to Slurm
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.failures else STOPPED_EXIT_CODE if self.stopped else 0
+
+
+def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = False) -> SweepResult:
+    """Train, evaluate and report a sweep, here or on Slurm. A second call does only what is left."""
+    sweep = read_sweep(sweep_file)
+    if slurm and not dry_run:
+        require_slurm()
+    launch = Launch.read(sweep.launch) if sweep.launch else None
+    if sweep.suite:
+        from factual_dpo.evaluation.suite import read_suite
+
+        read_suite(sweep.suite)
+    planned = recipes.check_recipes(sweep)
+    use_cpu = all(entry.recipe.get("use_cpu") for entry in planned)
+    resources = cluster.run_resources(sweep, use_cpu=use_cpu) if slurm or dry_run else None
+
+    jobs = jobs_folder(sweep.folder)
+    if not dry_run and is_locked(jobs):
+        raise UserError(f"Another sweep is working in {sweep.folder.path}. `factual-dpo status` shows how far it is.")
+    with nullcontext() if dry_run else locked(jobs):
+        # The queue is read first: a task that leaves it meanwhile has by then written how it ended.
+        queued = queued_jobs(jobs)
+        in_queue = queued_runs(queued)
+        recipes.refuse_changed_runs(planned)
+        running = {entry.run.name for entry in planned if is_locked(entry.folder.path)}
+        skipped = set(in_queue) | (running if slurm else set())  # on this machine we can wait for a running one
+        todo = [entry for entry in planned if not entry.folder.finished and entry.run.name not in skipped]
+        references = recipes.needing_reference(todo, planned, queued=in_queue)
+        _print_plan(sweep, planned, in_queue, in_full=dry_run)
+
+        if dry_run:
+            _print_memory(planned)
+            if resources and (slurm or "slurm" in sweep.settings.model_fields_set):
+                for stage, script in cluster.batch_scripts(sweep, resources, references, todo).items():
+                    say(f"\n===== {stage}.sbatch =====\n{script}")
+            return SweepResult(sweep.folder.path)
+
+        slots = [] if slurm else devices.divide([] if use_cpu else devices.visible_gpus(), launch)
+        _fetch_inputs(sweep, todo)
+        recipes.write_plan(sweep, planned, leave=in_queue)
+        if resources:
+            job_ids = cluster.submit_sweep(sweep, resources, references, todo, queued)
+            return SweepResult(sweep.folder.path, job_ids=job_ids)
+        stages = () if any(job.stage == "report" for job in queued) else ("eval", "report")
+        result = run_locally(sweep.folder, references, todo, slots, stages)
+
+    finished = sum(entry.folder.finished for entry in planned)
+    say(f"{finished} of {len(planned)} runs are finished, in {sweep.folder.path}.")
+    for name, cause in result.failures.items():
+        notice(f"failed {name}: {cause}")
+    if result.failures or result.stopped:
+        notice("The same command resumes what was stopped and retries what failed.")
+    return SweepResult(sweep.folder.path, result.failures, result.stopped)
+
+
+def _fetch_inputs(sweep: Sweep, todo: Sequence[PlannedRun]) -> None:
+    """Compute nodes often have no network, and a gated model should be refused once, not by every run."""
+    from factual_dpo.training.inputs import fetch_inputs
+
+    for entry in recipes.one_for_each_input(todo):
+        fetch_inputs(entry.recipe)
+    if sweep.suite:
+        from factual_dpo.evaluation.suite import fetch_suite_inputs, read_suite
+
+        fetch_suite_inputs(read_suite(sweep.suite))
+
+
+def _print_plan(sweep: Sweep, planned: Sequence[PlannedRun], queued: Mapping[str, QueuedJob], in_full: bool) -> None:
+    def next_step(entry: PlannedRun) -> str:
+        status = read_progress(entry.folder).status
+        if status != "finished" and entry.run.name in queued:
+            return "skip (queued)" if queued[entry.run.name].state == "PENDING" else "skip (running)"
+        return _NEXT_STEP.get(status, f"skip ({status})")
+
+    steps = [next_step(entry) for entry in planned]
+    if in_full:
+        rows = [
+            (entry.run.model, entry.run.label, entry.run.seed, step) for entry, step in zip(planned, steps, strict=True)
+        ]
+        print_table(f"The plan of {sweep.name}", ["model", "arm", "seed", "next"], rows)
+    counts = ", ".join(f"{steps.count(step)} to {step}" for step in dict.fromkeys(steps))
+    say(f"{len(planned)} runs in {sweep.folder.path}: {counts}.")
+    for entry in planned:
+        if entry.run.name in queued and entry.recipe_file.exists():
+            submitted = read_yaml(entry.recipe_file)
+            if changed := [key for key in submitted if submitted[key] != entry.written.get(key)]:
+                notice(
+                    f"{entry.run.name} was queued with another `{'`, `'.join(changed)}`, and keeps it. "
+                    f"For the new settings, run `scancel {queued[entry.run.name].id}` and submit again."
+                )
+
+
+def _print_memory(planned: Sequence[PlannedRun]) -> None:
+    from factual_dpo.training.memory import describe_memory
+
+    # λ and the seed change no run's memory; a variant may.
+    firsts = {(entry.run.model, entry.run.variant): entry for entry in reversed(planned)}
+    for (model, variant), entry in reversed(firsts.items()):
+        say(f"\n{model}{f', variant {variant}' if variant else ''}: {describe_memory(entry.recipe)}")

@@ -1,0 +1,96 @@
+"""Batch scripts. Apart from the user's own set-up lines, every value in them is quoted."""
+
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from factual_dpo.sweep.commands import Launch
+from factual_dpo.sweep.queue import job_name
+from factual_dpo.sweep.settings import SlurmSettings
+
+_WARNING_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What one task asks for, and how it starts its processes."""
+
+    nodes: int = 1
+    gpus: int = 0  # on each node
+    launch: Launch | None = None
+    processes: int = 1  # on all nodes together
+
+
+def render(
+    template: str,
+    stage: str,
+    jobs_folder: Path,
+    slurm: SlurmSettings,
+    resources: Resources,
+    *,
+    tasks: int | None = None,
+    **values: Any,
+) -> str:
+    """The script of one job, or of an array of `tasks`."""
+    from huggingface_hub.constants import HF_HOME
+
+    environment = Environment(
+        loader=PackageLoader("factual_dpo.sweep"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(quote=lambda value: shlex.quote(str(value)), command=shlex.join)
+    exports = {"HF_HOME": str(Path(HF_HOME).resolve()), "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    return environment.get_template(f"{template}.sbatch.jinja").render(
+        directives=_directives(stage, jobs_folder, slurm, resources, tasks),
+        exports=exports,
+        working_folder=Path.cwd(),
+        python=sys.executable,
+        setup=slurm.setup,
+        resources=resources,
+        is_array=tasks is not None,
+        **values,
+    )
+
+
+def _directives(stage: str, jobs: Path, slurm: SlurmSettings, resources: Resources, tasks: int | None) -> list[str]:
+    gpu_type = (slurm.gpus or "").rpartition(":")[0]
+    at_once = f"%{slurm.array_limit}" if slurm.array_limit else ""
+    # A warning that came as soon as a short job started would requeue it for ever.
+    warning = min(_WARNING_SECONDS, slurm.seconds // 4) if slurm.seconds else _WARNING_SECONDS
+    ours = {
+        "job-name": job_name(jobs, stage),
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "time": slurm.time,
+        "nodes": resources.nodes,
+        "ntasks-per-node": 1,
+        "gres": ":".join(filter(None, ["gpu", gpu_type, str(resources.gpus)])) if resources.gpus else None,
+        "array": None if tasks is None else f"0-{tasks - 1}{at_once}",
+        "output": f"{stage}.log" if tasks is None else f"{stage}-%a.log",  # beside the script
+        "open-mode": "append",
+        "signal": f"B:USR1@{warning}",
+    }
+    options = [f"--{name}={value}" for name, value in ours.items() if value is not None]
+    return [_directive(option) for option in _later_wins([*options, "--requeue", *slurm.options])]
+
+
+def _later_wins(options: Sequence[str]) -> list[str]:
+    return list({option.partition("=")[0]: option for option in options}.values())
+
+
+def _directive(option: str) -> str:
+    """sbatch splits these lines itself, at spaces and `#`, and knows double quotes and backslashes."""
+    name, _, value = option.partition("=")
+    if not re.search(r"""[\s#"'\\]""", value):
+        return option
+    escaped = re.sub(r'(["\\])', r"\\\1", value)
+    return f'{name}="{escaped}"'
