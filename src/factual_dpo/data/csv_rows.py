@@ -1,0 +1,127 @@
+"""Rows to and from spreadsheet text. A cell stays text unless it holds a list or messages."""
+
+import ast
+import csv
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any, TextIO
+
+from factual_dpo.data.cells import shown
+from factual_dpo.data.columns import LIST_COLUMNS, OUR_COLUMNS, plain_name, renamed
+from factual_dpo.data.limits import MAX_ROW_CHARACTERS, check_row, too_large
+from factual_dpo.errors import UserError
+
+_LINES_BEFORE_HEADER = 20
+# A spreadsheet runs such a cell as a formula. Writing adds one apostrophe, and reading takes it off again.
+_FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@])")
+_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](?:role|content|from|messages)["']\s*:""")
+
+
+def csv_rows(
+    stream: TextIO, name: str, columns: Mapping[str, str] | None, usual_separator: str
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = _bounded_lines(stream, name)
+    top = list(islice(lines, _LINES_BEFORE_HEADER + 1))
+    if not any(line.strip() for line in top):
+        return
+    known = OUR_COLUMNS | {plain_name(str(theirs)) for theirs in (columns or {}).values()}
+    skipped, separator = _find_header(top, known, usual_separator)
+    padded = all(cell.startswith(" ") for cell in top[skipped].split(separator)[1:]) and separator in top[skipped]
+    reader = csv.reader(chain(top[skipped:], lines), delimiter=separator, skipinitialspace=padded, strict=True)
+    where = f"{name}, line {skipped + 1}"
+    try:
+        header = [cell.strip() for cell in next(reader)]
+        ours = _our_names(header, columns, where)
+        where = f"{name}, line {skipped + reader.line_num + 1}"
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield where, _row(header, ours, cells, separator, where)
+            where = f"{name}, line {skipped + reader.line_num + 1}"
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large(where) from None
+        raise UserError(f'{where}: broken quoting ({error}). Close the quote; inside quotes, write " as "".') from None
+
+
+def write_csv(stream: TextIO, rows: Sequence[Mapping[str, Any]], separator: str) -> None:
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    # Text is always quoted: where `;` is the separator, a spreadsheet would start a new cell inside it.
+    writer = csv.writer(stream, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_cell, header))
+    writer.writerows([_cell(row.get(name)) for name in header] for row in rows)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | tuple | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "'" + value if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def _bounded_lines(stream: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise too_large(f"{name}, line {number}")
+        yield line
+
+
+def _find_header(top: list[str], known: frozenset[str], usual_separator: str) -> tuple[int, str]:
+    """The header's line and separator: the first line that names a column of ours, beside another if any does."""
+    candidates = []
+    for number, line in enumerate(top):
+        for separator in (usual_separator, ",", ";", "\t"):
+            names = [plain_name(cell.strip().strip('"')) for cell in line[:10_000].split(separator)]
+            names = [name for name in names if name]
+            is_ours = not known.isdisjoint(names)
+            # Without a column of ours, the likeliest header still serves to show the user which names were found.
+            several = len(names) > 1 and not (is_ours and number and _is_prompt_list(top[0]))
+            candidates.append(((is_ours, several, bool(names), -number, len(names)), number, separator))
+    return max(candidates, key=lambda candidate: candidate[0])[1:]
+
+
+def _is_prompt_list(line: str) -> bool:
+    """Whether this is the header of a list of prompts, in which any later line is text."""
+    return plain_name(line.strip().strip('"')) == "prompt"
+
+
+def _our_names(header: list[str], columns: Mapping[str, str] | None, where: str) -> dict[str, str]:
+    named = [name for name in header if name]
+    if len(set(named)) < len(named):
+        twice = next(name for n, name in enumerate(named) if name in named[:n])
+        raise UserError(f"{where}: two columns are named {shown(twice)}. Rename one.")
+    return {theirs: ours for ours, theirs in renamed({name: name for name in named}, columns).items()}
+
+
+def _row(header: list[str], ours: dict[str, str], cells: list[str], separator: str, where: str) -> dict[str, Any]:
+    width = max(n for n, name in enumerate(header, 1) if name) if ours else 0
+    if any(cell.strip() for cell in cells[width:]):
+        raise UserError(
+            f"{where}: {len(cells)} cells under {width} column names. Put text that holds {separator!r} in quotes."
+        )
+    if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
+        raise too_large(where)
+    row: dict[str, Any] = dict.fromkeys(ours)
+    for name, cell in zip(header, cells, strict=False):
+        if name:
+            row[name] = _value(cell, ours[name], where)
+    return row
+
+
+def _value(cell: str, column: str, where: str) -> Any:
+    if cell.startswith("'") and _FORMULA.match(cell):
+        return cell[1:]
+    if column in LIST_COLUMNS and not cell.strip():
+        return None
+    is_list = column in LIST_COLUMNS and cell.lstrip()[:1] in "[{"
+    if not is_list and not (column in OUR_COLUMNS and _MESSAGES.match(cell)):
+        return cell
+    for parse in (json.loads, ast.literal_eval):  # pandas writes Python's spelling
+        try:
+            value = parse(cell.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        check_row(value, where)
+        return value
+    raise UserError(f"{where}: `{column}` holds {shown(cell)}, which is not a JSON list. Save the table as JSONL.")

@@ -1,0 +1,60 @@
+"""Tokenised pairs on disk, found by the content that they were made from."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from factual_dpo import storage
+from factual_dpo.errors import UserError
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+_RULES_VERSION = 1  # raise it whenever the same text would get other tokens
+
+
+def content_hash(dataset: "Dataset", columns: Iterable[str]) -> str:
+    """A hash of the values in those of the columns that the data set has, wherever they came from."""
+    digest = xxhash.xxh3_128()
+    present = [name for name in columns if name in dataset.column_names]
+    for batch in dataset.with_format(None).select_columns(present).iter(1000):
+        digest.update(json.dumps([[name, batch[name]] for name in present], default=str).encode())
+    return digest.hexdigest()
+
+
+def cache_key(data_hash: str, tokenizer: Any, settings: Any) -> str:
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        # Padding and truncation are left over from the tokenizer's last call.
+        rules = json.loads(backend.to_str()) | {"padding": None, "truncation": None}
+    else:
+        rules = [tokenizer.name_or_path, tokenizer.get_vocab()]
+    template = str(tokenizer.chat_template)
+    # Trainers fill in a missing pad token, which changes no ids.
+    specials = {k: v for k, v in tokenizer.special_tokens_map.items() if k != "pad_token" or k in template}
+    switches = [getattr(tokenizer, name, None) for name in ("split_special_tokens", "sanitize_control_tokens")]
+    versions = [_RULES_VERSION, storage.FORMAT_VERSION, version("transformers")]
+    parts = [data_hash, rules, template, specials, switches, settings, versions]
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=str).encode())
+
+
+def read_entry(tokens_file: Path) -> dict[str, Any] | None:
+    """What was recorded about a tokens file; None if either is missing or torn, so that both are made again."""
+    try:
+        entry = storage.read_json(tokens_file.with_suffix(".json"))
+        return entry if entry.get("checksum") == _checksum(tokens_file) else None
+    except (FileNotFoundError, UserError):
+        return None
+
+
+def write_entry(tokens_file: Path, entry: dict[str, Any]) -> None:
+    storage.write_json(tokens_file.with_suffix(".json"), entry | {"checksum": _checksum(tokens_file)})
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
