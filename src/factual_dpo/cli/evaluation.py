@@ -1,5 +1,41 @@
-"""Commands."""
+"""The commands `eval` and `export`."""
+
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
 commands = typer.Typer()
+
+
+@commands.command("eval")
+def eval_command(
+    target: Annotated[str, typer.Argument(help="A sweep's folder, a run's folder, or a model's folder or Hub id.")],
+    suite: Annotated[Path | None, typer.Option(help="What to measure, as YAML. See evals/.")] = None,
+    tasks: Annotated[str | None, typer.Option(help="lm-eval's log-likelihood tasks, as A,B.")] = None,
+    task_data: Annotated[Path | None, typer.Option("--task_data", help="A local file of the tasks' questions.")] = None,
+    limit: Annotated[int | None, typer.Option(help="Only the first N items of each section.")] = None,
+    output_dir: Annotated[
+        Path | None, typer.Option("--output_dir", help="Where results go. A run's go in its own eval/ by default.")
+    ] = None,
+) -> None:
+    """Measure held-out pairs, benchmarks and generated answers, with intervals."""
+    from factual_dpo.evaluation.run import evaluate
+
+    names = None if tasks is None else [name.strip() for name in tasks.split(",") if name.strip()]
+    evaluate(target, suite=suite, tasks=names, task_data=task_data, limit=limit, output_dir=output_dir)
+
+
+@commands.command("export")
+def export_command(
+    target: Annotated[Path, typer.Argument(help="A run's folder, or a sweep's, whose chosen λ is taken.")],
+    output_dir: Annotated[Path, typer.Option("--output_dir", help="A new or empty folder.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Merge the adapter into unquantised weights.")] = False,
+    dtype: Annotated[
+        str | None, typer.Option(help="A merge's float32, bfloat16 or float16. By default, the one it trained in.")
+    ] = None,
+) -> None:
+    """Write a trained model for plain transformers, with its tokenizer and a model card."""
+    from factual_dpo.evaluation.export import export
+
+    export(target, output_dir=output_dir, merge=merge, dtype=dtype)

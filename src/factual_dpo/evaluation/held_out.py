@@ -1,0 +1,112 @@
+"""The items that every arm is measured on, and the questions that a run trained on."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from factual_dpo.data.splits import prompt_key
+from factual_dpo.data.tables import iter_rows
+from factual_dpo.errors import UserError
+from factual_dpo.evaluation.journal import Row, digest
+
+SPLITS = ("validation", "test")
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    questions: set[str]  # see `questions_of`
+    prompts: set[str]  # the `question_key` of each whole prompt
+    labelled_by: set[tuple[str, str | None]]  # the kind and the model of each verifier
+
+    @classmethod
+    def of(cls, rows: Any) -> "TrainingData":
+        labellers: set[tuple[str, str | None]] = set()
+        if "label_verifier" in rows.column_names:
+            models = rows["label_model"][:] if "label_model" in rows.column_names else [None] * len(rows)
+            labellers = {(kind, model or None) for kind, model in zip(rows["label_verifier"][:], models, strict=True)}
+        prompts = rows["prompt"][:]
+        return cls(questions_of(prompts), {question_key(as_text(prompt)) for prompt in prompts}, labellers)
+
+
+def question_key(text: str) -> str:
+    """The same for two spellings that differ in case, spacing or punctuation."""
+    return digest(re.findall(r"\w+", text.casefold()))
+
+
+def questions_of(prompts: Iterable[Any]) -> set[str]:
+    """Keys of all that could be a benchmark's question: each user turn, and each of its lines."""
+    keys = set()
+    for prompt in prompts:
+        turns = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt if turn["role"] == "user"]
+        keys |= {question_key(text) for turn in turns for text in {str(turn), *str(turn).splitlines()} if text.strip()}
+    return keys
+
+
+def as_text(prompt: Any) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    if len(prompt) == 1:
+        return str(prompt[0]["content"])
+    return "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
+
+
+def read_prompts(file: Path) -> list[Row]:
+    rows = []
+    for where, row in iter_rows(file):
+        prompt = row.get("prompt")
+        is_chat = isinstance(prompt, list) and all(
+            isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in prompt
+        )
+        if not prompt or not (isinstance(prompt, str) or is_chat):
+            raise UserError(f"{where} needs a `prompt`: text, or a list of messages. It has {', '.join(row)}.")
+        rows.append(row)
+    if not rows:
+        raise UserError(f"{file} has no prompts.")
+    return rows
+
+
+def prompt_items(rows: Iterable[Mapping[str, Any]], as_chat: bool, limit: int | None) -> list[Row]:
+    """Each distinct prompt once, with what the chat template and a verifier may need."""
+    items: dict[str, Row] = {}
+    for row in rows:
+        prompt = row["prompt"]
+        if as_chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        key = prompt_key(prompt)
+        extras = ("evidence", "answer", "tools", "chat_template_kwargs")
+        given = {name: row[name] for name in extras if row.get(name) is not None}
+        items.setdefault(key, {"id": key, "prompt_id": key, "prompt": prompt, **given})
+        if len(items) == limit:
+            break
+    return list(items.values())
+
+
+def pair_items(
+    rows: Any, tokenizer: Any, recipe: Mapping[str, Any], cache_dir: str | None, limit: int | None
+) -> list[Row]:
+    """The pairs whose labels differ, factual answer first. Data with no labels gives every pair, chosen first."""
+    from factual_dpo.data.tokens import tokenize_pairs
+
+    tokenized = tokenize_pairs(
+        rows,
+        tokenizer,
+        max_length=recipe.get("max_length"),
+        chat_template_kwargs=recipe.get("chat_template_kwargs"),
+        cache_dir=cache_dir,
+    )
+    unlabelled = tokenized.report["unlabelled"] == tokenized.report["kept"]
+    prompts = rows["prompt"][:]
+    items = []
+    for pair in tokenized.dataset.to_list():
+        if unlabelled or pair["h_w"] < pair["h_l"]:
+            factual, hallucinated = pair["chosen_ids"], pair["rejected_ids"]
+        elif pair["h_w"] > pair["h_l"]:
+            factual, hallucinated = pair["rejected_ids"], pair["chosen_ids"]
+        else:
+            continue
+        key = prompt_key(prompts[pair["row"]])
+        tokens = {"prompt_ids": pair["prompt_ids"], "factual_ids": factual, "hallucinated_ids": hallucinated}
+        items.append({"id": f"{key}-{pair['row']}", "prompt_id": key, **tokens})
+    return items[:limit]

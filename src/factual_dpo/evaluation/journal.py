@@ -1,0 +1,83 @@
+"""Each item's result, kept as it arrives, so that a killed evaluation goes on where it stopped."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import track
+
+from factual_dpo.console import printable
+from factual_dpo.storage import append_records, read_records, write_records
+
+Row = dict[str, Any]
+_SET_ASIDE = "set-aside"
+
+
+def digest(*parts: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
+
+
+class Journal:
+    """One row for each item. A row's `key` is a hash of all that decided it, so a stale one is never reused.
+
+    The file holds only the rows that are wanted now, since the report reads all of it. The others are set aside, and
+    come back when they are wanted again: a quick look with `--limit` costs nothing that was paid for.
+    """
+
+    def __init__(
+        self, path: Path, items: Sequence[Mapping[str, Any]], settings: object, usable: Callable[[Row], bool] = bool
+    ) -> None:
+        self.path = path
+        self._items = items
+        shared = digest(settings)
+        self._keys = [digest(shared, item) for item in items]
+        self._rows = _keep_only(path, set(self._keys), usable)
+
+    @property
+    def missing(self) -> list[int]:
+        return [index for index, key in enumerate(self._keys) if key not in self._rows]
+
+    def add(self, indices: Sequence[int], results: Iterable[Mapping[str, Any]]) -> None:
+        rows = [
+            {"id": self._items[index]["id"], "prompt_id": self._items[index]["prompt_id"], **result}
+            | {"key": self._keys[index]}
+            for index, result in zip(indices, results, strict=True)
+        ]
+        append_records(self.path, rows)
+        self._rows.update((row["key"], row) for row in rows)
+
+    def fill(self, compute: Callable[[list[Any]], Iterable[Mapping[str, Any]]], size: int, title: str) -> list[Row]:
+        """Compute what is missing, `size` items at a time, and return every item's row in order."""
+        for indices in in_chunks(self.missing, size, title):
+            self.add(indices, compute([self._items[index] for index in indices]))
+        return [self._rows[key] for key in self._keys]
+
+
+def in_chunks(values: Sequence[Any], size: int, title: str) -> Iterator[Sequence[Any]]:
+    console = Console(stderr=True)
+    hidden = not values or not console.is_terminal
+    starts = range(0, len(values), size)
+    for start in track(starts, escape(printable(title)), console=console, transient=True, disable=hidden):
+        yield values[start : start + size]
+
+
+def set_aside(path: Path) -> None:
+    """Take a whole journal out of the report's sight."""
+    _keep_only(path, set(), bool)
+
+
+def _keep_only(path: Path, keys: set[str], usable: Callable[[Row], bool]) -> dict[str, Row]:
+    spare_path = path.parent / _SET_ASIDE / path.name
+    present = read_records(path)
+    known = {row.get("key", ""): row for row in read_records(spare_path) + present}
+    kept = {key: row for key, row in known.items() if key in keys and usable(row)}
+    if len(kept) != len(present) or any(row.get("key") not in kept for row in present):
+        write_records(spare_path, known.values())  # first, and all of them: a kill between the two loses nothing
+        write_records(path, kept.values())
+    if not kept:
+        path.unlink(missing_ok=True)
+    return kept

@@ -1,0 +1,66 @@
+"""Held-out pairs: is the factual answer the likelier one, and how far has each answer drifted?"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from factual_dpo.evaluation.journal import Journal, Row
+from factual_dpo.evaluation.subjects import Subject
+from factual_dpo.evaluation.weights import Loader, Weights
+
+_PAIRS_PER_CHUNK = 256
+
+
+def score_pairs(subject: Subject, items: Sequence[Row], split: str, loader: Loader, base_folder: Path) -> None:
+    """Fill the subject's journal. The base model's log-probs are kept in `base_folder`, for all of its runs."""
+    base = subject.weights.base
+    title = f"{subject.name}: {split} pairs"
+    stored = Journal(base_folder / "work" / f"reference-{base.key}-{split}.jsonl", items, base.key)
+    references = {row["id"]: row["logps"] for row in stored.fill(_scorer(loader, base), _PAIRS_PER_CHUNK, title)}
+    beta = subject.recipe.get("beta")
+
+    def measure(chunk: list[Row]) -> list[Row]:
+        if subject.weights == base:
+            logps = [references[item["id"]] for item in chunk]
+        else:
+            logps = [row["logps"] for row in _scorer(loader, subject.weights)(chunk)]
+        return [
+            {"metrics": _metrics(item, own, references[item["id"]], beta)}
+            for item, own in zip(chunk, logps, strict=True)
+        ]
+
+    journal = Journal(subject.folder / f"pairs-{split}.jsonl", items, [subject.weights.key, beta])
+    journal.fill(measure, _PAIRS_PER_CHUNK, title)
+
+
+def answer_logps(model: Any, items: Sequence[Row]) -> Any:
+    """An array with a row for each pair: the log-probs of its factual and its hallucinated answer."""
+    from factual_dpo.logprobs.scorer import ScoredSequence, score_sequences
+
+    sequences = [
+        ScoredSequence(item["prompt_ids"] + item[answer], len(item["prompt_ids"]))
+        for item in items
+        for answer in ("factual_ids", "hallucinated_ids")
+    ]
+    return score_sequences(model, sequences).logps.reshape(-1, 2)
+
+
+def _scorer(loader: Loader, weights: Weights) -> Callable[[list[Row]], list[Row]]:
+    load = partial(loader.load, weights)
+    return lambda chunk: [{"logps": logps} for logps in answer_logps(load()[0], chunk).tolist()]
+
+
+def _metrics(item: Row, own: list[float], reference: list[float], beta: float | None) -> dict[str, float | None]:
+    factual, hallucinated = own
+    per_token = factual / len(item["factual_ids"]), hallucinated / len(item["hallucinated_ids"])
+    metrics = {"accuracy": float(factual > hallucinated), "accuracy_per_token": float(per_token[0] > per_token[1])}
+    if beta is not None:  # a plain model has no reference to drift from
+        ratios = factual - reference[0], hallucinated - reference[1]
+        metrics |= {
+            "margin": beta * (ratios[0] - ratios[1]),
+            "factual_logratio": ratios[0],
+            "hallucinated_logratio": ratios[1],
+        }
+    return dict(metrics) if all(map(math.isfinite, own + reference)) else dict.fromkeys(metrics)

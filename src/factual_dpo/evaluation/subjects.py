@@ -1,0 +1,95 @@
+"""What `eval` was pointed at (a sweep, a run or a model), as the models to measure and their result folders."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from factual_dpo.console import notice
+from factual_dpo.data.yaml_files import read_yaml
+from factual_dpo.errors import UserError
+from factual_dpo.evaluation.weights import Weights, is_adapter
+from factual_dpo.runs import RunFolder, SweepFolder, SweepRun
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    name: str
+    weights: Weights
+    folder: Path
+    recipe: dict[str, Any] = field(default_factory=dict)  # a base model has its first run's; a plain model has none
+    baseline: "Subject | None" = None  # whose answers its helpfulness is judged against
+    is_baseline: bool = False
+
+
+@dataclass(frozen=True)
+class Target:
+    # A family is a base model and then its runs, measured on the same items; or one plain model.
+    families: list[list[Subject]]
+    folder: Path  # all results lie under it
+    suite: str | None = None
+    cache_dir: str | None = None
+    is_plain_model: bool = False
+
+
+def find_target(target: str | Path, output_dir: str | Path | None) -> Target:
+    path = Path(target).expanduser()
+    output = Path(output_dir).expanduser() if output_dir else None
+    if SweepFolder(path).manifest_file.exists():
+        sweep = SweepFolder(path)
+        return _sweep_target(sweep, sweep.runs(), SweepFolder(output or path))
+    if RunFolder(path).recipe_file.exists():
+        return _run_target(RunFolder(path), output)
+    if path.exists() and not ((path / "config.json").is_file() or is_adapter(path)):
+        raise UserError(f"{path} is not a sweep, a run or a model: it has no sweep.json, recipe.yaml or config.json.")
+    name = path.resolve().name
+    model = Subject(name, Weights(str(path if path.exists() else target)), output or Path("runs", "eval", name))
+    return Target([[model]], model.folder, is_plain_model=True)
+
+
+def finished_run(run: RunFolder) -> tuple[dict[str, Any], Weights]:
+    if not run.finished:
+        raise UserError(f"The run in {run.path} has not finished. Start its training command again, and it resumes.")
+    recipe = read_yaml(run.recipe_file)
+    return recipe, Weights.of_run(recipe, run.path)
+
+
+def _run_target(run: RunFolder, output: Path | None) -> Target:
+    recipe, weights = finished_run(run)
+    sweep = SweepFolder(run.path.resolve().parent.parent.parent)
+    if output is None and sweep.manifest_file.exists():
+        # The report reads this folder, so it must hold what the sweep's own evaluation would put there.
+        for planned in sweep.runs():
+            if sweep.folder_of(planned).path == run.path.resolve():
+                return _sweep_target(sweep, {planned, _baseline_of(planned)}, sweep)
+    folder = output or run.eval_folder
+    base = Subject("base", weights.base, folder / "base", recipe, is_baseline=True)
+    trained = Subject(run.path.resolve().name, weights, folder, recipe, baseline=base)
+    return Target([[base, trained]], folder, cache_dir=recipe.get("cache_dir"))
+
+
+def _sweep_target(sweep: SweepFolder, wanted: list[SweepRun] | set[SweepRun], results: SweepFolder) -> Target:
+    runs = [run for run in sweep.runs() if sweep.folder_of(run).finished]
+    if skipped := [run.name for run in wanted if run not in runs]:
+        notice(f"Skipping {len(skipped)} unfinished runs, such as {skipped[0]}.")
+    if not runs:
+        raise UserError(f"No run in {sweep.path} has finished. See `factual-dpo status`.")
+    runs.sort(key=lambda run: (run.variant is not None, run.arm != "dpo"))  # baselines first: the others refer to them
+    families = []
+    for model in dict.fromkeys(run.model for run in runs if run in wanted):
+        own = [run for run in runs if run.model == model]
+        subjects: dict[SweepRun, Subject] = {}
+        for run in own:
+            recipe, weights = finished_run(sweep.folder_of(run))
+            baseline = _baseline_of(run)
+            folder = results.folder_of(run).eval_folder
+            subjects[run] = Subject(run.name, weights, folder, recipe, subjects.get(baseline), run == baseline)
+        first = subjects[own[0]]
+        rival = first if first.is_baseline else None
+        base = Subject(f"{model}/base", first.weights.base, results.base_eval_folder(model), first.recipe, rival)
+        families.append([base, *(subjects[run] for run in own if run in wanted or subjects[run] is rival)])
+    manifest = sweep.manifest()
+    return Target(families, results.path, manifest.get("suite"), manifest.get("cache_dir"))
+
+
+def _baseline_of(run: SweepRun) -> SweepRun:
+    return SweepRun(run.model, "dpo", 0.0, run.seed)

@@ -1,0 +1,172 @@
+"""A suite: the YAML file that says what `eval` measures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from factual_dpo.bundled import bundled
+from factual_dpo.data.yaml_files import read_yaml
+from factual_dpo.errors import UserError, did_you_mean, require_extra
+from factual_dpo.inference.endpoint import check_base_url
+from factual_dpo.verifiers.aggregation import DEFAULT_RULE, check_rule
+from factual_dpo.verifiers.base import VerifierSettings
+
+Split = Literal["validation", "test"]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def _locate(path: Path, info: ValidationInfo) -> Path:
+    beside_suite = (info.context or Path()) / path
+    for candidate in (path.expanduser(), beside_suite):
+        if candidate.is_file():
+            return candidate.resolve()
+    raise ValueError(f"there is no file {path}, in the working folder or beside the suite")
+
+
+InputFile = Annotated[Path, AfterValidator(_locate)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Benchmarks(_Section):
+    tasks: list[str] = Field(["truthfulqa_mc1", "truthfulqa_mc2"], min_length=1)
+    task_data: InputFile | None = None
+    only_test_questions: bool = False
+
+
+class Generation(_Section):
+    verifier: VerifierSettings
+    rule: str = DEFAULT_RULE
+    threshold: float = 0.5
+    prompts: dict[Split, InputFile] | None = None
+    max_new_tokens: PositiveInt = 256
+    batch_size: PositiveInt = 32
+
+    @model_validator(mode="after")
+    def _check(self) -> "Generation":
+        check_rule(self.rule)
+        if self.threshold < 0 or (self.threshold > 1 and self.rule != "sum"):
+            raise ValueError("`threshold` lies between 0 and 1, as step scores do")
+        return self
+
+
+class Helpfulness(_Section):
+    model: str
+    base_url: str | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "Helpfulness":
+        if self.base_url:
+            check_base_url(self.base_url)
+        return self
+
+
+class Tolerances(_Section):
+    refusals: Share = 0.05
+    helpfulness: Share = 0.05
+
+
+class Suite(_Section):
+    pairs: bool = True
+    benchmarks: Benchmarks | None = None
+    generation: Generation | None = None
+    helpfulness: Helpfulness | None = None
+    tolerances: Tolerances = Tolerances()
+    data: str | None = None
+    limit: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "Suite":
+        if self.helpfulness and not self.generation:
+            raise ValueError("`helpfulness` compares generated answers, so it needs a `generation` section")
+        if not (self.pairs or self.benchmarks or self.generation):
+            raise ValueError("it measures nothing; turn `pairs` on, or add `benchmarks` or `generation`")
+        return self
+
+    def with_flags(self, tasks: Sequence[str] | None, task_data: str | Path | None, limit: int | None) -> "Suite":
+        values = self.model_dump(exclude_unset=True)
+        if flags := {key: value for key, value in (("tasks", tasks), ("task_data", task_data)) if value is not None}:
+            values["benchmarks"] = (values.get("benchmarks") or {}) | flags
+        if limit is not None:
+            values["limit"] = limit
+        return _validated(values, "The options", Path())
+
+
+_KEYS = {
+    key
+    for section in (Suite, Benchmarks, Generation, Helpfulness, Tolerances, VerifierSettings)
+    for key in section.model_fields
+}
+
+
+def read_suite(path: str | Path) -> Suite:
+    """A suite file, looked for in the working folder and then among the shipped ones."""
+    file = next((file for file in (Path(path).expanduser(), bundled(str(path))) if file.is_file()), None)
+    if file is None:
+        shipped = ", ".join(f"evals/{suite.name}" for suite in sorted(bundled("evals").glob("*.yaml")))
+        raise UserError(f"There is no suite {path}. The shipped ones are {shipped}.")
+    # `benchmarks:` with nothing under it asks for the section's defaults; read as None, it would silently turn it off.
+    sections = ("benchmarks", "generation", "helpfulness", "tolerances")
+    values = {key: {} if value is None and key in sections else value for key, value in read_yaml(file).items()}
+    if isinstance(data := values.get("data"), str) and not Path(data).exists() and (file.parent / data).exists():
+        values["data"] = str(file.parent / data)
+    return _validated(values, str(file), file.parent)
+
+
+def fetch_suite_inputs(suite: Suite) -> None:
+    """Check and download what the suite needs, so that a job without a network finds it."""
+    from factual_dpo.evaluation.held_out import read_prompts
+    from factual_dpo.evaluation.tasks import load_tasks
+
+    if suite.benchmarks:
+        load_tasks(suite.benchmarks.tasks, suite.benchmarks.task_data)
+    if suite.generation:
+        for file in (suite.generation.prompts or {}).values():
+            read_prompts(file)
+    for scorer in (suite.generation and suite.generation.verifier, suite.helpfulness):
+        if scorer and scorer.base_url:
+            require_extra("openai", "label")
+        elif scorer and scorer.model:
+            _fetch_model(scorer.model)
+
+
+def _fetch_model(name: str) -> None:
+    from huggingface_hub import constants, list_repo_files, snapshot_download
+
+    if Path(name).expanduser().is_dir():
+        return
+    try:
+        files = [] if constants.HF_HUB_OFFLINE else list_repo_files(name)
+        weights = "*.safetensors" if any(file.endswith(".safetensors") for file in files) else "pytorch_model*.bin"
+        snapshot_download(name, allow_patterns=[weights, "*.json", "*.txt", "*.model", "*.jinja"])
+    except Exception as error:  # the Hub's client raises its own errors, its HTTP library's, and OSError
+        raise UserError(f"The suite's model `{name}` is no folder, and could not be downloaded: {error}") from None
+
+
+def _validated(values: dict[str, Any], where: str, folder: Path) -> Suite:
+    try:
+        return Suite.model_validate(values, context=folder)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors()[:5]:
+            key = ".".join(map(str, problem["loc"]))
+            if problem["type"] == "extra_forbidden":
+                name = str(problem["loc"][-1])
+                problems.append(f"unknown key `{key}`.{did_you_mean(name, _KEYS - {name})}")
+            else:
+                message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+                problems.append(f"`{key}`: {message}." if key else f"{message}.")
+        raise UserError(f"{where}: {' '.join(problems)}") from None
