@@ -1,0 +1,110 @@
+"""Answers with step scores and a correctness flag, from our rows or from search-and-learn's."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from factual_dpo.data.cells import as_flag, as_number, is_blank, shown
+from factual_dpo.data.splits import prompt_key
+from factual_dpo.data.tables import iter_rows, missing_column
+from factual_dpo.errors import UserError
+from factual_dpo.verifiers.answers import matches_math
+
+MAX_STEPS = 10_000
+_QUESTION_COLUMNS = ("prompt", "problem", "question")
+
+
+@dataclass(frozen=True)
+class JudgedAnswers:
+    step_scores: list[list[float]]
+    correct: np.ndarray
+    question: np.ndarray  # numbered from 0, in an order that does not depend on the file's
+    unscored: int
+
+
+def read_judged_answers(path: str | Path, columns: Mapping[str, str] | None) -> JudgedAnswers:
+    step_scores, correct, questions, unscored = [], [], [], 0
+    for number, (place, row) in enumerate(
+        tqdm(iter_rows(path, columns), "Checking answers", unit=" rows", disable=None)
+    ):
+        question = _question_key(row, number)
+        for where, answer in _answers_in(row, place):
+            if answer["step_scores"] is None:
+                unscored += 1
+                continue
+            step_scores.append(_checked_scores(answer["step_scores"], where))
+            correct.append(_is_correct(answer, where))
+            questions.append(question)
+    if not step_scores:
+        raise UserError(f"None of the {unscored} answers in {path} is scored. Run `factual-dpo score` on them first.")
+    if len(set(correct)) == 1:
+        raise UserError(
+            f"All {len(correct)} scored answers in {path} are {'correct' if correct[0] else 'incorrect'}. "
+            "Comparing rules needs both correct and incorrect answers."
+        )
+    return JudgedAnswers(step_scores, np.array(correct), np.unique(questions, return_inverse=True)[1], unscored)
+
+
+def _question_key(row: Mapping[str, Any], number: int) -> str:
+    """A row that names no question is a question of its own."""
+    question = next((row[name] for name in _QUESTION_COLUMNS if not is_blank(row.get(name))), {"row": number})
+    return prompt_key(question if isinstance(question, str) else json.dumps(question, sort_keys=True, default=str))
+
+
+def _answers_in(row: Mapping[str, Any], where: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    if "step_scores" in row:
+        yield where, row
+        return
+    if "completions" not in row:
+        raise missing_column("step_scores", row, where)
+    if "scores" not in row:
+        raise missing_column("scores", row, where)
+    lists = {"response": row["completions"], "step_scores": row["scores"]}
+    lists |= {"correct": row["correct"]} if isinstance(row.get("correct"), list) else {}
+    if not all(isinstance(value, list) and len(value) == len(lists["response"]) for value in lists.values()):
+        raise UserError(f"{where}: `completions` and `scores` must be lists with one item for each answer.")
+    for number, values in enumerate(zip(*lists.values(), strict=True), 1):
+        gold = {"answer": row["answer"]} if "answer" in row else {}
+        if not gold and "correct" not in lists:
+            raise missing_column("answer", row, where)
+        yield f"{where}, completion {number}", dict(zip(lists, values, strict=True)) | gold
+
+
+def _checked_scores(values: Any, where: str) -> list[float]:
+    if not isinstance(values, list):
+        raise UserError(f"{where}: the step scores are {shown(values)}. Write them as a list, such as [0.9, 0.4].")
+    if not values:
+        raise UserError(f"{where}: the answer has no steps. Remove it, or set its scores to null to skip it.")
+    if len(values) > MAX_STEPS:
+        raise UserError(f"{where}: {len(values):,} steps are more than the limit of {MAX_STEPS:,}. Remove the answer.")
+    scores = [as_number(value) for value in values]
+    for step, (value, score) in enumerate(zip(values, scores, strict=True), 1):
+        if np.isnan(score):
+            raise UserError(
+                f"{where}: the score of step {step} is {shown(value)}, not a number (NaN). "
+                "Score the answer again, or set its scores to null to skip it."
+            )
+        if not 0 <= score <= 1:
+            raise UserError(
+                f"{where}: the score of step {step} is {shown(value)}, outside [0, 1]. "
+                "Scores are probabilities: apply a sigmoid to logits, and divide percentages by 100."
+            )
+    return scores
+
+
+def _is_correct(answer: Mapping[str, Any], where: str) -> bool:
+    if "correct" in answer:
+        flag = as_flag(answer["correct"], "correct", where)
+        if flag is None:
+            raise UserError(f"{where}: `correct` has no value. Write true or false, or remove the row.")
+        return flag
+    if "answer" not in answer or "response" not in answer:
+        raise missing_column("correct", answer, where)
+    if is_blank(answer["answer"]) or not isinstance(answer["response"], str):
+        raise UserError(f"{where}: without `correct`, it needs a gold `answer` and the response as text.")
+    return matches_math(answer["response"], str(answer["answer"]))
