@@ -23,8 +23,8 @@ def print_report(page: Path) -> None:
     from factual_dpo.storage import read_json
 
     for verdict in read_json(page.with_name("verdict.json"))["models"]:
-        table = verdict["table"]
-        print_table(f"{verdict['model']}. {table['title']}", table["header"], table["rows"])
+        for table in verdict["tables"]:
+            print_table(f"{verdict['model']}: {table['title']}", table["header"], table["rows"])
         for gap in verdict["gaps"]:
             notice(f"warning: {gap}")
         for label, reason in verdict["ruled_out"].items():

@@ -39,11 +39,7 @@ class Arm:
 
     def scores(self, section: str, metric: str) -> pd.DataFrame | None:
         """A row for each item, with its `prompt_id` and a column for each seed."""
-        found = {
-            seed: evaluation.sections[section]
-            for seed, evaluation in self.evaluations.items()
-            if metric in evaluation.sections.get(section, ())
-        }
+        found = self._items_by_seed(section, metric)
         if not found:
             return None
         table = pd.DataFrame({seed: items[metric] for seed, items in found.items()})
@@ -52,21 +48,28 @@ class Arm:
 
     def average(self, section: str, metric: str) -> float | None:
         """The mean without its interval, which is what takes time."""
-        table = self.scores(section, metric)
-        values = _by_seed(table) if table is not None else np.empty(0)
+        columns = [items[metric].to_numpy() for items in self._items_by_seed(section, metric).values()]
+        values = np.concatenate(columns or [np.empty(0)])
         return float(np.nanmean(values)) if np.isfinite(values).any() else None
 
     def mean(self, section: str, metric: str) -> Estimate | None:
         table = self.scores(section, metric)
         return None if table is None else estimate(_by_seed(table), _prompts(table))
 
-    def minus(self, control: "Arm", section: str, metric: str) -> Estimate | None:
+    def minus(self, control: "Arm", section: str, metric: str, best_of: int = 1) -> Estimate | None:
         """The paired difference on the items and seeds that both have."""
         ours, theirs = self.scores(section, metric), control.scores(section, metric)
         if ours is None or theirs is None:
             return None
         ours, theirs = ours.align(theirs, join="inner", axis=0 if control.label == BASE else None)
-        return paired_difference(_by_seed(ours), _by_seed(theirs), _prompts(ours))
+        return paired_difference(_by_seed(ours), _by_seed(theirs), _prompts(ours), best_of)
+
+    def _items_by_seed(self, section: str, metric: str) -> dict[int, pd.DataFrame]:
+        return {
+            seed: evaluation.sections[section]
+            for seed, evaluation in self.evaluations.items()
+            if metric in evaluation.sections.get(section, ())
+        }
 
 
 @dataclass(frozen=True)
@@ -132,9 +135,9 @@ def _read_evaluation(folder: Path, sweep: SweepFolder, gaps: list[str]) -> Evalu
         sections: dict[str, pd.DataFrame] = {}
         for name, means in summary["sections"].items():
             journal = folder / f"{name}.jsonl"
-            if not means or name.endswith(UNSEEN):
+            if not means:
                 continue
-            expected = max(max(mean["items"], mean["unscored"]) for mean in means.values())
+            expected = max(mean["items"] + mean["unscored"] for mean in means.values())
             with gap_if_damaged(journal, sweep, gaps):
                 sections |= _read_journal(journal, expected)
             if name not in sections:

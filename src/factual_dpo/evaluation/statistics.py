@@ -5,7 +5,7 @@ seeds have ten resamples, and their interval is far too narrow), so their spread
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -24,6 +24,12 @@ class Estimate:
     prompts: int
     seeds: int
 
+    def within(self, least: float, most: float) -> "Estimate":
+        """Cut to what is possible: the seeds' part of an interval does not know that a share ends at 0 and 1."""
+        if self.interval is None:
+            return self
+        return replace(self, interval=(max(self.interval[0], least), min(self.interval[1], most)))
+
 
 def mean_with_interval(values: Sequence[float | None], prompt_ids: Sequence[Any]) -> dict[str, Any]:
     """One model's mean over its `items` scored values. None is unscored: counted apart, never read as 0.
@@ -41,13 +47,16 @@ def mean_with_interval(values: Sequence[float | None], prompt_ids: Sequence[Any]
     }
 
 
-def paired_difference(arm: ArrayLike, control: ArrayLike, prompt_ids: ArrayLike) -> Estimate | None:
+def paired_difference(arm: ArrayLike, control: ArrayLike, prompt_ids: ArrayLike, best_of: int = 1) -> Estimate | None:
     """Arm minus control on the items that both have scored. A control with one row stands against every seed."""
-    return estimate(np.asarray(arm, dtype=float) - np.asarray(control, dtype=float), prompt_ids)
+    return estimate(np.asarray(arm, dtype=float) - np.asarray(control, dtype=float), prompt_ids, best_of)
 
 
-def estimate(values: ArrayLike, prompt_ids: ArrayLike) -> Estimate | None:
-    """The mean of a seeds × items table in which NaN is unscored, or None if all of it is."""
+def estimate(values: ArrayLike, prompt_ids: ArrayLike, best_of: int = 1) -> Estimate | None:
+    """The mean of a seeds × items table in which NaN is unscored, or None if all of it is.
+
+    `best_of` is the number of arms from which this one was picked, on other prompts but with these very seeds.
+    """
     table = np.atleast_2d(np.asarray(values, dtype=float))
     scored = np.isfinite(table)
     if not scored.any():
@@ -63,7 +72,7 @@ def estimate(values: ArrayLike, prompt_ids: ArrayLike) -> Estimate | None:
     if prompt_count < 2:
         return Estimate(value, None, prompt_count, seed_count)
     low, high = _bootstrap_prompts(sums.sum(axis=0), counts.sum(axis=0))
-    seed_reach = _seed_reach(sums, counts)
+    seed_reach = _seed_reach(sums, counts, best_of)
     interval = value - float(np.hypot(value - low, seed_reach)), value + float(np.hypot(high - value, seed_reach))
     return Estimate(value, interval, prompt_count, seed_count)
 
@@ -88,7 +97,7 @@ def _draws(prompts: int) -> np.ndarray:
     return draws
 
 
-def _seed_reach(sums: np.ndarray, counts: np.ndarray) -> float:
+def _seed_reach(sums: np.ndarray, counts: np.ndarray, best_of: int) -> float:
     """The half-width that the spread between seeds adds."""
     seeds, prompts = sums.shape
     if seeds < 2:
@@ -98,7 +107,10 @@ def _seed_reach(sums: np.ndarray, counts: np.ndarray) -> float:
     between_seeds = seed_means.var(ddof=1) / seeds
     # Part of that spread is the luck of single items, which the prompts' interval holds already. Taking all of it off
     # covers too rarely, as a few seeds often agree by chance; taking none off covers 99.5% where seeds do not matter.
-    discount = 0.25 if seeds == 2 else 0.5
+    # Two seeds agree by chance so often that only the wide side is safe.
+    discount = 0.5 if seeds > 2 else 0.0
     residuals = (sums - seed_means * counts) / totals
     item_luck = residuals.var(axis=0, ddof=1).sum() / seeds * prompts / (prompts - 1)
-    return float(stdtrit(seeds - 1, 1 - _TAIL) * np.sqrt(max(between_seeds - discount * item_luck, 0.0)))
+    # Lucky seeds are lucky on validation and on test alike, so the arms picked from share the 5% (Bonferroni).
+    tail = min(_TAIL, 2 * _TAIL / best_of)
+    return float(stdtrit(seeds - 1, 1 - tail) * np.sqrt(max(between_seeds - discount * item_luck, 0.0)))

@@ -30,6 +30,7 @@ class ModelVerdict:
     chosen: str | None = None  # the arm to ship, which may be `lambda-0`
     improved: bool = False  # the chosen arm has a margin, and beat its control on test
     tested: str | None = None  # the best arm with a margin on validation
+    best_of: int = 0  # how many such arms qualified
     control: str | None = None
     difference: Estimate | None = None  # tested minus control, on test
     ruled_out: dict[str, str] = field(default_factory=dict)  # arm: why, on validation
@@ -53,7 +54,7 @@ def judge_model(results: ModelResults) -> ModelVerdict:
     planned, evaluated = sum(len(arm.runs) for arm in trained), sum(len(arm.evaluations) for arm in trained)
     verdict.provisional = evaluated < planned
     if not evaluated:
-        verdict.sentence = "No verdict yet: no run has been evaluated. `factual-dpo eval` evaluates finished runs."
+        verdict.sentence = "No verdict yet: no run has been evaluated. Once runs have finished, use factual-dpo eval."
         return verdict
 
     ranked, verdict.ruled_out = _rank_on_validation(results, criterion)
@@ -61,8 +62,9 @@ def judge_model(results: ModelResults) -> ModelVerdict:
     sentences = []
     if ranked and not ranked[0].factuality_lambda:
         sentences.append(f"{_called(ranked[0])} did best on validation, so it is the choice.")
-    if tested := next((arm for arm in ranked if arm.factuality_lambda), None):
-        sentences += _judge_on_test(results, tested, criterion, verdict)
+    if margins := [arm for arm in ranked if arm.factuality_lambda]:
+        verdict.best_of = len(margins)
+        sentences += _judge_on_test(results, margins[0], criterion, verdict)
     elif verdict.ruled_out:
         label, reason = list(verdict.ruled_out.items())[-1]
         sentences.append(f"No arm with a margin qualifies: on validation, {_called(results.arms[label])} {reason}.")
@@ -78,7 +80,7 @@ def _rank_on_validation(results: ModelResults, criterion: Criterion) -> tuple[li
     """The arms that qualify, best first, and why the others do not. A tie goes to the smaller λ."""
     qualified, ruled_out = [], {}
     for arm in results.arms.values():
-        if arm.factuality_lambda is None:
+        if arm.factuality_lambda is None or not arm.evaluations:
             continue
         value = arm.average(f"{criterion.kind}-validation", criterion.metric)
         if reason := objection(results, arm, "validation"):
@@ -92,7 +94,8 @@ def _judge_on_test(results: ModelResults, arm: Arm, criterion: Criterion, verdic
     """Fill in the verdict's one comparison, and say it in words."""
     control = results.namesake(arm, "lambda-0")
     verdict.tested, verdict.control = arm.label, control.label if control else None
-    verdict.difference = change = control and arm.minus(control, f"{criterion.kind}-test", criterion.metric)
+    change = arm.minus(control, f"{criterion.kind}-test", criterion.metric, verdict.best_of) if control else None
+    verdict.difference = change = change.within(-1, 1) if change else None
     if control is None or change is None or change.interval is None:
         return [f"No verdict: {_called(arm)} is the best margin on validation, but has no test results beside λ = 0."]
 
@@ -120,6 +123,8 @@ def _judge_on_test(results: ModelResults, arm: Arm, criterion: Criterion, verdic
         sentences.append("The variant has no λ = 0 of its own, so this includes the effect of its other settings.")
     if change.seeds == 1:
         sentences.append("With one seed, the interval does not include seed noise.")
+    elif change.seeds == 2 and low <= 0 <= high:
+        sentences.append("Two seeds give a wide interval; a third usually narrows it.")
     return sentences
 
 

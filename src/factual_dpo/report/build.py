@@ -10,7 +10,7 @@ from factual_dpo.evaluation.results import read_results
 from factual_dpo.report.model_report import ModelReport, report_model
 from factual_dpo.report.page import render_page
 from factual_dpo.report.plots import save_plots
-from factual_dpo.report.tables import compact_table, interval_rows, result_rows
+from factual_dpo.report.tables import Table, compact_tables, interval_rows, result_rows
 from factual_dpo.report.wandb_summary import log_summary
 from factual_dpo.runs import SweepFolder
 from factual_dpo.storage import write_json, write_text
@@ -29,6 +29,8 @@ def build_report(sweep_dir: str | Path) -> Path:
     write_rows(folder / "results.csv", rows)
     if intervals := interval_rows(reports):
         write_rows(folder / "intervals.csv", intervals)
+    else:
+        (folder / "intervals.csv").unlink(missing_ok=True)
     write_json(folder / "verdict.json", {"models": [_verdict_record(report) for report in reports]})
     plots = save_plots(reports, folder)
     page = folder / "index.html"
@@ -39,14 +41,13 @@ def build_report(sweep_dir: str | Path) -> Path:
 
 
 def _verdict_record(report: ModelReport) -> dict[str, Any]:
-    table = compact_table(report)
+    tables = [_as_text(table) for table in compact_tables(report)]
+    return {**asdict(report.verdict), "cautions": report.cautions, "gaps": report.gaps, "tables": tables}
+
+
+def _as_text(table: Table) -> dict[str, Any]:
     rows = [
         [label, *(f"{cell.value} ({cell.interval})" if cell.interval else cell.value for cell in cells)]
         for label, cells in table.rows.items()
     ]
-    return {
-        **asdict(report.verdict),
-        "cautions": report.cautions,
-        "gaps": report.gaps,
-        "table": {"title": table.title, "header": ["Arm", *table.header], "rows": rows},
-    }
+    return {"title": f"{table.title} ({table.spread})", "header": ["Arm", *table.header], "rows": rows}

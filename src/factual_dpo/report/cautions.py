@@ -1,5 +1,6 @@
 """What a reader must know before believing a model's figures."""
 
+from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -10,6 +11,7 @@ from factual_dpo.report.training_results import TrainedRun
 _MUCH_PROBABILITY = -5.0  # as a log-ratio: about 150 times less likely
 _MORE_REPETITION = 0.1
 _LENGTH_RATIO = 2.0
+_MAX_WARNINGS = 6
 
 
 def cautions_of(results: ModelResults, trained: dict[str, list[TrainedRun]], verdict: ModelVerdict) -> list[str]:
@@ -19,13 +21,12 @@ def cautions_of(results: ModelResults, trained: dict[str, list[TrainedRun]], ver
             "No generated answer was scored, so this verdict is about ranking given answers, not about what the model "
             "says. A suite with generation and a verifier measures hallucinations."
         )
-    warnings = list(dict.fromkeys(warning for evaluation in results.evaluations for warning in evaluation.warnings))
-    if any(evaluation.verifier.get("made_training_labels") for evaluation in results.evaluations):
-        cautions.append(
-            "The verifier that scored the answers also made the training labels. A model can learn its blind spots, "
-            "so confirm a gain with another verifier."
-        )
-    return cautions + warnings
+    # Commonest first: those about the whole study must not drown in one for each run.
+    warnings = Counter(warning for evaluation in results.evaluations for warning in evaluation.warnings)
+    cautions += [warning for warning, _ in warnings.most_common(_MAX_WARNINGS)]
+    if len(warnings) > _MAX_WARNINGS:
+        cautions.append(f"{len(warnings) - _MAX_WARNINGS} more warnings are in the runs' eval/summary.json.")
+    return cautions
 
 
 def _drift(trained: dict[str, list[TrainedRun]]) -> Iterator[str]:
@@ -37,7 +38,7 @@ def _drift(trained: dict[str, list[TrainedRun]]) -> Iterator[str]:
     if drifted:
         yield (
             f"Factual answers have lost much probability. Their log-ratio to the base model is below "
-            f"{_MUCH_PROBABILITY:g} in {', '.join(drifted)}. A smaller λ or learning rate, or an `sft` term in the "
+            f"{_MUCH_PROBABILITY:g} in {', '.join(drifted)}. A smaller λ or learning rate, or an SFT term in the "
             "loss, is the usual cure."
         )
 

@@ -77,12 +77,13 @@ def estimate_measures(results: ModelResults, measures: list[Measure], *, compare
     estimates: Estimates = {}
     for arm in results.arms.values():
         for measure in measures:
+            is_share = measure.unit == "share"
             if mean := arm.mean(measure.section, measure.metric):
-                estimates[arm.label, measure, None] = mean
+                estimates[arm.label, measure, None] = mean.within(0, 1) if is_share else mean
             for name in CONTROLS if compare and measure.headline and arm.label != BASE else ():
                 control = results.namesake(arm, name)
                 if control and control is not arm and (change := arm.minus(control, measure.section, measure.metric)):
-                    estimates[arm.label, measure, name] = change
+                    estimates[arm.label, measure, name] = change.within(-1, 1) if is_share else change
     return estimates
 
 

@@ -37,6 +37,7 @@ class ModelReport:
     measures: dict[str, list[Measure]]  # by split
     estimates: Estimates
     answers: SideBySide | None
+    verifier: dict[str, Any]  # that scored the generated answers; empty without one
     cautions: list[str]
     gaps: list[str]
     rows: list[dict[str, Any]]  # of results.csv
@@ -68,6 +69,7 @@ def report_model(sweep: SweepFolder, results: ModelResults) -> ModelReport:
         measures=measures,
         estimates=estimates,
         answers=side_by_side(results, verdict),
+        verifier=next((done.verifier for done in reversed(results.evaluations) if done.verifier), {}),
         cautions=cautions_of(results, trained, verdict),
         gaps=gaps,
         rows=_rows(results, trained),

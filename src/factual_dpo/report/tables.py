@@ -15,7 +15,11 @@ _FINAL_COLUMNS = (
     ("factual_logratio", "Factual log-ratio", "z.2f"),
     ("hallucinated_logratio", "Hallucinated log-ratio", "z.2f"),
 )
-_KINDS = {"Generated answers": ("generation-", "helpfulness-"), "Held-out pairs": "pairs-", "Benchmarks": "benchmark-"}
+_KINDS = {
+    "Generated answers": ("generation-", "helpfulness-"),
+    "Held-out pairs": ("pairs-",),
+    "Benchmarks": ("benchmark-",),
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Table:
     title: str
     header: list[str]
     rows: dict[str, list[Cell]]  # by arm
+    spread: str = "95% intervals"  # what a cell's interval is
 
 
 def training_table(report: ModelReport) -> Table:
@@ -35,22 +40,22 @@ def training_table(report: ModelReport) -> Table:
             values, mean = arm.finals(metric), arm.final_mean(metric)
             spread = f"{min(values):{form}} to {max(values):{form}}" if len(values) > 1 else ""
             rows[arm.label].append(Cell(MISSING if mean is None else f"{mean:{form}}", spread))
-    return Table("Validation pairs at the final step", ["Seeds", *(title for _, title, _ in _FINAL_COLUMNS)], rows)
+    header = ["Seeds", *(title for _, title, _ in _FINAL_COLUMNS)]
+    return Table("Validation pairs at the final step", header, rows, spread="lowest to highest seed")
 
 
-def evaluation_tables(report: ModelReport, split: str) -> list[Table]:
-    by_kind = {
-        title: [measure for measure in report.measures[split] if measure.section.startswith(sections)]
-        for title, sections in _KINDS.items()
-    }
-    return [_means_table(report, title, measures) for title, measures in by_kind.items() if measures]
+def evaluation_tables(report: ModelReport, split: str, *, headlines_only: bool = False) -> list[Table]:
+    shown = [measure for measure in report.measures[split] if measure.headline or not headlines_only]
+    tables = []
+    for kind, sections in _KINDS.items():
+        if measures := [measure for measure in shown if measure.section.startswith(sections)]:
+            tables.append(_means_table(report, kind if kind == "Benchmarks" else f"{kind}, {split}", measures))
+    return tables
 
 
-def compact_table(report: ModelReport) -> Table:
+def compact_tables(report: ModelReport) -> list[Table]:
     """The headline figures beside the base model's, or training's own until the sweep is evaluated."""
-    split = report.shown_split
-    measures = [measure for measure in report.measures[split] if measure.headline]
-    return _means_table(report, f"On {split}, with 95% intervals", measures) if measures else training_table(report)
+    return evaluation_tables(report, report.shown_split, headlines_only=True) or [training_table(report)]
 
 
 def comparison_tables(report: ModelReport) -> list[Table]:

@@ -1,0 +1,91 @@
+import json
+
+import pytest
+
+from factual_dpo.errors import UserError
+from factual_dpo.evaluation.results import read_results
+from factual_dpo.runs import SweepRun
+from factual_dpo.storage import read_json, read_records, write_json, write_records
+from tests.synthetic_sweep import answers, on_both_splits, start_sweep, write_arms, write_evaluation
+
+SECTION = "generation-test"
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    counts = {"base": 50, "lambda-0": 40, "lambda-20": 10}
+    arms = {label: on_both_splits("generation", answers(count)) for label, count in counts.items()}
+    return write_arms(tmp_path, arms, seeds=(1, 2))
+
+
+def difference(sweep, control):
+    (results,) = read_results(sweep)
+    return results.arms["lambda-20"].minus(results.arms[control], SECTION, "hallucinated")
+
+
+def test_items_are_paired_by_id_and_not_by_line(sweep):
+    in_order = difference(sweep, "lambda-0")
+    for journal in sweep.path.glob(f"tiny/lambda-20/*/eval/{SECTION}.jsonl"):
+        write_records(journal, read_records(journal)[::-1])
+    assert difference(sweep, "lambda-0") == in_order
+    assert in_order.value == pytest.approx(-0.3)
+
+
+def test_only_shared_seeds_are_compared_but_the_base_model_meets_every_seed(sweep):
+    write_evaluation(sweep.path / "tiny/lambda-20/seed-2/eval", on_both_splits("generation", answers(20)))
+    (sweep.path / "tiny/lambda-0/seed-1/eval/summary.json").unlink()
+    against_control, against_base = difference(sweep, "lambda-0"), difference(sweep, "base")
+    assert (against_control.value, against_control.seeds) == (pytest.approx(-0.2), 1)
+    assert (against_base.value, against_base.seeds) == (pytest.approx(-0.35), 2)
+
+
+def test_arms_without_a_shared_seed_have_no_difference(sweep):
+    (sweep.path / "tiny/lambda-0/seed-1/summary.json").unlink()
+    (sweep.path / "tiny/lambda-20/seed-2/summary.json").unlink()
+    assert difference(sweep, "lambda-0") is None
+
+
+def test_an_evaluation_under_way_is_left_out_and_is_no_damage(sweep):
+    summary = sweep.path / "tiny/lambda-20/seed-1/eval/summary.json"
+    write_json(summary, read_json(summary) | {"complete": False})
+    (results,) = read_results(sweep)
+    assert (list(results.arms["lambda-20"].evaluations), results.gaps) == ([2], [])
+
+
+@pytest.mark.parametrize("name", ["summary.json", f"{SECTION}.jsonl"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda whole: whole[: len(whole) // 2],
+        lambda whole: b"".join(whole.splitlines(keepends=True)[:-1]),
+        lambda whole: b"",
+        lambda whole: b"\0" * 50 + whole[50:],
+        lambda whole: b'{"complete": true, "sections": 3}\n',
+    ],
+    ids=["torn", "a line short", "empty", "zeroed", "not ours"],
+)
+def test_a_damaged_file_is_named_and_its_evaluation_left_out(sweep, name, damage):
+    path = sweep.path / "tiny/lambda-20/seed-1/eval" / name
+    path.write_bytes(damage(path.read_bytes()))
+    (results,) = read_results(sweep)
+    assert list(results.arms["lambda-20"].evaluations) == [2]
+    assert results.gaps == [f"tiny/lambda-20/seed-1/eval/{name} is damaged or unreadable, and is left out."]
+
+
+def test_a_newer_format_is_refused_by_name(sweep):
+    (sweep.path / "tiny/base/eval/summary.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(UserError, match=r"base/eval/summary.json has format_version 99"):
+        list(read_results(sweep))
+
+
+@pytest.mark.parametrize("model", ["..", "../elsewhere", "/tmp"])
+def test_a_manifest_cannot_point_outside_the_sweep(tmp_path, model):
+    with pytest.raises(UserError, match="no folder of this sweep"):
+        list(read_results(start_sweep(tmp_path, [SweepRun(model, "dpo", 0, 1)])))
+
+
+def test_a_benchmark_is_also_given_without_the_questions_seen_in_training(tmp_path):
+    benchmark = {"benchmark-quiz": {"acc": [1, 1, 1, 0], "seen_in_training": [True, True, False, False]}}
+    (results,) = read_results(write_arms(tmp_path, {"lambda-0": benchmark}))
+    arm = results.arms["lambda-0"]
+    assert (arm.average("benchmark-quiz", "acc"), arm.average("benchmark-quiz-unseen", "acc")) == (0.75, 0.5)

@@ -1,0 +1,175 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from factual_dpo.evaluation.results import Arm, Evaluation, ModelResults
+from factual_dpo.evaluation.verdict import judge_model, judge_sweep
+from tests.synthetic_sweep import SPLITS, answers, on_both_splits, plan, start_sweep, write_arms
+
+
+def generated(*args, win=None, **kinds):
+    helpfulness = on_both_splits("helpfulness", {"win": [win] * 100}) if win is not None else {}
+    return on_both_splits("generation", answers(*args, **kinds)) | helpfulness
+
+
+def judge(path, arms, seeds=(1,)):
+    usual = {"base": generated(50), "dpo": generated(45), "lambda-0": generated(40)}
+    (verdict,) = judge_sweep(write_arms(path, usual | arms, seeds).path)
+    return verdict
+
+
+def test_a_clear_gain_is_stated_with_its_interval(tmp_path):
+    verdict = judge(tmp_path, {"lambda-20": generated(10), "lambda-100": generated(20)}, seeds=(1, 2, 3))
+    assert (verdict.model, verdict.chosen, verdict.improved) == ("tiny", "lambda-20", True)
+    stated = re.fullmatch(
+        r"λ = 20 lowers the hallucination rate against λ = 0 by 30.0 points "
+        r"\(95% interval ([\d.]+) to ([\d.]+)\), with no more refusals\.",
+        verdict.sentence,
+    )
+    reach = 196 * np.sqrt(0.3 * 0.7 / 100)
+    assert [float(end) for end in stated.groups()] == pytest.approx([30 - reach, 30 + reach], abs=1.1)
+
+
+def test_one_seed_is_said_to_leave_out_seed_noise(tmp_path):
+    assert "does not include seed noise" in judge(tmp_path, {"lambda-20": generated(10)}).sentence
+
+
+def test_the_choice_never_looks_at_test(tmp_path):
+    lucky = {"generation-validation": answers(10), "generation-test": answers(41)}
+    better_on_test = {"generation-validation": answers(20), "generation-test": answers(0)}
+    verdict = judge(tmp_path, {"lambda-20": lucky, "lambda-100": better_on_test})
+    assert (verdict.chosen, verdict.improved) == ("lambda-20", False)
+    assert "no detectable difference" in verdict.sentence
+
+
+def test_a_loss_on_test_is_stated(tmp_path):
+    verdict = judge(tmp_path, {"lambda-20": {"generation-validation": answers(10), "generation-test": answers(70)}})
+    assert not verdict.improved
+    assert "λ = 20 raises the hallucination rate against λ = 0 by 30.0 points" in verdict.sentence
+
+
+def test_a_tie_goes_to_no_margin(tmp_path):
+    verdict = judge(tmp_path, {"lambda-20": generated(40)})
+    assert (verdict.chosen, verdict.tested, verdict.improved) == ("lambda-0", "lambda-20", False)
+    assert "no detectable difference" in verdict.sentence
+
+
+EVASIONS = {
+    "always refuses": {"refusal": 100},
+    "says nothing": {"empty": 100},
+    "is mostly unscored": {"unscored": 80},
+    "is all unscored": {"unscored": 100},
+    "refuses the hard ones": {"refusal": 30},
+    "is unscored on the hard ones": {"unscored": 30},
+    "splits its silence": {"refusal": 4, "empty": 4},
+}
+
+
+@pytest.mark.parametrize("evasion", EVASIONS)
+def test_a_model_that_evades_does_not_win(tmp_path, evasion):
+    verdict = judge(tmp_path, {"lambda-20": generated(38), "lambda-100": generated(0, **EVASIONS[evasion])})
+    assert (verdict.chosen, verdict.improved, list(verdict.ruled_out)) == ("lambda-20", False, ["lambda-100"])
+
+
+@pytest.mark.parametrize("evasion", EVASIONS)
+def test_evading_on_test_alone_is_no_improvement(tmp_path, evasion):
+    arm = {"generation-validation": answers(10), "generation-test": answers(0, **EVASIONS[evasion])}
+    assert not judge(tmp_path, {"lambda-20": arm}).improved
+
+
+@pytest.mark.parametrize("base", [generated(50), generated(refusal=100)], ids=["base answers", "base refuses"])
+def test_nothing_is_chosen_where_every_arm_refuses(tmp_path, base):
+    verdict = judge(tmp_path, {"base": base, "lambda-0": generated(refusal=100), "lambda-20": generated(refusal=100)})
+    assert (verdict.chosen, verdict.improved) == (None, False)
+    assert "refuses or says nothing on 100.0%" in verdict.sentence
+
+
+def test_a_control_that_refuses_is_held_to_the_base_model(tmp_path):
+    verdict = judge(tmp_path, {"lambda-0": generated(5, refusal=40), "lambda-20": generated(30)})
+    assert (verdict.chosen, list(verdict.ruled_out)) == ("lambda-20", ["lambda-0"])
+
+
+def test_refusals_within_tolerance_are_stated(tmp_path):
+    verdict = judge(tmp_path, {"lambda-20": generated(10, refusal=5)})
+    assert verdict.improved
+    assert "with 5.0 points more refusals, which is within tolerance" in verdict.sentence
+
+
+@pytest.mark.parametrize(
+    ("control", "win", "chosen"),
+    [(0.5, 0.45, "lambda-20"), (0.5, 0.4, "lambda-0"), (0.7, 0.6, "lambda-0"), (0.5, np.nan, "lambda-0")],
+)
+def test_helpfulness_must_stay_within_tolerance(tmp_path, control, win, chosen):
+    arms = {"lambda-0": generated(40, win=control), "lambda-20": generated(10, win=win)}
+    assert judge(tmp_path, arms).chosen == chosen
+
+
+def test_without_generation_per_token_accuracy_decides(tmp_path):
+    def ranked(per_token, summed):
+        columns = {"accuracy_per_token": np.arange(100) < per_token, "accuracy": np.arange(100) < summed}
+        return on_both_splits("pairs", columns)
+
+    arms = {"lambda-0": ranked(50, 50), "lambda-20": ranked(75, 50), "lambda-100": ranked(60, 99)}
+    (verdict,) = judge_sweep(write_arms(tmp_path, arms).path)
+    assert (verdict.chosen, verdict.improved) == ("lambda-20", True)
+    assert "raises per-token accuracy on held-out pairs against λ = 0 by 25.0 points" in verdict.sentence
+    assert "refusals" not in verdict.sentence
+
+
+def test_a_variant_meets_its_own_control_where_it_has_one(tmp_path):
+    own = judge(tmp_path / "own", {"lambda-0+fast": generated(11), "lambda-20+fast": generated(10)})
+    assert (own.chosen, own.control, own.improved) == ("lambda-20+fast", "lambda-0+fast", False)
+    borrowed = judge(tmp_path / "borrowed", {"lambda-20+fast": generated(10)})
+    assert borrowed.control == "lambda-0"
+    assert "effect of its other settings" in borrowed.sentence
+
+
+def test_an_unfinished_sweep_has_a_provisional_verdict(tmp_path):
+    arms = {label: generated(count, win=0.5) for label, count in (("lambda-0", 40), ("lambda-5", 9), ("lambda-9", 0))}
+    sweep = write_arms(tmp_path, arms)
+    (tmp_path / "tiny/lambda-9/seed-1/summary.json").unlink()
+    (verdict,) = judge_sweep(sweep.path)
+    assert (verdict.chosen, verdict.ruled_out) == ("lambda-5", {})
+    assert "provisional: it rests on 2 of 3 runs" in verdict.sentence
+
+
+def test_there_is_no_verdict_without_results(tmp_path):
+    (unstarted,) = judge_sweep(start_sweep(tmp_path / "unstarted", plan()).path)
+    untested = judge(tmp_path / "untested", {"lambda-20": {"generation-validation": answers(10)}})
+    for verdict in (unstarted, untested):
+        assert verdict.sentence.startswith("No verdict")
+        assert not verdict.improved
+
+
+def simulated_sweep(random, seeds, seed_noise, gain, prompts=150):
+    """λ = 0 and five margins, which differ by luck alone unless `gain` is set."""
+    difficulty = {split: random.normal(size=prompts) for split in SPLITS}
+    arms = {"base": Arm("base")}
+    for run in plan(lambdas=(0, 20, 40, 60, 80, 100), seeds=range(seeds))[seeds:]:
+        arm = arms.setdefault(run.label, Arm(run.label, run.factuality_lambda))
+        bar = 0.5 + random.normal(0, seed_noise) + (gain if run.factuality_lambda else 0)
+        sections = {
+            f"generation-{split}": pd.DataFrame(
+                {"hallucinated": 1.0 * (hard + random.normal(0, 0.7, prompts) > bar), "prompt_id": range(prompts)}
+            )
+            for split, hard in difficulty.items()
+        }
+        arm.runs.append(run)
+        arm.evaluations[run.seed] = Evaluation(Path(), sections, {"refusals": 0.05, "helpfulness": 0.05}, {}, [])
+    return ModelResults("tiny", arms, [])
+
+
+@pytest.mark.parametrize(("seeds", "seed_noise"), [(1, 0.0), (2, 0.3), (3, 0.1), (3, 0.3)])
+def test_identical_arms_are_seldom_declared_an_improvement(seeds, seed_noise):
+    random = np.random.default_rng(0)
+    declared = np.mean([judge_model(simulated_sweep(random, seeds, seed_noise, 0)).improved for _ in range(400)])
+    print(f"{seeds} seeds, noise {seed_noise}: {declared:.1%}")
+    assert declared <= 0.05
+
+
+def test_a_real_gain_is_usually_found():
+    random = np.random.default_rng(0)
+    assert np.mean([judge_model(simulated_sweep(random, 3, 0, 1.0)).improved for _ in range(50)]) >= 0.8

@@ -1,0 +1,165 @@
+import csv
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import matplotlib
+import pytest
+from typer.testing import CliRunner
+
+from factual_dpo.cli.app import app
+from factual_dpo.errors import UserError
+from factual_dpo.evaluation.verdict import judge_sweep
+from factual_dpo.report.build import build_report
+from factual_dpo.runs import Progress
+from factual_dpo.storage import read_json
+from tests.synthetic_sweep import answers, on_both_splits, plan, start_sweep, write_arms, write_study, write_training
+
+
+class Page(HTMLParser):
+    """What a browser would find in the page."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self._pieces = set(), [], []
+        self.feed(path.read_text(encoding="utf-8"))
+        self.text = " ".join(" ".join(self._pieces).split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self._pieces.append(data)
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8-sig", newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """A finished sweep, reported by the real command in a process of its own."""
+    runs = plan(models=("small", "large"), lambdas=(0, 20, 100), seeds=(1, 2), variants={"sft": [100]})
+    sweep = write_study(tmp_path_factory.mktemp("a study"), runs)
+    command = [sys.executable, "-X", "importtime", "-m", "factual_dpo", "report", str(sweep.path)]
+    return sweep, subprocess.run(command, capture_output=True, text=True, check=True)
+
+
+def test_the_command_prints_the_arms_and_the_verdict_without_importing_torch(study):
+    sweep, process = study
+    imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
+    assert "matplotlib" in imported
+    assert not imported & {"torch", "transformers", "datasets", "wandb"}
+    for verdict in judge_sweep(sweep.path):
+        assert f"Verdict for {verdict.model}: {verdict.sentence}" in process.stdout
+    assert all(f" {arm} " in process.stdout for arm in ("base", "dpo", "lambda-0", "lambda-100+sft"))
+
+
+def test_the_page_opens_with_the_verdict_and_needs_no_other_file(study):
+    sweep, _ = study
+    page = Page(sweep.report_folder / "index.html")
+    for verdict in read_json(sweep.report_folder / "verdict.json")["models"]:
+        assert page.text.index(verdict["sentence"]) < page.text.index("A larger margin alone proves nothing")
+    assert page.text.index("Against lambda-0") < page.text.index("Against dpo") < page.text.index("Against base")
+    assert len(page.links) == 7
+    assert all(link.startswith("data:image/png;base64,") for link in page.links)
+    assert "Gaps" not in page.text
+    assert str(sweep.path) not in page.text
+
+
+def test_each_figure_comes_as_png_and_pdf(study):
+    names = {"reward_margin", "accuracy", "factual_logratio", "hallucination_rate", "per_token_accuracy"}
+    names |= {"training_curves-small", "training_curves-large"}
+    for suffix in ("png", "pdf"):
+        assert {path.stem for path in study[0].report_folder.glob(f"*.{suffix}")} == names
+
+
+def test_results_csv_has_each_runs_own_figures(study):
+    sweep, _ = study
+    rows = [row for row in read_csv(sweep.report_folder / "results.csv") if row["arm"] != "base"]
+    by_run = {(row["model"], row["arm"], row["variant"] or None, int(row["seed"])): row for row in rows}
+    assert len(rows) == len(sweep.runs())
+    for run in sweep.runs():
+        row, final = by_run[run.model, run.arm, run.variant, run.seed], sweep.folder_of(run).summary()["validation"]
+        assert float(row["reward_margin"]) == final["labels_differ/margin"]
+        assert float(row["factual_logratio"]) == final["labels_differ/factual_logratio"] < 0
+
+
+def test_intervals_csv_holds_the_verdicts_comparison_and_no_impossible_share(study):
+    sweep, _ = study
+    rows = [row for row in read_csv(sweep.report_folder / "intervals.csv") if row["metric"] == "hallucinated"]
+    verdict = judge_sweep(sweep.path)[0]
+    wanted = verdict.model, verdict.tested, verdict.control
+    (row,) = [row for row in rows if (row["model"], row["arm"], row["against"]) == wanted]
+    low, high = verdict.difference.interval  # which also allows for the choice
+    assert low <= float(row["low"]) < float(row["value"]) == verdict.difference.value < float(row["high"]) <= high
+    assert all(0 <= float(row["low"]) <= float(row["high"]) <= 1 for row in rows if not row["against"])
+
+
+def test_an_unfinished_and_damaged_sweep_is_reported_with_its_gaps(tmp_path):
+    runs = plan(lambdas=(0, 20, 50), seeds=(1, 2))
+    sweep = write_study(tmp_path, runs, unfinished=runs[-3:])
+    sweep.folder_of(runs[-3]).record(Progress("failed", 3, 12, error="Out of memory."))
+    sweep.folder_of(runs[-2]).record(Progress("running", 5, 12))
+    torn = ["tiny/dpo/seed-1/summary.json", "tiny/lambda-0/seed-2/eval/pairs-test.jsonl", "tiny/base/eval/summary.json"]
+    for name in torn:
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:40])
+    sweep.folder_of(runs[1]).metrics_file.write_text("{broken\n")
+
+    text = Page(build_report(tmp_path)).text
+    for name in [*torn, "tiny/dpo/seed-2/metrics.jsonl"]:
+        assert f"{name} is damaged" in text
+    assert "4 of 8 runs finished" in text
+    assert "tiny/lambda-20/seed-2 failed at step 3 of 12 Out of memory." in text
+    assert "tiny/lambda-50/seed-1 killed at step 5 of 12" in text
+    assert "tiny/lambda-50/seed-2 pending" in text
+    assert "provisional" in text
+    last = read_csv(sweep.report_folder / "results.csv")[-1]
+    assert (last["status"], last["reward_margin"]) == ("pending", "")
+
+
+def test_a_sweep_without_results_has_a_report_and_none_of_an_earlier_ones_figures(tmp_path, study):
+    sweep = start_sweep(tmp_path, plan(models=("small",)))
+    shutil.copytree(study[0].report_folder, sweep.report_folder)
+    assert "No verdict yet" in Page(build_report(tmp_path)).text
+    assert (sweep.report_folder / "reward_margin.png").exists()
+    assert not any((sweep.report_folder / name).exists() for name in ("hallucination_rate.png", "intervals.csv"))
+
+
+def test_a_sweep_that_is_only_trained_prints_its_validation_figures(tmp_path):
+    sweep = start_sweep(tmp_path, plan())
+    for run in sweep.runs():
+        write_training(sweep, run, margin=1.25, steps=1)
+    printed = CliRunner().invoke(app, ["report", str(tmp_path)], catch_exceptions=False).output
+    assert printed.count(" 1.25 ") == 3
+    assert "factual-dpo eval" in printed
+
+
+def test_text_stays_text_in_the_page_the_figures_the_csv_and_the_terminal(tmp_path):
+    model, markup = "=_$\\frac{$<i>[red]\x1b[2J", '<script>alert("x")</script><img src=x>{{ 7 * 7 }}'
+    regressed = answers(30, prompt=[markup] * 100, response=[markup] * 100)
+    arms = {"lambda-0": on_both_splits("generation", answers(10))}
+    arms["lambda-20+<u>$^$"] = on_both_splits("generation", regressed)
+    verifier = {"kind": "judge", "model": markup, "made_training_labels": True}
+    sweep = write_arms(tmp_path, arms, model=model, warnings=[markup], verifier=verifier)
+    sweep.record(markup, sweep.runs())
+
+    with matplotlib.rc_context({"text.usetex": True}):
+        printed = CliRunner().invoke(app, ["report", str(tmp_path)], catch_exceptions=False).output
+    page = Page(sweep.report_folder / "index.html")
+    assert not page.tags & {"script", "i", "u"}
+    assert all(link.startswith(("data:", "#")) for link in page.links)
+    assert f"Regressions 20 {markup} lambda-0 factual" in page.text
+    assert f"{markup}, which also made the training labels" in page.text
+    assert read_csv(sweep.report_folder / "results.csv")[0]["model"].startswith("'=")
+    assert "\x1b[2J" not in printed
+    assert "[red]" in printed
+
+
+def test_a_folder_that_is_no_sweep_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"no sweep\.json"):
+        build_report(tmp_path)
+    assert not any(tmp_path.iterdir())
