@@ -10,7 +10,8 @@ from factual_dpo.errors import UserError, did_you_mean
 
 
 def _product(scores: Sequence[float]) -> float:
-    return math.exp(log_product(scores))
+    """Not `exp(log_product)`, which underflows just as soon and would move a lone score off its threshold."""
+    return math.prod(sorted(scores))
 
 
 _RULES: dict[str, Callable[[Sequence[float]], float]] = {
