@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier, text_of
+from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier, response_of, text_of
 from factual_dpo.verifiers.settings import VerifierSettings
-from factual_dpo.verifiers.steps import Span, split_steps
+from factual_dpo.verifiers.steps import split_steps
 
-__all__ = ["ScoredAnswer", "Verifier", "VerifierSettings", "open_verifier", "score_answers", "steps_of"]
+__all__ = ["ScoredAnswer", "Verifier", "VerifierSettings", "open_verifier", "score_answers"]
 
 MAX_ANSWER_CHARACTERS = 200_000
 MAX_EVIDENCE_CHARACTERS = 1_000_000
@@ -43,26 +43,21 @@ def score_answers(verifier: Verifier, rows: Sequence[Mapping[str, Any]]) -> list
     ]
 
 
-def steps_of(row: Mapping[str, Any], settings: VerifierSettings) -> tuple[list[str], list[Span] | None]:
-    """A row's steps, and their offsets in its response unless the row gave the steps itself."""
+def _steps(row: Mapping[str, Any], settings: VerifierSettings) -> list[str]:
     if row.get("steps") and settings.steps == "auto" and settings.kind != "reference":
-        return [text_of(step) for step in row["steps"]], None
-    response = _response(row)
+        return [text_of(step) for step in row["steps"]]
+    response = response_of(row)
     unit = _USUAL_UNIT[settings.kind] if settings.steps == "auto" else settings.steps
     spans = split_steps(response, unit if len(response) <= MAX_ANSWER_CHARACTERS else "whole")
-    return [response[start:end] for start, end in spans], spans
-
-
-def _response(row: Mapping[str, Any]) -> str:
-    return text_of(row.get("response")) or text_of(row.get("steps"))
+    return [response[start:end] for start, end in spans]
 
 
 def _answer(row: Mapping[str, Any], settings: VerifierSettings) -> Answer:
     gold = row.get("answer")
     return Answer(
         prompt=row["prompt"] if isinstance(row["prompt"], list) else text_of(row["prompt"]),
-        response=_response(row),
-        steps=steps_of(row, settings)[0],
+        response=response_of(row),
+        steps=_steps(row, settings),
         evidence=text_of(row.get("evidence")).strip() or None,
         gold=[text for each in (gold if isinstance(gold, list) else [gold]) if (text := text_of(each).strip())],
     )

@@ -1,6 +1,6 @@
 """What every verifier takes and gives."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -29,6 +29,10 @@ class Verifier(Protocol):
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
         """One result for each answer, in order. An answer that cannot be scored gets an error, never a guess."""
+
+
+def response_of(row: Mapping[str, Any]) -> str:
+    return text_of(row.get("response")) or text_of(row.get("steps"))
 
 
 def text_of(value: Any) -> str:

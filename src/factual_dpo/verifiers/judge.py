@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from factual_dpo.inference.chat import Conversation, Reply, open_chat
-from factual_dpo.verifiers.interface import Answer, ScoredAnswer
+from factual_dpo.verifiers.interface import Answer, ScoredAnswer, text_of
 from factual_dpo.verifiers.settings import VerifierSettings
 
 _TASK = (
@@ -30,9 +30,9 @@ _FLAT_OBJECT = re.compile(r"\{[^{}]*\}")
 class JudgeVerifier:
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
         self.settings = settings
-        shared = {"base_url", "cache_dir", "concurrency", "timeout", "retries", "batch_size", "dtype"}
-        options = settings.model_dump(include={*shared, "trust_remote_code"})
-        self._chat = open_chat(str(settings.model), device=device, **options)
+        self._chat = open_chat(
+            str(settings.model), base_url=settings.base_url, device=device, **settings.chat_options()
+        )
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
         replies = self._chat.sample([_conversation(answer) for answer in answers], max_tokens=self.settings.max_tokens)
@@ -49,7 +49,7 @@ def _conversation(answer: Answer) -> Conversation:
         _STEPS_FORM % len(answer.steps) if several else _WHOLE_FORM,
     ]
     data = {
-        "question": answer.prompt,
+        "question": answer.prompt if len(answer.prompt) > 1 else text_of(answer.prompt),
         **({"evidence": answer.evidence} if answer.evidence else {}),
         "answer": answer.steps if several else answer.steps[0],
     }

@@ -10,11 +10,12 @@ from factual_dpo.errors import UserError
 from factual_dpo.inference.models import explained_loading, load_tokenizer, load_weights
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
 from factual_dpo.verifiers.batches import batches_by_length, right_padded
+from factual_dpo.verifiers.evidence import Evidence
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer
 from factual_dpo.verifiers.settings import VerifierSettings
 
 _ENTAILMENT_NAMES = {"entailment", "entails", "entailed", "supports", "supported"}
-_Claim = tuple[str, str]  # evidence, step
+_Claim = tuple[str, str]  # a chunk of evidence, a step
 
 
 class NliVerifier:
@@ -24,8 +25,7 @@ class NliVerifier:
         with explained_loading(name):
             config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
         self._entailment = _entailment_class(config, name)
-        # A "[SEP]" in an answer is text, and must not end the model's input.
-        self._tokenizer = load_tokenizer(name, trust_remote_code=trust, split_special_tokens=True)
+        self._tokenizer = load_tokenizer(name, trust_remote_code=trust)
         self._model = load_weights(
             AutoModelForSequenceClassification, name, dtype=settings.dtype, device=device, trust_remote_code=trust
         )
@@ -33,16 +33,24 @@ class NliVerifier:
         self._window = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 512))
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
-        claims = [[(str(answer.evidence), step) for step in answer.steps] for answer in answers]
-        fits = [all(map(self._leaves_room, answer.steps)) for answer in answers]
-        distinct = dict.fromkeys(claim for each, fit in zip(claims, fits, strict=True) if fit for claim in each)
-        scores = self._entailments(list(distinct))
+        readable = [answer for answer in answers if all(map(self._leaves_room, answer.steps))]
+        texts = {str(answer.evidence) for answer in readable}
+        evidence = {text: Evidence(text, self.settings.chunk_sentences) for text in texts}
+        chunks = {
+            (answer.evidence, step): evidence[str(answer.evidence)].chunks_for(step, self.settings.max_chunks)
+            for answer in readable
+            for step in answer.steps
+        }
+        claims = dict.fromkeys((chunk, step) for (_, step), each in chunks.items() for chunk in each)
+        entailed = self._entailments(list(claims))
+        best = {(text, step): max(entailed[chunk, step] for chunk in each) for (text, step), each in chunks.items()}
+
         too_long = f"a step takes over half of the NLI model's {self._window} tokens; use shorter steps"
         return [
-            ScoredAnswer(answer.steps, [scores[claim] for claim in each])
-            if fit
+            ScoredAnswer(answer.steps, [best[answer.evidence, step] for step in answer.steps])
+            if all((answer.evidence, step) in best for step in answer.steps)
             else ScoredAnswer(answer.steps, None, too_long)
-            for answer, each, fit in zip(answers, claims, fits, strict=True)
+            for answer in answers
         ]
 
     def _leaves_room(self, step: str) -> bool:
@@ -52,22 +60,22 @@ class NliVerifier:
     def _entailments(self, claims: list[_Claim]) -> dict[_Claim, float]:
         if not claims:
             return {}
-        # Chunks overlap by an eighth of the window, so a sentence up to that long is whole in one of them.
-        chunks = self._tokenizer(
-            [evidence for evidence, _ in claims],
+        # A chunk that is still too long is read in overlapping windows.
+        windows = self._tokenizer(
+            [chunk for chunk, _ in claims],
             [step for _, step in claims],
             truncation="only_first",
             max_length=self._window,
             stride=self._window // 8,
             return_overflowing_tokens=True,
         )
-        owners = chunks.pop("overflow_to_sample_mapping")
+        owners = windows.pop("overflow_to_sample_mapping")
         device, padding = self._model.device, {"input_ids": self._tokenizer.pad_token_id}
         scores = torch.zeros(len(owners))
-        for batch in batches_by_length(list(map(len, chunks["input_ids"])), self.settings.batch_size, device):
+        for batch in batches_by_length(list(map(len, windows["input_ids"])), self.settings.batch_size, device):
             inputs = {
                 name: right_padded([rows[index] for index in batch], padding.get(name, 0), device)
-                for name, rows in chunks.items()
+                for name, rows in windows.items()
             }
             scores[batch] = self._model(**inputs).logits.float().softmax(-1)[:, self._entailment].cpu()
         best = torch.zeros(len(claims)).scatter_reduce(0, torch.tensor(owners), scores, "amax")

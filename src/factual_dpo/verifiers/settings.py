@@ -1,5 +1,6 @@
 """Which verifier to use, and how."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -11,6 +12,7 @@ from factual_dpo.inference.fingerprints import content_key, model_fingerprint
 
 DEFAULT_NLI_MODEL = "cross-encoder/nli-deberta-v3-small"
 
+VerifierChoice = str | Mapping[str, Any]  # a kind, or settings
 Kind = Literal["prm", "nli", "judge", "reference"]
 StepUnit = Literal["auto", "sentences", "paragraphs", "whole"]
 PrmFamily = Literal["auto", "qwen", "math_shepherd", "rlhflow", "token_classifier"]
@@ -21,6 +23,8 @@ _USED_BY = {  # a setting that another kind would ignore is refused
     "steps": ("prm", "nli", "judge"),
     "base_url": ("judge",),
     "max_tokens": ("judge",),
+    "chunk_sentences": ("nli",),
+    "max_chunks": ("nli",),
     "prm_family": ("prm",),
     "match": ("reference",),
     "max_extra_words": ("reference",),
@@ -35,6 +39,8 @@ class VerifierSettings(BaseModel):
     model: str | None = None
     base_url: str | None = None
     steps: StepUnit = "auto"
+    chunk_sentences: int = Field(1, ge=1)
+    max_chunks: int | None = Field(None, ge=1)
     prm_family: PrmFamily = "auto"
     match: Match = "auto"
     max_extra_words: int = Field(10, ge=0)
@@ -55,7 +61,7 @@ class VerifierSettings(BaseModel):
         if self.kind == "nli":
             self.model = self.model or DEFAULT_NLI_MODEL
         if self.kind != "reference" and not self.model:
-            raise ValueError(f"the `{self.kind}` verifier needs a `model`")
+            raise ValueError(f"the `{self.kind}` verifier needs a `model` (on the command line, --verifier_model)")
         if self.base_url:
             check_base_url(self.base_url)
         return self
@@ -68,19 +74,22 @@ class VerifierSettings(BaseModel):
     def loads_weights(self) -> bool:
         return self.kind != "reference" and not self.base_url
 
+    def chat_options(self) -> dict[str, Any]:
+        """How to run a chat model, in the words of `open_chat`."""
+        return self.model_dump(include={*_SPEED_ONLY, "dtype"})
+
     def fingerprint(self) -> str:
         """Changes whenever a score could."""
         weights = model_fingerprint(self.model) if self.model and self.loads_weights else self.model
         return content_key(weights, self.model_dump(exclude={"model", *_SPEED_ONLY}, exclude_defaults=True))
 
 
-def verifier_settings(kind: str, **options: Any) -> VerifierSettings:
-    """Settings from a command's options, of which None means unset."""
-    for name in options.keys() - VerifierSettings.model_fields.keys():
-        raise UserError(f"There is no option `{name}`.{did_you_mean(name, VerifierSettings.model_fields)}")
-    given = {name: value for name, value in options.items() if value is not None}
+def verifier_settings(choice: VerifierChoice) -> VerifierSettings:
+    given = {"kind": choice} if isinstance(choice, str) else dict(choice)
+    for name in given.keys() - VerifierSettings.model_fields.keys():
+        raise UserError(f"A verifier has no setting `{name}`.{did_you_mean(name, VerifierSettings.model_fields)}")
     try:
-        return VerifierSettings.model_validate({"kind": kind, **given})
+        return VerifierSettings.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
         name = "".join(f"`{'verifier' if part == 'kind' else part}`: " for part in problem["loc"])
