@@ -69,10 +69,11 @@ def test_every_layout_gives_the_same_tokens_with_the_question_once(tmp_path):
     assert tokenizer.decode(row["prompt_ids"] + row["chosen_ids"]).count(QUESTION) == 1
 
 
-def test_raw_strings_stay_raw_and_are_cut_between_words(tmp_path):
+def test_raw_strings_stay_raw_and_are_cut_between_words(tmp_path, capsys):
     assert load(tmp_path, [PLAIN], apply_chat_template=False)[0] == PLAIN
     implicit = load(tmp_path, [answers(str)], apply_chat_template=False)
     assert implicit[0] == {"prompt": "It is", "chosen": " Paris.", "rejected": " Parma."}
+    assert "both answers share is the prompt: 'It is'" in capsys.readouterr().err
 
 
 def test_earlier_turns_and_the_system_column_go_into_the_prompt(tmp_path):

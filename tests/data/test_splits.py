@@ -57,4 +57,5 @@ def test_impossible_sizes_are_refused(tmp_path, size, message):
 def test_prompt_keys_never_change():
     """Stored results and every run's split depend on them."""
     assert prompt_key("Why  not?\n") == prompt_key([{"role": "user", "content": "Why not?"}]) == "2262116fbc8d7cab"
+    assert prompt_key("Zu\u0308rich") == prompt_key("Zürich")
     assert prompt_key([{"role": "system", "content": "Why not?"}]) != "2262116fbc8d7cab"

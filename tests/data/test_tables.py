@@ -52,6 +52,8 @@ BAD_FILES = {
     "large.csv.gz": (gzip.compress(b"prompt\n" + b"x" * 3 * MAX_ROW_CHARACTERS), "line 2: .* larger than"),
     "open-quote.csv": ('prompt,chosen\na,b\n"c,d\ne,f\n', "line 3: broken quoting"),
     "wide.csv": ("prompt,chosen\na, b,c\n", "line 2: 3 cells under 2 column names"),
+    "stray.csv": (CSV + "Exported today\n", "line 5: 'Exported today' is no row"),
+    "keys.jsonl": ("".join(f'{{"key{n}": 1}}\n' for n in range(2000)), "line 1001: more than the limit"),
     "twice.csv": ("prompt,prompt\na,b\n", "two columns are named 'prompt'"),
     "list.csv": ('prompt,step_scores\na,"[0.5 0.2]"\n', "not a JSON list"),
     "utf16.csv": (CSV.encode("utf-16"), "not UTF-8"),

@@ -152,6 +152,7 @@ def test_search_and_learns_layout(tmp_path):
         ({"step_scores": [0.5] * 10_001, "correct": 0}, "line 2: .* more than the limit"),
         ({"step_scores": [0.5], "correct": 1}, "All 2 scored answers .* are correct"),
         ({"step_scores": [0.5], "correct": None}, "line 2: `correct` has no value"),
+        ({"prompt": "", "step_scores": [0.5], "correct": 0}, "line 2: `prompt` has no value"),
         ({"step_scores": [0.5]}, "line 2: .*--columns correct=YOURS"),
         ({"prm": [0.5], "correct": 0}, "line 2: .*--columns step_scores=YOURS"),
         ({"completions": ["a", "b"], "scores": [[0.5]], "answer": "1"}, "line 2: .* one item for each answer"),

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from factual_dpo.data.cells import shown
 from factual_dpo.data.columns import LIST_COLUMNS, OUR_COLUMNS, plain_name, renamed
-from factual_dpo.data.limits import MAX_ROW_CHARACTERS, check_row, too_large
+from factual_dpo.data.limits import MAX_ROW_CHARACTERS, check_row, check_width, too_large
 from factual_dpo.errors import UserError
 
 _LINES_BEFORE_HEADER = 20
@@ -30,19 +30,28 @@ def csv_rows(
     known = OUR_COLUMNS | {plain_name(str(theirs)) for theirs in (columns or {}).values()}
     skipped, separator = _find_header(top, known, usual_separator)
     padded = all(cell.startswith(" ") for cell in top[skipped].split(separator)[1:]) and separator in top[skipped]
-    reader = csv.reader(chain(top[skipped:], lines), delimiter=separator, skipinitialspace=padded, strict=True)
-    where = f"{name}, line {skipped + 1}"
+    where, row_size = f"{name}, line {skipped + 1}", 0
+
+    def measured(line: str) -> str:  # quoted line breaks can spread one row over any number of lines
+        nonlocal row_size
+        row_size += len(line)
+        if row_size > MAX_ROW_CHARACTERS:
+            raise too_large(where)
+        return line
+
+    body = map(measured, chain(top[skipped:], lines))
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=padded, strict=True)
     try:
         header = [cell.strip() for cell in next(reader)]
+        while header and not header[-1]:
+            header.pop()
         ours = _our_names(header, columns, where)
         where = f"{name}, line {skipped + reader.line_num + 1}"
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 yield where, _row(header, ours, cells, separator, where)
-            where = f"{name}, line {skipped + reader.line_num + 1}"
+            where, row_size = f"{name}, line {skipped + reader.line_num + 1}", 0
     except csv.Error as error:
-        if "field limit" in str(error):
-            raise too_large(where) from None
         raise UserError(f'{where}: broken quoting ({error}). Close the quote; inside quotes, write " as "".') from None
 
 
@@ -88,6 +97,7 @@ def _is_prompt_list(line: str) -> bool:
 
 def _our_names(header: list[str], columns: Mapping[str, str] | None, where: str) -> dict[str, str]:
     named = [name for name in header if name]
+    check_width(len(named), where)
     if len(set(named)) < len(named):
         twice = next(name for n, name in enumerate(named) if name in named[:n])
         raise UserError(f"{where}: two columns are named {shown(twice)}. Rename one.")
@@ -95,13 +105,13 @@ def _our_names(header: list[str], columns: Mapping[str, str] | None, where: str)
 
 
 def _row(header: list[str], ours: dict[str, str], cells: list[str], separator: str, where: str) -> dict[str, Any]:
-    width = max(n for n, name in enumerate(header, 1) if name) if ours else 0
+    width = len(header)
     if any(cell.strip() for cell in cells[width:]):
         raise UserError(
             f"{where}: {len(cells)} cells under {width} column names. Put text that holds {separator!r} in quotes."
         )
-    if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
-        raise too_large(where)
+    if len(cells) == 1 and width > 2:  # spreadsheets may leave off empty cells at the end, but not all of them
+        raise UserError(f"{where}: {shown(cells[0])} is no row of the {width} columns. Remove or complete the line.")
     row: dict[str, Any] = dict.fromkeys(ours)
     for name, cell in zip(header, cells, strict=False):
         if name:

@@ -6,6 +6,7 @@ from factual_dpo.errors import UserError
 
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_ROW_DEPTH = 32
+MAX_COLUMNS = 1000
 
 
 def too_large(where: str) -> UserError:
@@ -17,6 +18,11 @@ def too_large(where: str) -> UserError:
 
 def too_deep(where: str) -> UserError:
     return UserError(f"{where}: the row is nested deeper than the limit of {MAX_ROW_DEPTH} levels. Flatten it.")
+
+
+def check_width(columns: int, where: str) -> None:
+    if columns > MAX_COLUMNS:
+        raise UserError(f"{where}: more than the limit of {MAX_COLUMNS:,} columns. Remove those that you do not need.")
 
 
 def check_row(row: Any, where: str) -> None:

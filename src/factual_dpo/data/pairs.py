@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from factual_dpo.data.cells import as_flag, as_labels
+from factual_dpo.console import notice
+from factual_dpo.data.cells import as_flag, as_labels, shown
 from factual_dpo.data.layouts import has_prompt, standard_pair
+from factual_dpo.data.messages import text_of
 from factual_dpo.data.sources import open_source, require_split
 from factual_dpo.data.tables import PlacedRows, Row
 from factual_dpo.errors import UserError
@@ -59,6 +61,11 @@ def checked_pairs(rows: PlacedRows, apply_chat_template: bool = True) -> Iterato
             pair["h_w"], pair["h_l"] = labels
         if "flipped" in pair:
             pair["flipped"] = bool(as_flag(pair["flipped"], "flipped", where))
+        if not first_place and not has_prompt(row):
+            notice(
+                f"{where}: there is no `prompt` column, so the opening that both answers share is the prompt: "
+                f"{shown(text_of(pair['prompt']))}. If that is wrong, map yours with `--columns` or `dataset_columns`."
+            )
         traits = (labels is not None, has_prompt(row), not isinstance(pair["prompt"], str))
         for (trait, fix), present in zip(_ALL_OR_NONE.items(), traits, strict=True):
             first_place.setdefault((trait, present), where)

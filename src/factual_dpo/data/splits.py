@@ -1,5 +1,6 @@
 """Train, validation and test: the data's own splits, or held-out prompts where it has none."""
 
+import unicodedata
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +22,7 @@ def prompt_key(prompt: str | list[dict[str, Any]]) -> str:
     """A stable short id. A string and the user message that holds it share one, whatever their spacing."""
     turns = [("user", prompt)] if isinstance(prompt, str) else [(t["role"], t.get("content") or "") for t in prompt]
     text = "\n".join(f"{role} {' '.join(content.split())}" for role, content in turns)
-    return xxhash.xxh3_64_hexdigest(text.encode())
+    return xxhash.xxh3_64_hexdigest(unicodedata.normalize("NFC", text).encode())
 
 
 def load_splits(

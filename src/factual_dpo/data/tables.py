@@ -14,6 +14,7 @@ from factual_dpo.data.columns import missing_column as missing_column
 from factual_dpo.data.columns import parse_columns as parse_columns
 from factual_dpo.data.csv_rows import csv_rows, write_csv
 from factual_dpo.data.json_rows import json_rows
+from factual_dpo.data.limits import check_width
 from factual_dpo.errors import UserError
 
 Row = dict[str, Any]
@@ -44,7 +45,10 @@ def iter_rows(path: str | Path, columns: Mapping[str, str] | None = None) -> Pla
 def tidy_rows(rows: Iterable[tuple[str, Row]], columns: Mapping[str, str] | None, name: str) -> PlacedRows:
     """What every source's rows go through, a file's or the Hub's."""
     is_first = True
+    names: set[str] = set()
     for where, row in rows:
+        names.update(row)
+        check_width(len(names), where)
         if all(map(is_blank, row.values())):
             continue
         if is_first:

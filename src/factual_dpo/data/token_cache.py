@@ -57,4 +57,4 @@ def write_entry(tokens_file: Path, entry: dict[str, Any]) -> None:
 
 def _checksum(path: Path) -> str:
     with path.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()

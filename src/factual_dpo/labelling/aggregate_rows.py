@@ -32,7 +32,7 @@ def read_judged_answers(path: str | Path, columns: Mapping[str, str] | None) -> 
     for number, (place, row) in enumerate(
         tqdm(iter_rows(path, columns), "Checking answers", unit=" rows", disable=None)
     ):
-        question = _question_key(row, number)
+        question = _question_key(row, number, place)
         for where, answer in _answers_in(row, place):
             if answer["step_scores"] is None:
                 unscored += 1
@@ -50,9 +50,12 @@ def read_judged_answers(path: str | Path, columns: Mapping[str, str] | None) -> 
     return JudgedAnswers(step_scores, np.array(correct), np.unique(questions, return_inverse=True)[1], unscored)
 
 
-def _question_key(row: Mapping[str, Any], number: int) -> str:
-    """A row that names no question is a question of its own."""
-    question = next((row[name] for name in _QUESTION_COLUMNS if not is_blank(row.get(name))), {"row": number})
+def _question_key(row: Mapping[str, Any], number: int, where: str) -> str:
+    """Without a column for it, each row is a question of its own."""
+    column = next((name for name in _QUESTION_COLUMNS if name in row), None)
+    if column and is_blank(row[column]):
+        raise UserError(f"{where}: `{column}` has no value. Fill it in: it says which answers share a question.")
+    question = row[column] if column else {"row": number}
     return prompt_key(question if isinstance(question, str) else json.dumps(question, sort_keys=True, default=str))
 
 
