@@ -32,9 +32,14 @@ def read_progress(folder: RunFolder) -> Progress:
 def begin_attempt(folder: RunFolder) -> None:
     """Forget how the last attempt ended, so that its stop request and its error are not taken for this one's."""
     folder.stop_file.unlink(missing_ok=True)
-    folder.record(replace(read_progress(folder), status="pending", error=None, seconds_left=None, updated=time.time()))
-    with folder.log_file.open("a", encoding="utf-8") as log:
-        log.write(f"{_ATTEMPT_MARK} of {time.strftime('%Y-%m-%d %H:%M:%S')}\n")
+    fresh = replace(read_progress(folder), status="pending", error=None, seconds_left=None, updated=time.time())
+    folder.record(fresh)
+    try:
+        with folder.log_file.open("a", encoding="utf-8") as log:
+            log.write(f"{_ATTEMPT_MARK} of {time.strftime('%Y-%m-%d %H:%M:%S')}\n")
+    except OSError as error:
+        folder.record(replace(fresh, status="failed", error=f"{folder.log_file}: {error.strerror}"))
+        raise
 
 
 def end_attempt(folder: RunFolder, exit_code: int) -> Progress:

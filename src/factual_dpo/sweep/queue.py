@@ -29,18 +29,17 @@ class QueuedJob:
 
 
 def require_slurm() -> None:
-    for program in ("sbatch", "squeue", "scancel"):
+    for program in ("sbatch", "squeue", "scancel", "sinfo"):
         if shutil.which(program) is None:
             raise UserError(
                 f"--slurm needs `{program}`, which is not on the PATH. Run this on a login node, or drop --slurm."
             )
 
 
-def call(*command: str, cwd: Path | None = None, timeout: float = _PATIENCE_SECONDS) -> str:
+def call(*command: str, timeout: float = _PATIENCE_SECONDS) -> str:
     try:
         done = subprocess.run(
             command,
-            cwd=cwd,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -52,6 +51,10 @@ def call(*command: str, cwd: Path | None = None, timeout: float = _PATIENCE_SECO
     if done.returncode:
         raise UserError(f"`{command[0]}` failed: {done.stderr.strip()}")
     return done.stdout
+
+
+def cluster_has_gpus() -> bool:
+    return "gpu" in call("sinfo", "--noheader", "--all", "--format=%G")
 
 
 def job_name(jobs_folder: Path, stage: str) -> str:

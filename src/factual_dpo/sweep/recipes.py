@@ -1,6 +1,7 @@
 """Each run's recipe: checked, compared with what its folder already holds, and written out."""
 
 import json
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -47,15 +48,14 @@ def check_recipes(sweep: Sweep) -> list[PlannedRun]:
     planned = []
     for run in sweep.runs:
         overrides = sweep.overrides_for(run)
-        overrides |= _bookkeeping(sweep, run, files[run.model] | overrides)
         try:
             recipe = read_recipe(sweep.recipes[run.model], overrides)
         except UserError as error:
             raise UserError(f"The recipe of {run.name}, with the sweep's overrides, is wrong. {error}") from None
-        found_here = {key: recipe[key] for key in ("model_name_or_path", "dataset_name")}
-        written = files[run.model] | overrides | found_here
+        bookkeeping = _bookkeeping(sweep, run, recipe)
+        written = files[run.model] | overrides | bookkeeping
         recipe_file = planned_recipe_file(sweep.folder, run)
-        planned.append(PlannedRun(run, sweep.folder.folder_of(run), recipe_file, written, recipe))
+        planned.append(PlannedRun(run, sweep.folder.folder_of(run), recipe_file, written, recipe | bookkeeping))
     return planned
 
 
@@ -88,11 +88,13 @@ def refuse_changed_runs(planned: Sequence[PlannedRun]) -> None:
 
 
 def _holds_work(folder: RunFolder) -> bool:
+    from factual_dpo.training.checkpoints import checkpoints_in
+
     if folder.finished and not folder.identity_file.exists():
         raise UserError(
             f"{folder.identity_file} is missing, so this run cannot be checked. Restore it, or delete the run."
         )
-    return folder.identity_file.exists() and (folder.finished or any(folder.path.glob("checkpoint-*")))
+    return folder.identity_file.exists() and (folder.finished or bool(checkpoints_in(folder.path)))
 
 
 def write_plan(sweep: Sweep, planned: Sequence[PlannedRun], *, leave: Collection[str] = ()) -> None:
@@ -104,11 +106,13 @@ def write_plan(sweep: Sweep, planned: Sequence[PlannedRun], *, leave: Collection
             write_recipe(entry.recipe_file, entry.written)
 
     first = planned[0].recipe
-    tracked = [entry.recipe for entry in planned if "wandb" in (entry.recipe.get("report_to") or ())]
+    tracked = [entry.recipe for entry in planned if "wandb" in entry.recipe["report_to"]]
     settings = {
         "suite": str(sweep.suite) if sweep.suite else None,
         "cache_dir": first["cache_dir"],
-        "wandb_project": (tracked[0].get("wandb_project") or "factual-dpo") if tracked else None,
+        "wandb_project": (tracked[0]["wandb_project"] or os.environ.get("WANDB_PROJECT") or "factual-dpo")
+        if tracked
+        else None,
     }
     if sweep.folder.manifest_file.exists():
         before, manifest = sweep.folder.runs(), sweep.folder.manifest()

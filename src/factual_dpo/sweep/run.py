@@ -16,7 +16,7 @@ from factual_dpo.sweep.commands import Launch
 from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.local import run_locally
 from factual_dpo.sweep.plan import Sweep, read_sweep
-from factual_dpo.sweep.queue import QueuedJob, queued_jobs, queued_runs, require_slurm
+from factual_dpo.sweep.queue import QueuedJob, cluster_has_gpus, queued_jobs, queued_runs, require_slurm
 from factual_dpo.sweep.recipes import PlannedRun
 
 _NEXT_STEP = {"pending": "train", "stopped": "resume", "killed": "resume", "failed": "retry"}
@@ -46,7 +46,9 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         read_suite(sweep.suite)
     planned = recipes.check_recipes(sweep)
     use_cpu = all(entry.recipe.get("use_cpu") for entry in planned)
-    resources = cluster.run_resources(sweep, use_cpu=use_cpu) if slurm or dry_run else None
+    resources = None
+    if slurm or (dry_run and "slurm" in sweep.settings.model_fields_set):
+        resources = cluster.run_resources(sweep, use_cpu=use_cpu or not (dry_run or cluster_has_gpus()))
 
     jobs = jobs_folder(sweep.folder)
     if not dry_run and is_locked(jobs):
@@ -57,19 +59,20 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         in_queue = queued_runs(queued)
         recipes.refuse_changed_runs(planned)
         running = {entry.run.name for entry in planned if is_locked(entry.folder.path)}
-        skipped = set(in_queue) | (running if slurm else set())  # on this machine we can wait for a running one
+        skipped = set(in_queue) | (running if slurm else set())  # here we can wait for a running one
         todo = [entry for entry in planned if not entry.folder.finished and entry.run.name not in skipped]
         references = recipes.needing_reference(todo, planned, queued=in_queue)
         _print_plan(sweep, planned, in_queue, in_full=dry_run)
 
         if dry_run:
+            _check_local_data(planned)
             _print_memory(planned)
-            if resources and (slurm or "slurm" in sweep.settings.model_fields_set):
+            if resources:
                 for stage, script in cluster.batch_scripts(sweep, resources, references, todo).items():
                     say(f"\n===== {stage}.sbatch =====\n{script}")
             return SweepResult(sweep.folder.path)
 
-        slots = [] if slurm else devices.divide([] if use_cpu else devices.visible_gpus(), launch)
+        slots = [] if slurm else _local_slots(todo, launch, use_cpu)
         _fetch_inputs(sweep, todo)
         recipes.write_plan(sweep, planned, leave=in_queue)
         if resources:
@@ -87,6 +90,19 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
     return SweepResult(sweep.folder.path, result.failures, result.stopped)
 
 
+def _local_slots(todo: Sequence[PlannedRun], launch: Launch | None, use_cpu: bool) -> list[devices.Slot]:
+    from factual_dpo.training.recipe_checks import check_machine
+
+    for entry in todo:
+        try:
+            check_machine(entry.recipe)
+        except UserError as error:
+            raise UserError(
+                f"{entry.run.name}: {error}\nIn a sweep, such keys go under `overrides`. On a login node, add --slurm."
+            ) from None
+    return devices.divide([] if use_cpu else devices.visible_gpus(), launch)
+
+
 def _fetch_inputs(sweep: Sweep, todo: Sequence[PlannedRun]) -> None:
     """Compute nodes often have no network, and a gated model should be refused once, not by every run."""
     from factual_dpo.training.inputs import fetch_inputs
@@ -97,6 +113,16 @@ def _fetch_inputs(sweep: Sweep, todo: Sequence[PlannedRun]) -> None:
         from factual_dpo.evaluation.suite import fetch_suite_inputs, read_suite
 
         fetch_suite_inputs(read_suite(sweep.suite))
+
+
+def _check_local_data(planned: Sequence[PlannedRun]) -> None:
+    """A dry run downloads no data set, but it reads the user's own files."""
+    from factual_dpo.training.inputs import data_source, load_recipe_splits
+
+    for entry in recipes.one_for_each_input(planned):
+        source = Path(data_source(entry.recipe))
+        if source.exists() or source.is_absolute() or len(source.parts) != 2:  # a Hub id is owner/name
+            load_recipe_splits(entry.recipe)
 
 
 def _print_plan(sweep: Sweep, planned: Sequence[PlannedRun], queued: Mapping[str, QueuedJob], in_full: bool) -> None:
@@ -117,6 +143,7 @@ def _print_plan(sweep: Sweep, planned: Sequence[PlannedRun], queued: Mapping[str
     for entry in planned:
         if entry.run.name in queued and entry.recipe_file.exists():
             submitted = read_yaml(entry.recipe_file)
+            submitted.pop("format_version", None)
             if changed := [key for key in submitted if submitted[key] != entry.written.get(key)]:
                 notice(
                     f"{entry.run.name} was queued with another `{'`, `'.join(changed)}`, and keeps it. "
@@ -130,4 +157,8 @@ def _print_memory(planned: Sequence[PlannedRun]) -> None:
     # λ and the seed change no run's memory; a variant may.
     firsts = {(entry.run.model, entry.run.variant): entry for entry in reversed(planned)}
     for (model, variant), entry in reversed(firsts.items()):
-        say(f"\n{model}{f', variant {variant}' if variant else ''}: {describe_memory(entry.recipe)}")
+        try:
+            estimate = describe_memory(entry.recipe)
+        except UserError as error:  # the plan and the scripts are still worth seeing without a network or a login
+            estimate = f"no estimate of the memory. {error}"
+        say(f"\n{model}{f', variant {variant}' if variant else ''}: {estimate}")

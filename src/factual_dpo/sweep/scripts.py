@@ -75,7 +75,6 @@ def _directives(stage: str, jobs: Path, slurm: SlurmSettings, resources: Resourc
         "ntasks-per-node": 1,
         "gres": ":".join(filter(None, ["gpu", gpu_type, str(resources.gpus)])) if resources.gpus else None,
         "array": None if tasks is None else f"0-{tasks - 1}{at_once}",
-        "output": f"{stage}.log" if tasks is None else f"{stage}-%a.log",  # beside the script
         "open-mode": "append",
         "signal": f"B:USR1@{warning}",
     }

@@ -9,13 +9,15 @@ from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
 from factual_dpo.storage import locked, write_text
 from factual_dpo.sweep.layout import JOBS_FOLDER
-from factual_dpo.sweep.queue import call, queued_jobs, require_slurm, submissions
+from factual_dpo.sweep.queue import call, cluster_has_gpus, queued_jobs, require_slurm, submissions
 from factual_dpo.sweep.scripts import Resources, render
 from factual_dpo.sweep.settings import MAX_RUNS, SlurmSettings, parse_settings
 
 
 class Submission:
     def __init__(self, jobs_folder: Path) -> None:
+        if "\\" in str(jobs_folder) or not str(jobs_folder).isprintable():
+            raise UserError(f"Slurm cannot log to a path with a backslash or a control character: {jobs_folder.parent}")
         earlier = submissions(jobs_folder)
         number = int(earlier[-1].name.removeprefix("slurm-")) + 1 if earlier else 1
         self.folder = jobs_folder / f"slurm-{number:04d}"
@@ -25,8 +27,10 @@ class Submission:
         file = self.folder / f"{stage}.sbatch"
         write_text(file, script)
         dependency = [f"--dependency={':'.join([condition, *after])}", "--kill-on-invalid-dep=yes"] if after else []
+        # Slurm expands `%` anywhere in a log's path, the folder included.
+        log = f"{self.folder}/{stage}".replace("%", "%%") + ("-%a.log" if "\n#SBATCH --array=" in script else ".log")
         try:
-            reply = call("sbatch", "--parsable", *dependency, str(file), cwd=self.folder)
+            reply = call("sbatch", "--parsable", f"--output={log}", *dependency, str(file))
         except UserError as error:
             raise UserError(f"{error}\nSlurm did not take {file}. Check the `slurm` section.") from None
         self.ids[stage] = reply.split()[-1].partition(";")[0]
@@ -64,7 +68,7 @@ def submit_array(
         if queued := queued_jobs(jobs):
             say(f"Job {queued[0].array_id} is already queued or running for {folder}. Nothing was submitted.")
             return
-        gpus = Resources(gpus=1 if slurm.gpu_count is None else slurm.gpu_count)
+        gpus = Resources(gpus=int(cluster_has_gpus()) if slurm.gpu_count is None else slurm.gpu_count)
         with submission(jobs) as chain:
             script = render("command", "shards", jobs, slurm, gpus, tasks=count, command=command, shards=count)
             array = chain.add("shards", script)
