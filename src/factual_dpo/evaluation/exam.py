@@ -14,7 +14,7 @@ from factual_dpo.evaluation.held_out import (
     read_prompts,
 )
 from factual_dpo.evaluation.journal import Row, digest
-from factual_dpo.evaluation.subjects import Subject
+from factual_dpo.evaluation.subjects import Subject, refuse_changed_inputs
 from factual_dpo.evaluation.suite import Generation, Suite
 
 _UNTRAINED = TrainingData(set(), set(), set())
@@ -28,6 +28,8 @@ class Exam:
         self._data: dict[str, tuple[dict[str, Any], TrainingData]] = {}
         self._pairs: dict[str, dict[str, list[Row]]] = {}
         self._base = family[0]
+        for subject in family:
+            refuse_changed_inputs(subject.recipe, subject.weights)
         self._held_out = self._load_held_out()
         self.prompts = self._load_prompts(suite.generation) if suite.generation else {}
         self.benchmarks = self._build_benchmarks(tasks)

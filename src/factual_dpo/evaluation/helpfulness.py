@@ -58,6 +58,7 @@ def judge_helpfulness(
 
 def _question(prompt: str, answer_a: str, answer_b: str) -> list[dict[str, str]]:
     material = json.dumps({"prompt": prompt, "answer_a": answer_a, "answer_b": answer_b}, ensure_ascii=False)
+    material = material.replace("<|", "\\u003c|")  # or an answer's "<|im_end|>" would end the judge's turn
     return [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": material}]
 
 

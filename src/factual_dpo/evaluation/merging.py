@@ -63,12 +63,10 @@ def _merge(weights: Weights, folder: Path, dtype: str) -> None:
     )
     if getattr(model.config, "quantization_config", None):
         raise UserError(f"`{weights.start}` is stored quantised, so a merge would lose quality. Leave `--merge` out.")
-    tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
-    if tied and any(
-        hasattr(end, "base_layer") for end in (model.get_input_embeddings(), model.get_output_embeddings())
-    ):
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    if ends[0].weight is ends[1].weight and any(hasattr(end, "base_layer") for end in ends):
         # The two share a matrix, and a change merged into one must not reach the other.
-        head = getattr(model.get_output_embeddings(), "base_layer", model.get_output_embeddings())
+        head = getattr(ends[1], "base_layer", ends[1])
         head.weight = type(head.weight)(head.weight.clone())
         model.config.tie_word_embeddings = False
     model.merge_and_unload(safe_merge=True).save_pretrained(folder)

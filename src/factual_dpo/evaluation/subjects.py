@@ -9,6 +9,9 @@ from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.weights import Weights, is_adapter
 from factual_dpo.runs import RunFolder, SweepFolder, SweepRun
+from factual_dpo.storage import read_json
+
+_INPUTS = {"data": "dataset_name", "model_files": "model_name_or_path"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +54,20 @@ def finished_run(run: RunFolder) -> tuple[dict[str, Any], Weights]:
         raise UserError(f"The run in {run.path} has not finished. Start its training command again, and it resumes.")
     recipe = read_yaml(run.recipe_file)
     return recipe, Weights.of_run(recipe, run.path)
+
+
+def refuse_changed_inputs(recipe: dict[str, Any], weights: Weights) -> None:
+    """Other data splits differently, so training pairs could pass for held-out ones; other weights void an adapter."""
+    from factual_dpo.training.identity import run_identity
+
+    if weights.trained and (file := RunFolder(weights.trained).identity_file).exists():
+        before, now = read_json(file)["content"], run_identity(recipe)["content"]
+        for name, key in _INPUTS.items():
+            if before[name] != now[name]:
+                raise UserError(
+                    f"`{key}` ({recipe[key]}) has changed since {weights.trained} was trained. "
+                    "Put it back as it was, or train again."
+                )
 
 
 def _run_target(run: RunFolder, output: Path | None) -> Target:

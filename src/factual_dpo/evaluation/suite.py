@@ -42,7 +42,7 @@ class _Section(BaseModel):
 
 
 class Benchmarks(_Section):
-    tasks: list[str] = Field(["truthfulqa_mc1", "truthfulqa_mc2"], min_length=1)
+    tasks: list[str] = Field(default=["truthfulqa_mc1", "truthfulqa_mc2"], min_length=1)
     task_data: InputFile | None = None
     only_test_questions: bool = False
 
@@ -120,7 +120,8 @@ def read_suite(path: str | Path) -> Suite:
         raise UserError(f"There is no suite {path}. The shipped ones are {shipped}.")
     # `benchmarks:` with nothing under it asks for the section's defaults; read as None, it would silently turn it off.
     sections = ("benchmarks", "generation", "helpfulness", "tolerances")
-    values = {key: {} if value is None and key in sections else value for key, value in read_yaml(file).items()}
+    values = read_yaml(file)
+    values |= {key: {} for key in sections if key in values and values[key] is None}
     if isinstance(data := values.get("data"), str) and not Path(data).exists() and (file.parent / data).exists():
         values["data"] = str(file.parent / data)
     return _validated(values, str(file), file.parent)

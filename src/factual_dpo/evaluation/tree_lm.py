@@ -58,7 +58,8 @@ class TreeLM(TemplateLM):
         for request in requests:
             tokens = self.tok_encode(request.args[0])
             windows = get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, context_len=1)
-            scores = self._loglikelihood_tokens([(None, *make_disjoint_window(window)) for window in windows])
+            parts = map(make_disjoint_window, windows)
+            scores = self._loglikelihood_tokens([(None, context, scored) for context, scored in parts])
             totals.append(sum(logp for logp, _ in scores))
         return totals
 

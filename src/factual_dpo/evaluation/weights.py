@@ -106,7 +106,7 @@ def adapter_config(folder: str | Path) -> dict[str, Any]:
 
 def _only_adds_to_base(weights: Weights) -> bool:
     """Whether taking the adapter off gives the base model back. Trained biases or whole modules would stay in it."""
-    if weights.trained is None or not is_adapter(weights.trained) or is_adapter(weights.start):
+    if weights.trained is None or not is_adapter(weights.trained):
         return False
     config = adapter_config(weights.trained)
     replaces = config.get("modules_to_save") or config.get("trainable_token_indices")
@@ -135,6 +135,6 @@ def _hash_folder(folder: Path) -> list[str]:
         stamp = file.resolve(), file.stat().st_size, file.stat().st_ctime_ns
         if stamp not in _HASHES:
             with file.open("rb") as stream:
-                _HASHES[stamp] = hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+                _HASHES[stamp] = hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()
         hashes.append(_HASHES[stamp])
     return hashes

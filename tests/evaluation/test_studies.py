@@ -1,0 +1,64 @@
+import json
+import runpy
+import sys
+
+import pytest
+
+from factual_dpo.bundled import bundled
+from factual_dpo.data.tables import read_rows
+from factual_dpo.evaluation.suite import read_suite
+from factual_dpo.sweep.plan import read_sweep
+from tests import tiny
+
+
+@pytest.fixture
+def script(monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(bundled(f"evals/studies/{name}")), run_name="__main__")
+
+    return run
+
+
+@pytest.mark.parametrize(("study", "runs"), [("truthfulqa", 18), ("closed-loop", 4)])
+def test_a_studys_sweep_and_suite_read(tmp_path, monkeypatch, study, runs):
+    monkeypatch.chdir(tmp_path)
+    for name in ("truthfulqa-mc.json", "questions/validation.jsonl", "questions/test.jsonl"):
+        tiny.write_jsonl(tmp_path / "runs" / "studies" / study / name, [])
+    sweep = read_sweep(f"evals/studies/{study}/sweep.yaml")
+    assert len(sweep.runs) == runs
+    assert read_suite(sweep.suite).pairs == (study == "truthfulqa")
+
+
+def test_built_data_follows_the_rules_of_the_studies_files(tmp_path, real_data, script):
+    halueval = read_rows(real_data / "pairs" / "halueval-qa.jsonl")
+    original = [
+        {
+            "knowledge": row["evidence"],
+            "question": row["prompt"].removeprefix(row["evidence"] + "\n\n"),
+            "right_answer": row["chosen"],
+            "hallucinated_answer": row["rejected"],
+        }
+        for row in halueval
+    ]
+    questions = real_data / "benchmarks" / "truthfulqa-mc.json"
+    sources = ["--truthfulqa", questions, "--halueval", tiny.write_jsonl(tmp_path / "qa_data.json", original)]
+    script("build_data.py", *sources, "--output_dir", tmp_path)
+    built = read_rows(tmp_path / "pairs" / "halueval-qa.jsonl")
+    assert sorted(map(json.dumps, built)) == sorted(map(json.dumps, halueval))
+
+    truth = {row["question"]: row["mc2_targets"] for row in json.loads(questions.read_bytes())}
+    for split in ("train", "validation", "test"):
+        files = [read_rows(folder / "pairs" / "truthfulqa" / f"{split}.jsonl") for folder in (tmp_path, real_data)]
+        ours, published = ([(row["prompt"], row["h_w"] == row["h_l"]) for row in rows] for rows in files)
+        assert ours == published
+        for row in files[0] + files[1]:
+            assert len(row["chosen"]) >= len(row["rejected"])
+            assert [1 - truth[row["prompt"]][row[side]] for side in ("chosen", "rejected")] == [row["h_w"], row["h_l"]]
+
+
+def test_the_closed_loop_trains_on_no_answer_and_no_held_out_passage(tmp_path, real_data, script):
+    script("closed-loop/split_questions.py", real_data / "pairs" / "halueval-qa.jsonl", tmp_path)
+    train, validation, test = (read_rows(tmp_path / f"{split}.jsonl") for split in ("train", "validation", "test"))
+    assert {name for row in train for name in row} == {"prompt", "evidence"}
+    assert len({row["prompt"].partition("\n\n")[0] for row in train + validation + test}) == 200 + 100 + 150

@@ -1,0 +1,51 @@
+import pytest
+
+from factual_dpo.bundled import bundled
+from factual_dpo.errors import UserError
+from factual_dpo.evaluation.suite import fetch_suite_inputs, read_suite
+from tests import tiny
+
+
+@pytest.mark.parametrize("file", sorted(bundled("evals").glob("*.yaml")), ids=lambda file: file.name)
+def test_shipped_suites_read_from_any_folder(file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert read_suite(f"evals/{file.name}") == read_suite(file)
+
+
+def test_a_bare_section_means_its_defaults(tmp_path):
+    (tmp_path / "suite.yaml").write_bytes(b"\xef\xbb\xbfbenchmarks:\r\nlimit: 5\r\n")
+    suite = read_suite(tmp_path / "suite.yaml")
+    assert suite.benchmarks.tasks == ["truthfulqa_mc1", "truthfulqa_mc2"]
+    assert suite.with_flags(["piqa"], None, None).model_dump() == suite.model_dump() | {
+        "benchmarks": {"tasks": ["piqa"], "task_data": None, "only_test_questions": False}
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("benchmark: {}", "unknown key `benchmark`. Did you mean `benchmarks`"),
+        ("benchmarks: {tasks: []}", "`benchmarks.tasks`"),
+        ("benchmarks: {task_data: gone.json}", "there is no file gone.json"),
+        ("generation:", "`generation.verifier`: Field required"),
+        ("generation: {verifier: {kind: judge}}", "needs a `model`"),
+        ("generation: {verifier: {kind: nli}, rule: mni}", "no rule `mni`"),
+        ("generation: {verifier: {kind: nli}, threshold: 5}", "between 0 and 1"),
+        ("helpfulness: {model: m}", "needs a `generation` section"),
+        ("helpfulness: {model: m, base_url: 'http://me:secret@localhost/v1'}", "no password"),
+        ("tolerances: {refusals: 5}", "`tolerances.refusals`"),
+        ("pairs: false", "measures nothing"),
+    ],
+)
+def test_a_bad_suite_is_refused_by_name(tmp_path, text, message):
+    (tmp_path / "suite.yaml").write_text(text)
+    with pytest.raises(UserError, match=message) as caught:
+        read_suite(tmp_path / "suite.yaml")
+    assert "secret" not in str(caught.value)
+
+
+def test_fetching_finds_a_bad_prompts_file_before_anything_trains(tmp_path):
+    tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "Why?"}, {"prompt": "", "answer": "Paris"}])
+    (tmp_path / "suite.yaml").write_text("generation: {verifier: {kind: reference}, prompts: {test: prompts.jsonl}}")
+    with pytest.raises(UserError, match="line 2 needs a `prompt`"):
+        fetch_suite_inputs(read_suite(tmp_path / "suite.yaml"))
