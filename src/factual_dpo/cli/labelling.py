@@ -167,14 +167,10 @@ def _submit(answers: Path, output: Path, verifier: dict[str, Any], columns: list
 
 
 def _print_agreement(other: str, figures: Mapping[str, Any]) -> None:
-    low, high = figures["interval"]
-    say(
-        f"Agreement with {other}, on {figures['answers']:,} answers: {figures['agreement']:.1%} ({low:.1%} to {high:.1%})."
-    )
+    share = "{:.1%} (95% interval {:.1%} to {:.1%})".format(figures["agreement"], *figures["interval"])
+    say(f"Agreement with {other}, on {figures['answers']:,} answers: {share}.")
     if figures["auroc"] is not None:
-        say(
-            f"  Cohen's κ {figures['kappa']:.3f}; AUROC {figures['auroc']:.3f}, and {figures['length_auroc']:.3f} by length alone."
-        )
+        say("  Cohen's κ {kappa:.3f}; AUROC {auroc:.3f}, and {length_auroc:.3f} by length alone.".format(**figures))
     if figures.get("unmatched"):
         notice(f"warning: {figures['unmatched']:,} marked answers are not among the labelled pairs, and were left out.")
 
