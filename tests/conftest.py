@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,3 +54,11 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("set FACTUAL_DPO_TEST_DATA to the folder of the public data sets")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate keeps the first trainer's device and precision for the whole process."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)

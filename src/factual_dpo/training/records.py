@@ -1,0 +1,77 @@
+"""Callbacks that tell how a run goes: in `metrics.jsonl`, in `progress.json` and in the terminal."""
+
+import time
+from typing import Any
+
+from tqdm.auto import tqdm
+from transformers import ProgressCallback, TrainerCallback
+
+from factual_dpo.runs import Progress, RunFolder
+from factual_dpo.storage import append_records, write_records
+
+
+class MetricsFile(TrainerCallback):
+    """One row for each logged step, also across a resume."""
+
+    def __init__(self) -> None:
+        self._folder: RunFolder | None = None
+        self._last_step = -1
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero:
+            self._folder = RunFolder(args.output_dir)
+            # Steps after the checkpoint are about to be taken again.
+            kept = [row for row in self._folder.metrics() if row["step"] <= state.global_step]
+            kept = kept if state.global_step else []
+            write_records(self._folder.metrics_file, kept)
+            self._last_step = kept[-1]["step"] if kept else -1
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if self._folder is None or "train_runtime" in logs:  # the closing totals belong to no step
+            return
+        row = {"step": state.global_step, **logs}
+        if state.global_step == self._last_step:
+            *earlier, last = self._folder.metrics()
+            write_records(self._folder.metrics_file, [*earlier, last | row])
+        else:
+            append_records(self._folder.metrics_file, [row])
+        self._last_step = state.global_step
+
+
+class ProgressFile(TrainerCallback):
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._started, self._first_step = 0.0, 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._started, self._first_step = time.monotonic(), state.global_step
+        self.on_step_end(args, state, control)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero:
+            taken, left = state.global_step - self._first_step, state.max_steps - state.global_step
+            seconds_left = (time.monotonic() - self._started) / taken * left if taken else None
+            self._folder.record(Progress("running", state.global_step, state.max_steps, seconds_left))
+
+
+class BriefProgress(ProgressCallback):
+    """A bar with the few figures that matter, where transformers would print every metric at every log."""
+
+    _SHOWN = ("loss", "rewards/margins", "labels_differ/accuracy", "labels_differ/factual_logratio")
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero:
+            self.current_step = state.global_step
+            self.training_bar = tqdm(
+                total=state.max_steps, initial=state.global_step, desc="Training", disable=args.disable_tqdm
+            )
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        for prefix, title in (("", "train"), ("eval_", "validation")):
+            figures = ", ".join(f"{name} {logs[prefix + name]:.3f}" for name in self._SHOWN if prefix + name in logs)
+            if not figures or not state.is_world_process_zero:
+                continue
+            if prefix or args.disable_tqdm:
+                tqdm.write(f"step {state.global_step}, {title}: {figures}")
+            else:
+                self.training_bar.set_postfix_str(figures)

@@ -1,0 +1,79 @@
+"""The arguments and the model as the trainer needs them, around TRL's own set-up."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from factual_dpo.console import notice
+from factual_dpo.logprobs.forward import causal_lm_of, enable_tree, reason_against_tree
+from factual_dpo.training.config import FactualDPOConfig
+from factual_dpo.training.memory import Workload, device_capacity
+from factual_dpo.training.steps import Packer
+from factual_dpo.training.table import PairTable
+
+
+def pairs_per_step(args: FactualDPOConfig) -> int:
+    return args.pairs_per_step or args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+
+def resolved_arguments(given: FactualDPOConfig, *, model_by_name: bool) -> FactualDPOConfig:
+    """A copy, so that the caller's config can go on to serve another trainer."""
+    args = copy.copy(given)
+    args.pairs_per_step = pairs_per_step(given)
+    args.gradient_accumulation_steps = 1  # one item of our loader is a whole step
+    if args.ddp_broadcast_buffers is None:
+        args.ddp_broadcast_buffers = False  # a collective in every forward pass, for buffers that never change
+    if model_by_name and args.world_size > 1:
+        # Under FSDP, TRL would leave it at "auto" and spread each rank's model over all GPUs.
+        args.model_init_kwargs = {"device_map": None, **(args.model_init_kwargs or {})}
+    return args
+
+
+@contextmanager
+def steering_trl(args: FactualDPOConfig, *, full_fine_tuning: bool) -> Iterator[None]:
+    """While TRL sets up, hide `bf16`, for which it rounds QLoRA's adapters, and keep it from holding a second model."""
+    asked = args.bf16, args.precompute_ref_log_probs
+    args.bf16, args.precompute_ref_log_probs = False, full_fine_tuning
+    try:
+        yield
+    finally:
+        args.bf16, args.precompute_ref_log_probs = asked
+
+
+def train_in_float32(model: torch.nn.Module) -> None:
+    """In bf16, a step of 1.8e-6 is less than the gap between most weights and their neighbours."""
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
+            parameter.data = parameter.data.float()
+
+
+def choose_packer(model: Any, args: FactualDPOConfig, *, training: bool) -> Packer:
+    reason = reason_against_tree(model, training=training) if args.packing else "`packing` is false"
+    if reason is None:
+        enable_tree(model)
+    elif training and args.process_index == 0:
+        notice(f"Taking the plain, padded path: {reason}.")
+    return Packer(reason is None, args.max_tokens_per_pack, args.process_index, args.world_size, args.device)
+
+
+def fits_without_checkpointing(model: Any, table: PairTable, packer: Packer, args: Any, *, sharded: bool) -> bool:
+    config = causal_lm_of(model).config.get_text_config()
+    if not all(hasattr(config, key) for key in ("hidden_size", "num_attention_heads", "num_hidden_layers")):
+        return False  # the estimate knows only transformers' usual shape
+    longest_pair = int((table.prompt_lengths + table.answer_lengths.max(1)).max()) * 2
+    parameters = list(model.parameters())
+    workload = Workload(
+        config,
+        frozen_bytes=sum(parameter.nbytes for parameter in parameters if not parameter.requires_grad),
+        trainable_parameters=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+        tokens=max(packer.max_tokens, longest_pair),
+        value_bytes=2 if args.bf16 or args.fp16 else model.dtype.itemsize,
+        packed=packer.packed,
+        shards=packer.ranks if sharded else 1,
+        device_type=packer.device.type,
+    )
+    sharing = packer.ranks if packer.device.type == "cpu" else 1
+    return workload.fits(device_capacity(packer.device) / sharing, checkpointing=False)

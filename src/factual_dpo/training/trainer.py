@@ -1,0 +1,251 @@
+"""`FactualDPOTrainer`: TRL's `DPOTrainer` with the factuality margin, computed on a prefix tree."""
+
+import inspect
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import broadcast_object_list
+from peft import PeftModel
+from datasets import Dataset
+from peft.helpers import disable_input_dtype_casting
+from transformers.trainer_utils import EvalLoopOutput
+from trl import DPOTrainer
+from trl.trainer.utils import create_model_from_path
+
+from factual_dpo.console import notice
+from factual_dpo.data.tokens import _check_dataset
+from factual_dpo.errors import UserError
+from factual_dpo.storage import cache_folder
+from factual_dpo.training import set_up
+from factual_dpo.training.checkpoints import CheckpointTimer
+from factual_dpo.training.config import FactualDPOConfig, check_values, loss_weight
+from factual_dpo.training.fingerprint import reference_fingerprint
+from factual_dpo.training.intake import is_tokenized, print_account, require_labels, tokenize_for_training
+from factual_dpo.training.loop import NotFinite, StepLoop
+from factual_dpo.training.memory import peak_memory_gb
+from factual_dpo.training.metrics import pair_metrics, sequence_tokens
+from factual_dpo.training.objective import Objective
+from factual_dpo.training.records import MetricsFile
+from factual_dpo.training.reference import ReferencePass, without_trained_adapter
+from factual_dpo.training.reference_cache import ReferenceCache
+from factual_dpo.training.sharding import configure_fsdp, reshard
+from factual_dpo.training.steps import PairPack, ScoredPairs, Step, StepLoader
+from factual_dpo.training.table import PairTable
+from factual_dpo.training.unsupported import refuse, refuse_unsupported_set_up
+
+
+class FactualDPOTrainer(StepLoop):
+    """Takes `DPOTrainer`'s arguments, with a `FactualDPOConfig` and data that has `h_w` and `h_l` columns."""
+
+    def __init__(
+        self, model: Any, ref_model: Any = None, args: FactualDPOConfig | None = None, *more: Any, **options: Any
+    ) -> None:
+        if args is None:
+            args = FactualDPOConfig(f"{Path(model if isinstance(model, str) else model.name_or_path).name}-F-DPO")
+        if not isinstance(args, FactualDPOConfig):
+            raise UserError(f"`args` must be a FactualDPOConfig, not a {type(args).__name__}.")
+        given = inspect.signature(DPOTrainer.__init__).bind(self, model, ref_model, args, *more, **options).arguments
+        for name in ("data_collator", "compute_metrics"):
+            if given.get(name) is not None:
+                raise refuse(name, "pairs are packed by the trainer, and their logits are never whole")
+        check_values(args)  # again, for options assigned since the config was made
+        refuse_unsupported_set_up(args, given.get("peft_config"))
+        if not is_tokenized(pairs := given.get("train_dataset")):
+            _check_dataset(pairs, SimpleNamespace(eos_token=None))  # before any weights load
+
+        args = set_up.resolved_arguments(args, model_by_name=isinstance(model, str))
+        precision = f"{args.mixed_precision}, tf32 {bool(args.tf32)}"
+        # Before TRL shards it.
+        fingerprint = reference_fingerprint(ref_model, precision=precision) if ref_model is not None else None
+        full_fine_tuning = ref_model is None and given.get("peft_config") is None and not isinstance(model, PeftModel)
+        with set_up.steering_trl(args, full_fine_tuning=full_fine_tuning):
+            super().__init__(model, ref_model, args, *more, **options)
+        self.precompute_ref_logps = False
+        if self.aux_loss_enabled:
+            raise refuse("router_aux_loss_coef", "this model's config asks for a router loss; set the key to 0")
+        if self.is_fsdp_enabled:
+            configure_fsdp(self.accelerator.state.fsdp_plugin)
+        set_up.train_in_float32(self.model)
+
+        self._objective = Objective(
+            args.beta, args.factuality_lambda, loss_weight(args, "sigmoid"), loss_weight(args, "sft")
+        )
+        self._packer = reference_packer = set_up.choose_packer(self.model, args, training=True)
+        if self._packer.packed and args.ddp_find_unused_parameters is None:
+            self.accelerator.ddp_handler.find_unused_parameters = False  # a search of the graph after every pack
+        if ref_model is not None:
+            reference_packer = set_up.choose_packer(self.ref_model, args, training=False)
+        elif args.process_index == 0:
+            fingerprint = reference_fingerprint(self.model, precision=precision)
+        self._fingerprint, self._precision = broadcast_object_list([fingerprint])[0], precision
+        self._reference = ReferencePass(
+            ReferenceCache(cache_folder(args.cache_dir), self._fingerprint),
+            reference_packer,
+            show_progress=args.process_index == 0 and not args.disable_tqdm,
+        )
+        self._tables: dict[int, PairTable] = {}
+        self._unlogged: list[ScoredPairs] = []
+        self._unlogged_seconds = 0.0
+        self._decide_on_checkpointing()
+        self.add_callback(MetricsFile())
+        self.add_callback(CheckpointTimer())
+
+    def _decide_on_checkpointing(self) -> None:
+        args, table = self.args, self._table(self.train_dataset)
+        if not args._checkpoint_as_needed:
+            return
+        if set_up.fits_without_checkpointing(self.model, table, self._packer, args, sharded=self.is_fsdp_enabled):
+            args.activation_checkpointing = args.gradient_checkpointing = False
+        elif args.process_index == 0:
+            notice("Activation checkpointing is on: by estimate, a pack would not fit in memory without it.")
+
+    # Data
+
+    def _prepare_dataset(self, dataset: Dataset, processing_class: Any, args: Any, dataset_name: str) -> Dataset:
+        if not is_tokenized(dataset):
+            pairs = tokenize_for_training(dataset, self._tokenizer, vars(args))
+            if args.process_index == 0:
+                print_account({dataset_name: pairs.report}, label_flipping=args.label_flipping)
+            dataset = pairs.dataset
+        require_labels(dataset, args.factuality_lambda, dataset_name)
+        return dataset
+
+    def _table(self, dataset: Dataset) -> PairTable:
+        if id(dataset) not in self._tables:  # the table keeps the dataset alive, and so its id
+            self._tables[id(dataset)] = PairTable(dataset, label_flipping=self.args.label_flipping)
+        return self._tables[id(dataset)]
+
+    def get_train_dataloader(self) -> StepLoader:
+        args = self.args
+        seed = args.seed if args.data_seed is None else args.data_seed
+        shuffled = args.train_sampling_strategy == "random"
+        return StepLoader(
+            self._table(self.train_dataset), self._packer, args.pairs_per_step, seed if shuffled else None
+        )
+
+    def get_eval_dataloader(self, eval_dataset: Dataset | str | None = None) -> StepLoader:
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if dataset is None:
+            raise UserError("There is nothing to evaluate: give an `eval_dataset`.")
+        dataset = self._prepare_dataset(dataset, self.processing_class, self.args, "eval")
+        return StepLoader(self._table(dataset), self._packer, self.args.pairs_per_step, None)
+
+    # The reference
+
+    def _fill_references(self) -> None:
+        self._shard_if_needed()
+        evaluated = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        for dataset in (self.train_dataset, *evaluated):
+            if dataset is not None:
+                self._reference.fill(self._table(dataset), self._starting_model)
+
+    @contextmanager
+    def _starting_model(self) -> Iterator[Any]:
+        model, as_it_started = self.ref_model, nullcontext()
+        if model is None and isinstance(self.model, PeftModel):
+            model, as_it_started = self.model, without_trained_adapter(self.model)  # type: ignore[assignment]
+        elif model is None:
+            model = self._reload_starting_model() if self._weights_changed else self.model
+        was_training = model.training
+        with as_it_started, self.accelerator.autocast():
+            yield model.eval()
+            reshard(model)
+        model.train(was_training)
+
+    def _reload_starting_model(self) -> Any:
+        """For pairs first seen after full fine-tuning has changed the only copy."""
+        if self.model.name_or_path and not self.is_fsdp_enabled:
+            options = {"dtype": self.model.dtype, **(self.args.model_init_kwargs or {}), "device_map": None}
+            model = create_model_from_path(self.model.name_or_path, **options)
+            set_up.train_in_float32(model)
+            if reference_fingerprint(model, precision=self._precision) == self._fingerprint:
+                set_up.choose_packer(model, self.args, training=False)
+                return model.to(self.args.device)
+        raise UserError(
+            "These pairs need the starting model, which full fine-tuning has changed and which cannot be loaded again. "
+            "Give them as `eval_dataset` when you make the trainer, or pass a `ref_model`."
+        )
+
+    # The loss
+
+    def _pack_loss(self, model: Any, step: Step, pack: PairPack) -> tuple[torch.Tensor, torch.Tensor]:
+        """The pack's share of the step's loss, and its scores."""
+        pack = pack.to(self.args.device)
+        scores = pack.score(model)
+        share = self._objective.share(scores[..., 0], pack.reference, pack.delta_h, step.table, step.rows)
+        return share * step.ranks, scores.detach()  # DDP and FSDP average the ranks' gradients, and we mean their sum
+
+    def compute_loss(self, model: Any, inputs: Step, return_outputs: bool = False, **_: Any) -> torch.Tensor:
+        """The loss of one item of the trainer's loaders, in one graph. Training itself goes a pack at a time."""
+        if return_outputs:
+            raise refuse("return_outputs", "the logits are never whole")
+        self._shard_if_needed()
+        self._reference.fill(inputs.table, self._starting_model)
+        step = self._packer.step(
+            inputs.table, inputs.rows
+        )  # again, in case it was packed before its reference was known
+        return torch.stack([self._pack_loss(model, step, pack)[0] for pack in step.packs]).sum()
+
+    def training_step(self, model: Any, inputs: Step, num_items_in_batch: Any = None) -> torch.Tensor:
+        started = time.perf_counter()
+        if not self.model.training:  # setting it walks every module
+            model.train()
+        if callable(getattr(self.optimizer, "train", None)):  # schedule-free optimizers have modes too
+            self.optimizer.train()
+        scores = []
+        # Under autocast, PEFT's float32 copy of each adapter's input would only be cast straight back.
+        with disable_input_dtype_casting(self.model) if self.accelerator.native_amp else nullcontext():
+            for pack in inputs.packs:
+                # FSDP would keep whole gradients on every rank if they were left unreduced.
+                reduces = pack is inputs.packs[-1] or self.is_fsdp_enabled
+                with nullcontext() if reduces else self.accelerator.no_sync(model):  # noqa: SIM117
+                    with self.maybe_activation_offload_context:
+                        share, pack_scores = self._pack_loss(model, inputs, pack)
+                        self.accelerator.backward(share)
+                scores.append(pack_scores)
+        scored = inputs.collect(scores)
+        loss = self._objective.of(scored)
+        if not math.isfinite(loss):  # every rank has the same scores, so all stop here
+            raise NotFinite("loss", self.state.global_step + 1)
+        self.state.num_input_tokens_seen += sequence_tokens(scored)
+        self._unlogged.append(scored)
+        self._unlogged_seconds += time.perf_counter() - started
+        return torch.tensor(loss, device=self.args.device)
+
+    def evaluation_loop(self, dataloader: StepLoader, *_: Any, metric_key_prefix: str = "eval", **__: Any) -> Any:
+        table = dataloader.dataset
+        self._shard_if_needed()
+        self._reference.fill(table, self._starting_model)
+        self.model.eval()
+        if callable(getattr(self.optimizer, "eval", None)):
+            self.optimizer.eval()
+        with self.accelerator.autocast():
+            scored = ScoredPairs.join(list(self._packer.score(self.model, table, np.arange(len(table)))))
+        reshard(self.model)
+        metrics = {"loss": self._objective.of(scored), "num_tokens": self.state.num_input_tokens_seen}
+        metrics |= pair_metrics(scored, self._objective)
+        named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
+        return EvalLoopOutput(predictions=None, label_ids=None, metrics=named, num_samples=len(table))
+
+    def predict(self, *_: Any, **__: Any) -> Any:
+        raise refuse("predict", "the logits are never whole; use `evaluate`")
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._unlogged:
+            scored = ScoredPairs.join(self._unlogged)
+            logs |= pair_metrics(scored, self._objective)
+            logs["num_tokens"] = self.state.num_input_tokens_seen
+            logs["computed_tokens"] = scored.computed_tokens
+            logs["tokens_per_second"] = sequence_tokens(scored) / self._unlogged_seconds
+            logs["peak_memory_gb"] = peak_memory_gb(self.args.device)
+            self._unlogged, self._unlogged_seconds = [], 0.0
+        super().log(logs, start_time)

@@ -1,0 +1,53 @@
+"""One rank of a test: runs a list of jobs in one process, since importing the libraries takes longer than a job."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import ExitStack, suppress
+from unittest.mock import patch
+
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedType
+
+from factual_dpo import FactualDPOTrainer
+from factual_dpo.training.checkpoints import StoppedOnRequest
+from factual_dpo.training.run import train
+
+
+def allow_fsdp_on_the_cpu():
+    """Accelerate keeps FSDP for accelerators, and would silently give plain DDP here."""
+    original = AcceleratorState.__init__
+
+    def init(self, *args, fsdp_plugin=None, **kwargs):
+        original(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            if self.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(self.mixed_precision)
+
+    AcceleratorState.__init__ = init
+
+
+def signal_after(method, step, name):
+    """Send this process a signal when `method` returns, `step` steps into the run. Only the last rank does."""
+    original = getattr(FactualDPOTrainer, method)
+
+    def interrupted(self, *args, **kwargs):
+        result = original(self, *args, **kwargs)
+        if self.state.global_step == step and self.args.process_index == self.args.world_size - 1:
+            os.kill(os.getpid(), getattr(signal, name))
+        return result
+
+    return patch.object(FactualDPOTrainer, method, interrupted)
+
+
+if __name__ == "__main__":
+    if os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        allow_fsdp_on_the_cpu()
+    for job in json.loads(sys.argv[1]):
+        with ExitStack() as stack, suppress(StoppedOnRequest):
+            if fault := job.pop("fault", None):
+                stack.enter_context(signal_after(*fault))
+            train(None, **job)
+        AcceleratorState._reset_state()

@@ -1,0 +1,98 @@
+"""Real ranks over gloo, started by `accelerate launch` with the shipped configs."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from accelerate.state import AcceleratorState
+
+from factual_dpo.runs import RunFolder
+from factual_dpo.training.run import train
+from tests.training.jobs import job, run_jobs, saved_weights
+from tests.training.trainers import assert_same
+
+WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDP"}
+# Uses nothing of ours.
+FRESH_PROCESS = """
+import json, sys, torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+folder, row = sys.argv[1], json.loads(sys.argv[2])
+model, render = AutoPeftModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder).apply_chat_template
+prompt = [{"role": "user", "content": row["prompt"]}]
+start = len(render(prompt, add_generation_prompt=True, enable_thinking=False)["input_ids"])
+ids = render(prompt + [{"role": "assistant", "content": row["chosen"]}], return_tensors="pt")["input_ids"]
+print(model(ids).logits[0, start - 1 : -1].log_softmax(-1).gather(1, ids.T[start:]).sum().item())
+"""
+
+
+@pytest.mark.parametrize("config", WRAPPERS)
+def test_two_ranks_end_with_one_processs_weights(tiny_model, tmp_path, config):
+    cases = {
+        "untied": (tiny_model("qwen3"), {"loss_type": ["sigmoid", "sft"], "eval_strategy": "epoch"}),
+        "tied": (tiny_model("smollm2"), {"activation_checkpointing": True, "max_grad_norm": 0.1}),
+        "plain": (tiny_model("llama"), {"packing": False}),
+        "full": (tiny_model("llama", tie_word_embeddings=True), {"use_peft": False, "learning_rate": 0.005}),
+        "4-bit": (tiny_model("qwen2"), {"load_in_4bit": True}),
+        "bf16": (tiny_model("qwen3"), {"dtype": "bfloat16", "bf16": True, "max_steps": 1}),
+    }
+    jobs = [job(model, tmp_path, name, **changes) for name, (model, changes) in cases.items()]
+    prepared = job(tiny_model("qwen3"), tmp_path, "prepared", reference_only=True)
+    run_jobs(config, [*jobs, prepared])
+
+    for name, (model, changes) in cases.items():
+        AcceleratorState._reset_state(reset_partial_state=True)
+        alone = train(**job(model, tmp_path, f"{name}-alone", **changes))
+        summary = RunFolder(tmp_path / name).summary()
+        assert summary["world_size"] == 2 and summary["wrapper"].startswith(WRAPPERS[config])
+        assert summary["path"] == ("plain" if name == "plain" else "packed")
+        assert summary["reference"]["computed"] == 12
+        if name == "full":
+            found, expected = (saved_weights(tmp_path / run) - saved_weights(model) for run in (name, f"{name}-alone"))
+        else:  # B starts at zero, so it is all update
+            found, expected = (saved_weights(tmp_path / run, "lora_B") for run in (name, f"{name}-alone"))
+        if name == "bf16":  # other packs round otherwise; sums rounded to bf16 would be off by up to 0.25
+            assert_same(found, expected, 2**-5)
+            assert summary["validation"]["logps/chosen"] % 2**-4 != 0
+        else:
+            assert_same(found, expected)
+            assert summary["validation"] == pytest.approx(alone["validation"], rel=1e-4, abs=1e-4)
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    after_preparing = train(**jobs[0] | {"output_dir": str(tmp_path / "after"), "cache_dir": prepared["cache_dir"]})
+    assert after_preparing["reference"]["computed"] == 0
+    assert_same(saved_weights(tmp_path / "after", "lora_B"), saved_weights(tmp_path / "untied-alone", "lora_B"))
+
+    row = (tmp_path / "pairs" / "validation.jsonl").read_text()
+    fresh = subprocess.run([sys.executable, "-c", FRESH_PROCESS, tmp_path / "untied", row], capture_output=True)
+    logged = RunFolder(tmp_path / "untied").summary()["validation"]["logps/chosen"]
+    assert float(fresh.stdout) == pytest.approx(logged, rel=1e-5), fresh.stderr
+
+
+@pytest.mark.parametrize("config", [None, *WRAPPERS])
+def test_a_killed_or_stopped_run_resumes_to_the_same_weights(tiny_model, tmp_path, config):
+    changes = {"optim": "adamw_torch", "lr_scheduler_type": "cosine", "learning_rate": 1e-3, "num_train_epochs": 3}
+    changes |= {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1}
+    whole, cut = (job(tiny_model(), tmp_path, name, **changes) for name in ("whole", "cut"))
+    folder = RunFolder(cut["output_dir"])
+
+    def checkpoints():
+        return [path.name for path in folder.path.glob("checkpoint-*")]
+
+    run_jobs(config, [whole, cut | {"fault": ["_pack_loss", 3, "SIGKILL"]}], killed=True)
+    assert checkpoints() == ["checkpoint-2"] and not folder.finished
+
+    stopped = cut | {"fault": ["_pack_loss", 4, "SIGTERM"], "cache_dir": str(tmp_path / "cold")}
+    result = run_jobs(config, [stopped, cut | {"fault": ["_save_rng_state", 6, "SIGKILL"]}], killed=True)
+    assert checkpoints() == ["checkpoint-5"] and not folder.finished, result.stdout
+    assert folder.progress().status == "killed"
+
+    run_jobs(config, [cut])
+    assert_same(saved_weights(folder.path, "lora_B"), saved_weights(whole["output_dir"], "lora_B"), 1e-5)
+    found, expected = folder.metrics(), RunFolder(whole["output_dir"]).metrics()
+    assert [row["step"] for row in found] == list(range(1, 10))
+    for name in ("loss", "num_tokens", "learning_rate"):
+        assert [row[name] for row in found] == pytest.approx([row[name] for row in expected], rel=1e-5)
+    assert json.loads(Path(folder.progress_file).read_text())["status"] == "finished"

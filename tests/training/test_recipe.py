@@ -1,0 +1,103 @@
+import pytest
+import torch
+
+from factual_dpo.bundled import bundled
+from factual_dpo.errors import UserError
+from factual_dpo.training import run
+from factual_dpo.training.recipe import parse_flags, read_recipe, write_recipe
+from tests import tiny
+
+FAMILIES = {"qwen2.5-14b": "qwen2", "qwen3-8b": "qwen3", "llama3-8b": "llama", "smollm2-135m": "smollm2"}
+SMALL = bundled("recipes/smollm2-135m/fdpo.yaml")
+
+
+@pytest.mark.parametrize("arm", ["fdpo", "dpo"])
+@pytest.mark.parametrize("model", FAMILIES)
+def test_each_recipe_trains_and_resolves_to_what_it_says(tiny_model, tmp_path, monkeypatch, model, arm):
+    built, build = [], run._build_trainer
+    monkeypatch.setattr(run, "_build_trainer", lambda *args: built.append(build(*args)) or built[0])
+    summary = run.train(
+        bundled(f"recipes/{model}/{arm}.yaml"),
+        model_name_or_path=tiny_model(FAMILIES[model]),
+        dataset_name=tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.make_pairs(40)),
+        output_dir=tmp_path / "run",
+        use_cpu=True,
+        max_steps=2,
+        report_to="none",
+    )
+    (trainer,) = built
+    is_large = model != "smollm2-135m"
+    assert (summary["path"], summary["steps"]) == ("packed", 2)
+    assert summary["arm"] == {"dpo": "dpo", "fdpo": "lambda-100" if is_large else "lambda-20"}[arm]
+    assert summary["pairs_per_step"] == (32 if is_large else 16)
+    assert getattr(trainer.model, "is_loaded_in_4bit", False) == is_large
+    assert trainer.model.get_input_embeddings().weight.dtype == (torch.bfloat16 if is_large else torch.float32)
+    trained = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
+    assert len(trained) == 2 * 7 * 2 and {p.dtype for p in trained.values()} == {torch.float32}
+    assert all(p.any() for p in trained.values())
+
+
+def test_the_baseline_differs_from_fdpo_in_the_method_alone():
+    for model in FAMILIES:
+        fdpo, dpo = (read_recipe(bundled(f"recipes/{model}/{arm}.yaml")) for arm in ("fdpo", "dpo"))
+        assert {key for key in fdpo if fdpo[key] != dpo[key]} == {"factuality_lambda", "label_flipping"}
+
+
+def test_flags_win_and_are_typed_like_keys(tmp_path):
+    flags = ["--config", str(SMALL), "--factuality_lambda=3", "--label_flipping", "false", "--max_length", "64"]
+    flags += ["--loss_type", "sigmoid", "sft", "--loss_weights", "1", "0.5", "--report_to", "wandb"]
+    flags += ["--chat_template_kwargs", '{"enable_thinking": true}', "--save_strategy", "no", "--no_packing"]
+    flags += ["--activation_checkpointing", "true", "--lora_target_modules", "q_proj", "--output_dir", "007"]
+    recipe = read_recipe(*parse_flags(flags))
+    expected = {"factuality_lambda": 3.0, "label_flipping": False, "max_length": 64, "loss_type": ["sigmoid", "sft"]}
+    expected |= {"loss_weights": [1.0, 0.5], "report_to": ["wandb"], "chat_template_kwargs": {"enable_thinking": True}}
+    expected |= {"save_strategy": "no", "packing": False, "activation_checkpointing": True, "output_dir": "007"}
+    assert recipe == read_recipe(SMALL) | expected | {"lora_target_modules": ["q_proj"]}
+    write_recipe(tmp_path / "copy.yaml", recipe)
+    assert read_recipe(tmp_path / "copy.yaml") == recipe
+
+
+def test_yaml_as_people_write_it(tmp_path):
+    text = "\ufeffmodel_name_or_path: m\r\ndataset_name: d\r\nlearning_rate: 1e-6\r\nsave_strategy: no\r\nloss_type: sigmoid\r\n"
+    (tmp_path / "recipe.yaml").write_bytes(text.encode())
+    recipe = read_recipe(tmp_path / "recipe.yaml")
+    assert (recipe["learning_rate"], recipe["save_strategy"], recipe["loss_type"]) == (1e-6, "no", ["sigmoid"])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("factuality_lamda: 2", r"recipe.yaml: unknown key `factuality_lamda`. Did you mean `factuality_lambda`"),
+        ("beta: high", "`beta` cannot be 'high'"),
+        ("beta: true", "`beta` cannot be true"),
+        ("beta:", "`beta` cannot be None"),
+        ("pairs_per_step: 2.5", "`pairs_per_step` cannot be"),
+        ("dtype: half", "`dtype` cannot be"),
+        ("lr_scheduler_type: cosin", "Did you mean `cosine`"),
+        ("report_to: wand", "Did you mean `wandb`"),
+        ("warmup_ratio: 0.1", "`warmup_steps` takes a fraction"),
+        ("hub_token: hf_secret", r"^(?!.*hf_secret).*HF_TOKEN"),
+        ("load_in_4bit: true", "use_peft"),
+        ("deepspeed: zero3.json", "`deepspeed"),
+        ("format_version: 2", "format_version 2"),
+    ],
+)
+def test_a_bad_key_is_named(tmp_path, line, message):
+    (tmp_path / "recipe.yaml").write_text(f"model_name_or_path: m\ndataset_name: d\n{line}\n")
+    with pytest.raises(UserError, match=message):
+        read_recipe(tmp_path / "recipe.yaml")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--factuality", "2"], "Did you mean `factuality_lambda`"),
+        (["--beta", "high"], "--beta"),
+        (["recipe.yaml"], "--config"),
+        (["--config", "absent.yaml"], "absent.yaml"),
+        ([], "model_name_or_path"),
+    ],
+)
+def test_a_bad_flag_is_named(flags, message):
+    with pytest.raises(UserError, match=message):
+        read_recipe(*parse_flags(flags))
