@@ -82,6 +82,14 @@ def test_bad_tasks_are_named(tmp_path):
         load_tasks(["truthfulqa_mc"], wrong_columns)
 
 
+def test_a_task_that_was_never_downloaded_points_to_task_data(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
+    with pytest.raises(UserError, match="--task_data"):
+        load_tasks(["truthfulqa_mc1"])
+
+
 @pytest.mark.hub
 def test_smollm2_gets_lm_evals_figures_on_the_first_30_questions(tmp_path, real_data, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # the figures are float32's

@@ -111,7 +111,7 @@ def test_a_limit_loses_nothing_and_new_weights_reuse_nothing(tmp_path, tiny_mode
     journal = run.eval_folder / "pairs-test.jsonl"
     evaluate(run.path)
     whole = column(journal, "margin")
-    evaluate(run.path, limit=1)
+    assert "`limit`" in evaluate(run.path, limit=1)["run"]["warnings"][0]
     assert column(journal, "margin") == whole[:1]
     evaluate(run.path)
     assert (column(journal, "margin"), len(loads)) == (whole, 1)

@@ -10,6 +10,6 @@ if [[ ! -e $work/pairs.jsonl ]]; then
     # Answers that reach the token limit are kept, as they are in the evaluation.
     factual-dpo pairs "$work/questions/train.jsonl" --output "$work/pairs.jsonl" \
         --model HuggingFaceTB/SmolLM2-135M-Instruct --samples 4 --temperature 0.8 --max_new_tokens 40 --keep_cut_off \
-        --verifier nli --rule min --threshold 0.5 --pairs_per_prompt 2
+        --verifier nli --chunk_sentences 1 --rule min --threshold 0.5 --pairs_per_prompt 2
 fi
 exec factual-dpo sweep "$here/sweep.yaml"

@@ -129,9 +129,12 @@ def read_suite(path: str | Path) -> Suite:
 
 def fetch_suite_inputs(suite: Suite) -> None:
     """Check and download what the suite needs, so that a job without a network finds it."""
+    from factual_dpo.data.splits import load_splits
     from factual_dpo.evaluation.held_out import read_prompts
     from factual_dpo.evaluation.tasks import load_tasks
 
+    if suite.data:
+        load_splits(suite.data)
     if suite.benchmarks:
         load_tasks(suite.benchmarks.tasks, suite.benchmarks.task_data)
     if suite.generation:

@@ -88,6 +88,8 @@ def _warnings(subject: Subject, exam: Exam, journals: Mapping[str, Sequence[Row]
         if failed:
             cause = f" ({failed[0]['error']})" if failed[0].get("error") else ""
             yield f"{subject.name}: {len(failed)} of {len(rows)} items of {section} are unscored and left out{cause}."
+    if any(len(rows) == exam.suite.limit for rows in journals.values()):
+        yield f"`limit` kept each section to its first {exam.suite.limit} items."
     if exam.suite.helpfulness and not (subject.baseline or subject.is_baseline):
         yield f"{subject.name} has no finished baseline, so its helpfulness was not judged."
     if (_verifier(subject, exam) or {}).get("made_training_labels"):
