@@ -26,10 +26,12 @@ class Launch:
         if "distributed_type" not in values:
             raise UserError(f"`launch`: {file} has no `distributed_type`, so it is not an accelerate config.")
         distributed = values["distributed_type"] not in ("NO", False)
-        processes = values.get("num_processes", -1) if distributed else 1
-        if not isinstance(processes, int):
-            raise UserError(f"`launch`: `num_processes` in {file} must be a whole number.")
-        return cls(file, distributed, processes if processes > 0 else None, bool(values.get("same_network")))
+        processes = values.get("num_processes") if distributed else 1
+        if processes in ("auto", -1):
+            processes = None
+        if processes is not None and (not isinstance(processes, int) or processes < 1):
+            raise UserError(f"`launch`: `num_processes` in {file} must be 1 or more, or `auto`.")
+        return cls(file, distributed, processes, bool(values.get("same_network")))
 
     def command(self, processes: int, nodes: int = 1) -> list[str]:
         """The launcher, to which the caller adds where its ranks meet."""
