@@ -41,8 +41,8 @@ rendezvous=(
 
 # One launcher on each node, which learns its rank there. In the background, so that the trap can run.
 srun --kill-on-bad-exit ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
-    bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launcher \
-    --config_file "$launch" "${rendezvous[@]}" \
+    bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" --rdzv_conf "is_host=$((SLURM_NODEID == 0))" "$@"' \
+    launcher --config_file "$launch" "${rendezvous[@]}" \
     -m factual_dpo.train --config "$recipe" --output_dir "$output_dir" "$@" &
 child=$!
 while kill -0 "$child" 2>/dev/null; do wait "$child" || true; done

@@ -160,7 +160,7 @@ def test_a_dry_run_prints_plan_memory_and_scripts_and_needs_no_weights(write, tm
     assert everywhere | {"nodes=2", "gres=gpu:a100:4", "array=0-2%2"} <= directives("train.sbatch")
     assert "--num_processes 8 --num_machines 2" in scripts["train.sbatch"]
     assert everywhere | {"nodes=1", "gres=gpu:a100:1"} <= directives("eval.sbatch")
-    assert "gres" not in scripts["report.sbatch"]
+    assert "--gres" not in scripts["report.sbatch"]
 
 
 @pytest.mark.parametrize("name", ["lambda", "paper", "smollm2"])

@@ -73,7 +73,7 @@ def unwarned(confined, tmp_path_factory):
 def test_cancelled_stays_cancelled_nothing_is_queued_twice_and_a_report_follows_failure(tmp_path):
     hostile = tmp_path / 'it\'s 100%j "my" $(touch pwned) #sweep'
     comment = "--comment=a \"b\" #c 'd' \\e"
-    settings = {"gpus": 1, "options": [comment], "setup": ["[ $SLURM_ARRAY_TASK_ID != 3 ] || no-such-module load"]}
+    settings = {"gpus": 1, "options": [comment], "setup": ['[ "$SLURM_ARRAY_TASK_ID" != 3 ] || no-such-module load']}
     file = rig.write_sweep(tmp_path, output_dir=str(hostile), lambdas=[20, 40], slurm=settings)
     sweep = read_sweep(file)
     rig.script(sweep, "dpo", "hold")
