@@ -1,8 +1,10 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# Any pairs will do, as PATH:COUNT. The demo's are too short to load a GPU, but need no download.
+GPU_PAIRS ?= demo:96
 
-.PHONY: demo test lint test-slurm
+.PHONY: demo test lint test-slurm test-wheel test-gpu
 
 demo: .venv/.runtime
 	$(BIN)/factual-dpo demo
@@ -13,16 +15,23 @@ test: lint
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 test-slurm: .venv/.dev
 	$(BIN)/pytest -m slurm
 
+test-wheel: .venv/.dev
+	$(BIN)/pytest -m wheel
+
+test-gpu: .venv/.dev
+	$(BIN)/python benchmarks/gpu_check.py $(GPU_PAIRS) --output runs/gpu-check.json
+
 # torch goes in first, so that the tested release is the one that the other packages find.
 .venv/.runtime: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[label]'
+	$(BIN)/pip install --quiet --editable .
 	touch $@
 
 .venv/.dev: .venv/.runtime

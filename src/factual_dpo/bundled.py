@@ -1,8 +1,12 @@
 """The recipes, launch configs and suites that ship with the package."""
 
+import filecmp
+import shutil
 from pathlib import Path
 
-BUNDLED_FOLDERS = ("recipes", "launch", "evals")
+from factual_dpo.errors import UserError
+
+_FOLDERS = ("recipes", "launch", "evals")
 
 
 def bundled(relative: str) -> Path:
@@ -10,3 +14,17 @@ def bundled(relative: str) -> Path:
     package = Path(__file__).parent
     in_wheel = package / "_bundled"
     return (in_wheel if in_wheel.is_dir() else package.parents[1]) / relative
+
+
+def write_out(destination: Path) -> int:
+    """Copy them all to a folder, to be edited. Returns how many there are."""
+    files = [file for folder in _FOLDERS for file in sorted(bundled(folder).rglob("*")) if file.is_file()]
+    copies = {file: destination / file.relative_to(bundled("")) for file in files if file.suffix != ".pyc"}
+    for file, copy in copies.items():
+        if copy.exists() and not filecmp.cmp(file, copy, shallow=False):
+            raise UserError(f"{copy} exists and differs from the shipped file. Nothing was written; use a new folder.")
+    for file, copy in copies.items():
+        if not copy.exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, copy)
+    return len(copies)

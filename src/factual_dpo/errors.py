@@ -9,6 +9,10 @@ class UserError(ValueError):
     """Bad input or a bad set-up. The message names the key, file or row, and the fix."""
 
 
+class NewerFormatError(UserError):
+    """A later release wrote the file. It is sound, so it must never be treated as damaged."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence, with its leading space, that offers the nearest known name; empty if none is near."""
     nearest = get_close_matches(name, list(known), n=1)

@@ -13,6 +13,10 @@ STOPPED_EXIT_CODE = 75  # EX_TEMPFAIL: saved on request, and the same command go
 Status = Literal["pending", "running", "stopped", "killed", "failed", "finished"]
 
 
+class StoppedOnRequest(BaseException):
+    """Training has saved and left off; the same call resumes it. Like Ctrl-C, it passes `except Exception`."""
+
+
 def arm_name(factuality_lambda: float, label_flipping: bool) -> str:
     if label_flipping:
         return f"lambda-{factuality_lambda:g}"

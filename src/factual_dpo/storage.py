@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from factual_dpo.errors import UserError
+from factual_dpo.errors import NewerFormatError, UserError
 
 FORMAT_VERSION = 1
 _LOCK_NAME = ".lock"
@@ -88,7 +88,7 @@ def read_records(path: Path) -> list[dict[str, Any]]:
 def check_format_version(record: Mapping[str, Any], where: str) -> None:
     version = record.get("format_version", FORMAT_VERSION)
     if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise UserError(
+        raise NewerFormatError(
             f"{where} has format_version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade factual-dpo."
         )
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors.torch import load_file
 
@@ -40,7 +41,14 @@ def launcher(config, processes=2):
 def run_jobs(config, jobs, *, killed=False):
     start = launcher(config) if config else [sys.executable]
     command = [*start, str(Path(__file__).with_name("rank.py")), json.dumps(jobs)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            output = process.communicate(timeout=500)
+        finally:  # ranks that hang would outlive a killed launcher
+            for child in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []:
+                child.kill()
+            process.kill()
+    result = subprocess.CompletedProcess(command, process.returncode, *output)
     assert (result.returncode != 0) == killed, result.stdout + result.stderr
     assert not killed or result.returncode == -9 or "SIGKILL" in result.stderr, result.stderr
     return result

@@ -7,11 +7,11 @@ import sys
 from contextlib import ExitStack, suppress
 from unittest.mock import patch
 
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
 from factual_dpo import FactualDPOTrainer
-from factual_dpo.training.checkpoints import StoppedOnRequest
+from factual_dpo.runs import StoppedOnRequest
 from factual_dpo.training.run import train
 
 
@@ -23,6 +23,7 @@ def allow_fsdp_on_the_cpu():
         original(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP  # or the next call would undo it
             if self.mixed_precision != "no":
                 fsdp_plugin.set_mixed_precision(self.mixed_precision)
 

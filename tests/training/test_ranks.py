@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from accelerate.state import AcceleratorState
+from transformers import AutoModelForCausalLM
 
 from factual_dpo.runs import RunFolder
 from factual_dpo.training.run import train
@@ -20,12 +22,19 @@ import json, sys, torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 folder, row = sys.argv[1], json.loads(sys.argv[2])
-model, render = AutoPeftModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder).apply_chat_template
+model = AutoPeftModelForCausalLM.from_pretrained(folder)
+render = AutoTokenizer.from_pretrained(folder).apply_chat_template
 prompt = [{"role": "user", "content": row["prompt"]}]
 start = len(render(prompt, add_generation_prompt=True, enable_thinking=False)["input_ids"])
 ids = render(prompt + [{"role": "assistant", "content": row["chosen"]}], return_tensors="pt")["input_ids"]
 print(model(ids).logits[0, start - 1 : -1].log_softmax(-1).gather(1, ids.T[start:]).sum().item())
 """
+
+
+def loaded_weights(folder):
+    return torch.cat(
+        [tensor.flatten() for tensor in AutoModelForCausalLM.from_pretrained(folder).state_dict().values()]
+    )
 
 
 @pytest.mark.parametrize("config", WRAPPERS)
@@ -50,7 +59,8 @@ def test_two_ranks_end_with_one_processs_weights(tiny_model, tmp_path, config):
         assert summary["path"] == ("plain" if name == "plain" else "packed")
         assert summary["reference"]["computed"] == 12
         if name == "full":
-            found, expected = (saved_weights(tmp_path / run) - saved_weights(model) for run in (name, f"{name}-alone"))
+            start = loaded_weights(model)
+            found, expected = (loaded_weights(tmp_path / run) - start for run in (name, f"{name}-alone"))
         else:  # B starts at zero, so it is all update
             found, expected = (saved_weights(tmp_path / run, "lora_B") for run in (name, f"{name}-alone"))
         if name == "bf16":  # other packs round otherwise; sums rounded to bf16 would be off by up to 0.25

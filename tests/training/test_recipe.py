@@ -58,7 +58,8 @@ def test_flags_win_and_are_typed_like_keys(tmp_path):
 
 
 def test_yaml_as_people_write_it(tmp_path):
-    text = "\ufeffmodel_name_or_path: m\r\ndataset_name: d\r\nlearning_rate: 1e-6\r\nsave_strategy: no\r\nloss_type: sigmoid\r\n"
+    text = "\ufeffmodel_name_or_path: m\r\ndataset_name: d\r\nlearning_rate: 1e-6\r\n"
+    text += "save_strategy: no\r\nloss_type: sigmoid\r\n"
     (tmp_path / "recipe.yaml").write_bytes(text.encode())
     recipe = read_recipe(tmp_path / "recipe.yaml")
     assert (recipe["learning_rate"], recipe["save_strategy"], recipe["loss_type"]) == (1e-6, "no", ["sigmoid"])

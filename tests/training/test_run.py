@@ -9,10 +9,9 @@ import torch
 from factual_dpo import FactualDPOTrainer
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
-from factual_dpo.runs import RunFolder
+from factual_dpo.runs import RunFolder, StoppedOnRequest
 from factual_dpo.storage import locked
 from factual_dpo.training import run
-from factual_dpo.training.checkpoints import StoppedOnRequest
 from factual_dpo.training.recipe import write_recipe
 from factual_dpo.training.run import train
 from tests import tiny

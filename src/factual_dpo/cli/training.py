@@ -1,12 +1,16 @@
 """`train`, `demo` and `init`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from factual_dpo.console import notice
-from factual_dpo.runs import STOPPED_EXIT_CODE
+from factual_dpo.bundled import write_out
+from factual_dpo.console import notice, say
+from factual_dpo.runs import STOPPED_EXIT_CODE, StoppedOnRequest
 
 commands = typer.Typer()
 
@@ -17,14 +21,38 @@ def train(context: typer.Context) -> None:
     run_training(context.args)
 
 
+@commands.command()
+def demo(
+    output_dir: Annotated[Path, typer.Option("--output_dir", help="Where its runs and report go.")] = Path("runs/demo"),
+    model: Annotated[str | None, typer.Option("--model", help="A model in place of SmolLM2-135M-Instruct.")] = None,
+) -> None:
+    """Train dpo, lambda-0 and lambda-20 on a few synthetic pairs, and compare them. Needs no GPU."""
+    from factual_dpo.cli.report import print_report
+    from factual_dpo.demo import run_demo
+
+    with _stopping_politely():
+        print_report(run_demo(output_dir, model))
+
+
+@commands.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it does not exist.")]) -> None:
+    """Write the shipped recipes, launch configs and suites to a folder, to edit."""
+    say(f"{write_out(folder)} files are in {folder}. From there, try: factual-dpo sweep recipes/sweeps/smollm2.yaml")
+
+
 def run_training(flags: Sequence[str]) -> None:
     from factual_dpo.training import run
-    from factual_dpo.training.checkpoints import StoppedOnRequest
     from factual_dpo.training.recipe import parse_flags
 
     recipe_path, overrides = parse_flags(flags)
-    try:
+    with _stopping_politely():
         run.train(recipe_path, **overrides)
+
+
+@contextmanager
+def _stopping_politely() -> Iterator[None]:
+    try:
+        yield
     except StoppedOnRequest:
         notice("Stopped on request. The same command goes on from the last checkpoint.")
         # A launcher answers any other exit code by killing the ranks that are still closing their files.

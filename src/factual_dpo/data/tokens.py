@@ -62,7 +62,8 @@ def tokenize_pairs(
 ) -> TokenizedPairs:
     from datasets import Dataset
 
-    _check_dataset(dataset, tokenizer)
+    check_layout(dataset)
+    _warn_if_formatted(dataset.with_format(None)[0]["prompt"], tokenizer)
     data_hash = token_cache.content_hash(dataset, TRAINING_COLUMNS)
     key = token_cache.cache_key(data_hash, tokenizer, [max_length, template_options(chat_template_kwargs, {})])
     file = storage.cache_folder(cache_dir) / "tokens" / f"{key}.arrow"
@@ -89,7 +90,7 @@ def label_counts(h_w: np.ndarray, h_l: np.ndarray) -> dict[str, int]:
     return dict(zip(LABEL_COMBINATIONS, np.bincount(combination, minlength=4).tolist(), strict=True))
 
 
-def _check_dataset(dataset: Any, tokenizer: Any) -> None:
+def check_layout(dataset: Any) -> None:
     from datasets import Dataset
 
     if not isinstance(dataset, Dataset):
@@ -107,6 +108,9 @@ def _check_dataset(dataset: Any, tokenizer: Any) -> None:
             raise UserError(f"The data has no `{name}` column, only {dataset.column_names}. {_USE_LOAD_PAIRS}")
     prompt = dataset.with_format(None)[0]["prompt"]
     _check_text(prompt, "prompt", isinstance(prompt, str), _place(0))
+
+
+def _warn_if_formatted(prompt: Text, tokenizer: Any) -> None:
     if not isinstance(prompt, str) and tokenizer.eos_token and tokenizer.eos_token in text_of(prompt):
         notice(
             f"warning: the first prompt holds {tokenizer.eos_token}, so it looks formatted already. "

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from factual_dpo.errors import UserError
+from factual_dpo.errors import NewerFormatError, UserError
 from factual_dpo.evaluation.statistics import Estimate, estimate, paired_difference
 from factual_dpo.runs import SweepFolder, SweepRun
 from factual_dpo.storage import read_json, read_records
@@ -104,9 +104,9 @@ def gap_if_damaged(path: Path, sweep: SweepFolder, gaps: list[str]) -> Iterator[
     """Read a result file inside this block: one that is torn, or is not ours, becomes a gap."""
     try:
         yield
-    except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
-        if isinstance(error, UserError) and " has format_version " in str(error):
-            raise  # a later release's file is sound, and a verdict without it would mislead
+    except NewerFormatError:
+        raise  # a verdict without that file would mislead
+    except (ValueError, KeyError, TypeError, AttributeError, OSError):
         gaps.append(f"{path.relative_to(sweep.path)} is damaged or unreadable, and is left out.")
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import platform
 from types import MethodType
 from typing import Any
 
@@ -9,13 +10,17 @@ import torch
 from torch import Tensor
 
 
+def processor_name() -> str:
+    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return capabilities.get("cpu_name") or platform.machine()
+
+
 @functools.cache
 def onednn_is_faster() -> bool:
     """Decided by the processor's name and not by a timing, so that a machine always rounds the same way."""
     if os.environ.get("FACTUAL_DPO_ONEDNN") == "0" or not torch.backends.mkldnn.is_available():
         return False
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
-    return "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return "AMD" in processor_name() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -15,13 +15,10 @@ from transformers import TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import rotate_checkpoints
 
+from factual_dpo.runs import StoppedOnRequest
 from factual_dpo.storage import publish
 
 STAGING = ".partial-checkpoint"
-
-
-class StoppedOnRequest(Exception):
-    """Training has saved and left off; the same command resumes it."""
 
 
 def checkpoints_in(folder: Path) -> list[Path]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from factual_dpo.errors import UserError
-from factual_dpo.runs import Progress, RunFolder
+from factual_dpo.runs import Progress, RunFolder, StoppedOnRequest
 from factual_dpo.storage import locked, read_json, write_json
-from factual_dpo.training.checkpoints import StoppedOnRequest, checkpoints_in
+from factual_dpo.training.checkpoints import checkpoints_in
 from factual_dpo.training.identity import differences, run_identity
 from factual_dpo.training.recipe import write_recipe
 

@@ -32,8 +32,8 @@ def require_labels(tokenized: Dataset, factuality_lambda: float, split: str) -> 
     unlabelled = columns["row"].to_numpy()[np.isnan(columns["h_w"].to_numpy())]
     if factuality_lambda and len(unlabelled):
         raise UserError(
-            f"`factuality_lambda` is {factuality_lambda:g}, but {len(unlabelled)} of the {len(tokenized)} {split} pairs "
-            f"have no `h_w` and `h_l`; the first is row {unlabelled[0]} of that split, counting from 0. "
+            f"`factuality_lambda` is {factuality_lambda:g}, but {len(unlabelled)} of the {len(tokenized)} {split} "
+            f"pairs have no `h_w` and `h_l`; the first is row {unlabelled[0]} of that split, counting from 0. "
             "Label them with `factual-dpo label`, or set `factuality_lambda: 0` for plain DPO."
         )
 

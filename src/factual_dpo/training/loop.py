@@ -25,6 +25,8 @@ class NotFinite(UserError):
 class StepLoop(DPOTrainer):
     """transformers' training loop, fed whole steps, with atomic checkpoints."""
 
+    model: Any
+    optimizer: Any
     _staging = False
     _weights_changed = False
 

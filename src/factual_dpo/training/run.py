@@ -1,7 +1,6 @@
 """One run, from a recipe to its adapter and `summary.json`."""
 
 import os
-import platform
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -17,6 +16,7 @@ from trl import ModelConfig, get_quantization_config
 from factual_dpo.console import say
 from factual_dpo.data.tokens import TokenizedPairs
 from factual_dpo.errors import UserError
+from factual_dpo.logprobs.cpu_linear import processor_name
 from factual_dpo.runs import Progress, RunFolder, arm_name
 from factual_dpo.storage import write_json
 from factual_dpo.tracking import open_wandb_run
@@ -222,5 +222,4 @@ def _summary(
 def hardware_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name") or platform.machine()
-    return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else device.type
+    return f"{processor_name()}, {torch.get_num_threads()} threads" if device.type == "cpu" else device.type

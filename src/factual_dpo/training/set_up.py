@@ -50,6 +50,13 @@ def train_in_float32(model: torch.nn.Module) -> None:
             parameter.data = parameter.data.float()
 
 
+def keep_4bit_differentiable(model: torch.nn.Module) -> None:
+    """On some CPUs, one pass in eval mode makes bitsandbytes repack its weights for a kernel that drops gradients."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
 def choose_packer(model: Any, args: FactualDPOConfig, *, training: bool) -> Packer:
     reason = reason_against_tree(model, training=training) if args.packing else "`packing` is false"
     if reason is None:

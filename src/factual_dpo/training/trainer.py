@@ -6,21 +6,20 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import broadcast_object_list
-from peft import PeftModel
 from datasets import Dataset
+from peft import PeftModel
 from peft.helpers import disable_input_dtype_casting
 from transformers.trainer_utils import EvalLoopOutput
 from trl import DPOTrainer
 from trl.trainer.utils import create_model_from_path
 
 from factual_dpo.console import notice
-from factual_dpo.data.tokens import _check_dataset
+from factual_dpo.data.tokens import check_layout
 from factual_dpo.errors import UserError
 from factual_dpo.storage import cache_folder
 from factual_dpo.training import set_up
@@ -58,7 +57,7 @@ class FactualDPOTrainer(StepLoop):
         check_values(args)  # again, for options assigned since the config was made
         refuse_unsupported_set_up(args, given.get("peft_config"))
         if not is_tokenized(pairs := given.get("train_dataset")):
-            _check_dataset(pairs, SimpleNamespace(eos_token=None))  # before any weights load
+            check_layout(pairs)  # before any weights load
 
         args = set_up.resolved_arguments(args, model_by_name=isinstance(model, str))
         precision = f"{args.mixed_precision}, tf32 {bool(args.tf32)}"
@@ -73,6 +72,7 @@ class FactualDPOTrainer(StepLoop):
         if self.is_fsdp_enabled:
             configure_fsdp(self.accelerator.state.fsdp_plugin)
         set_up.train_in_float32(self.model)
+        set_up.keep_4bit_differentiable(self.model)
 
         self._objective = Objective(
             args.beta, args.factuality_lambda, loss_weight(args, "sigmoid"), loss_weight(args, "sft")

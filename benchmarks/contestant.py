@@ -1,0 +1,110 @@
+"""One contestant's epoch, in a process of its own so that its peak memory is its own. Started by speed.py."""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from architectures import build_model
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoTokenizer
+from trl import DPOConfig, DPOTrainer
+
+from factual_dpo import FactualDPOConfig, FactualDPOTrainer
+from factual_dpo.training.memory import peak_memory_gb
+
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class Stopwatch:
+    def __enter__(self) -> "Stopwatch":
+        self._started = self._now()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds = self._now() - self._started
+
+    @staticmethod
+    def _now() -> float:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+class CountingTrl(DPOTrainer):
+    """Stock TRL, with its reference pass timed and its padded tokens counted."""
+
+    reference_seconds = 0.0
+    computed_tokens = 0
+
+    def _precompute_ref_logps(self, *args: Any) -> Dataset:
+        with Stopwatch() as watch:
+            dataset = super()._precompute_ref_logps(*args)
+        self.reference_seconds += watch.seconds
+        return dataset
+
+    def training_step(self, model: Any, inputs: dict[str, Any], *args: Any) -> torch.Tensor:
+        self.computed_tokens += inputs["input_ids"].numel()
+        return super().training_step(model, inputs, *args)
+
+
+def trl_settings(job: dict[str, Any]) -> dict[str, Any]:
+    batch = job["batch_size"]
+    settings = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": job["pairs_per_step"] // batch}
+    if job["contestant"] == "tuned TRL":
+        settings |= {"precompute_ref_log_probs": True, "activation_checkpointing": job["checkpointing"]}
+        settings |= {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False}
+        if not torch.cuda.is_available():  # on an H100 the padding spares cuDNN a new plan for every shape
+            settings["pad_to_multiple_of"] = None
+    return settings
+
+
+def run(job: dict[str, Any], scratch: str) -> dict[str, Any]:
+    on_gpu = torch.cuda.is_available()
+    model = build_model(job["model"], torch.bfloat16 if on_gpu else torch.float32)
+    parameters = model.num_parameters()
+    shared = {"output_dir": scratch, "use_cpu": not on_gpu, "bf16": on_gpu, "max_length": job["max_length"]}
+    shared |= {"num_train_epochs": 1, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+    inputs = {
+        "train_dataset": Dataset.from_list(json.loads(Path(job["pairs_file"]).read_text())),
+        "processing_class": AutoTokenizer.from_pretrained(job["tokenizer"]),
+        "peft_config": LoraConfig(r=32, lora_alpha=64, target_modules=PROJECTIONS, task_type="CAUSAL_LM"),
+    }
+    if job["contestant"].endswith("TRL"):
+        trainer = CountingTrl(model, args=DPOConfig(**shared, **trl_settings(job)), **inputs)
+        trainer.train_dataset = trainer.train_dataset.map(
+            lambda row: {"length": len(row["prompt_ids"]) + max(len(row["chosen_ids"]), len(row["rejected_ids"]))}
+        )
+        reference_seconds = trainer.reference_seconds
+    else:
+        own = {key: job[key] for key in ("pairs_per_step", "max_tokens_per_pack", "factuality_lambda")}
+        args = FactualDPOConfig(**shared, **own, cache_dir=job.get("cache_dir", scratch))
+        trainer = FactualDPOTrainer(model, args=args, **inputs)
+        with Stopwatch() as reference:
+            trainer._fill_references()
+        reference_seconds = reference.seconds
+
+    with Stopwatch() as epoch:
+        trainer.train()
+    logged = sum(row.get("computed_tokens", 0) for row in trainer.state.log_history)
+    return {
+        "pairs": len(trainer.train_dataset),
+        "epoch_seconds": epoch.seconds,
+        "reference_seconds": reference_seconds,
+        "computed_tokens": getattr(trainer, "computed_tokens", logged),
+        "peak_memory_gb": peak_memory_gb(trainer.args.device),
+        "parameters": parameters,
+    }
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            result = run(json.loads(sys.argv[1]), folder)
+        except torch.OutOfMemoryError:
+            result = {"out_of_memory": True}
+    print(f"\n{json.dumps(result)}")

@@ -1,0 +1,165 @@
+"""Time one epoch of ours, default TRL and tuned TRL on the same model, pairs and optimizer batch.
+
+    python benchmarks/speed.py halueval-qa.jsonl:32 ultrafeedback.jsonl:8 --output result.json
+
+Each argument is a file of pairs and how many to take. docs/performance.md explains the figures.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from architectures import SHAPES
+from speed_table import render
+
+from factual_dpo import load_pairs
+from factual_dpo.logprobs.cpu_linear import onednn_is_faster
+from factual_dpo.storage import write_json
+from factual_dpo.training.inputs import data_source
+from factual_dpo.training.run import hardware_name
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ON_GPU = torch.cuda.is_available()
+WITHOUT_ONEDNN = "ours, without oneDNN"
+SWEEP_LAMBDAS = (0, 20, 40, 60, 80, 100)
+Job = dict[str, Any]
+
+
+def run(job: Job) -> dict[str, Any]:
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    if job["contestant"] == WITHOUT_ONEDNN:
+        environment["FACTUAL_DPO_ONEDNN"] = "0"
+    started = time.perf_counter()
+    command = [sys.executable, str(Path(__file__).with_name("contestant.py")), json.dumps(job)]
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if finished.returncode:
+        sys.exit(f"{job['contestant']} failed:\n{finished.stderr}")
+    result = json.loads(finished.stdout.splitlines()[-1]) | {"process_seconds": time.perf_counter() - started}
+    print(job["contestant"], job.get("batch_size", ""), result, file=sys.stderr)
+    return result
+
+
+def tune_trl(job: Job) -> tuple[Job, list[dict[str, Any]]]:
+    """Double the batch while that is faster and fits; checkpoint only if a single pair does not fit."""
+    trials: list[dict[str, Any]] = []
+    for checkpointing in (False, True):
+        batch_size = 1
+        while batch_size <= job["pairs_per_step"]:
+            choice = {"batch_size": batch_size, "checkpointing": checkpointing}
+            result = run(job | choice)
+            if result.get("out_of_memory"):
+                break
+            trials.append(choice | result)
+            if len(trials) > 1 and result["epoch_seconds"] > trials[-2]["epoch_seconds"]:
+                break
+            batch_size *= 2
+        if trials:
+            best = min(trials, key=lambda trial: trial["epoch_seconds"])
+            return job | {key: best[key] for key in ("batch_size", "checkpointing")}, trials
+    sys.exit("TRL runs out of memory on a single pair. Lower --max_length.")
+
+
+def matmul_peak(dtype: torch.dtype, device: str) -> float:
+    """The device's best measured FLOP/s, by whichever library is faster."""
+    from factual_dpo.logprobs.cpu_linear import linear
+
+    size = 8192 if ON_GPU else 2048
+    left, right = torch.randn(2, size, size, dtype=dtype, device=device)
+
+    def seconds() -> Iterator[float]:
+        for _ in range(12):
+            started = time.perf_counter()
+            linear(left, right)[0, 0].item()
+            yield time.perf_counter() - started
+
+    return 2 * size**3 / min(seconds())
+
+
+def summarise(runs: list[dict[str, Any]], peak_flops: float) -> dict[str, Any]:
+    figures = {key: median(result[key] for result in runs) for key in runs[0]}
+    figures["pairs_per_second"] = figures["pairs"] / figures["epoch_seconds"]
+    # With LoRA a token costs 2 FLOPs a parameter forward and 2 backward.
+    flops = 4 * figures["parameters"] * figures["computed_tokens"]
+    return figures | {"utilisation": flops / figures["epoch_seconds"] / peak_flops, "runs": runs}
+
+
+def time_sweep(jobs: dict[str, Job], scratch: Path) -> dict[str, float]:
+    """Six whole processes each, imports and loading included. TRL's reference cache misses for every new run."""
+    seconds = dict.fromkeys(("ours", "tuned TRL"), 0.0)
+    for factuality_lambda in SWEEP_LAMBDAS:
+        for name in seconds:
+            job = jobs[name] | {"factuality_lambda": factuality_lambda, "cache_dir": str(scratch / "sweep-cache")}
+            seconds[name] += run(job)["process_seconds"]
+    return seconds
+
+
+def compete(model: str, data: str, options: argparse.Namespace, scratch: Path, peak_flops: float) -> dict[str, Any]:
+    source, _, count = data.rpartition(":")
+    pairs = load_pairs(data_source({"dataset_name": source})).take(int(count))
+    # Labels change no one's time, and with these λ applies to any data.
+    rows = [{key: row[key] for key in ("prompt", "chosen", "rejected")} | {"h_w": 0, "h_l": 1} for row in pairs]
+    (scratch / "pairs.json").write_text(json.dumps(rows))
+    settings = {key: vars(options)[key] for key in ("pairs_per_step", "max_length", "max_tokens_per_pack")}
+    base = {"model": model, "tokenizer": options.tokenizer if model in SHAPES else model, **settings}
+    base |= {"pairs_file": str(scratch / "pairs.json"), "factuality_lambda": 20}
+
+    names = ["ours", *([WITHOUT_ONEDNN] if onednn_is_faster() and not ON_GPU else []), "tuned TRL", "default TRL"]
+    jobs = {name: base | {"contestant": name} for name in names}
+    jobs["default TRL"]["batch_size"] = 2
+    jobs["tuned TRL"], trials = tune_trl(jobs["tuned TRL"])
+    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    for _ in range(options.repeats):
+        for name in names:
+            runs[name].append(run(jobs[name]))
+    if failed := [name for name in names if runs[name][0].get("out_of_memory")]:
+        sys.exit(f"{failed[0]} runs out of memory. Lower --max_length or --max_tokens_per_pack.")
+    result = {"model": model, "data": Path(source).stem, "pairs": len(rows), **settings}
+    result["tuned_trl"] = {key: jobs["tuned TRL"][key] for key in ("batch_size", "checkpointing")} | {"trials": trials}
+    result["contestants"] = {name: summarise(runs[name], peak_flops) for name in names}
+    if options.sweep and data == options.data[0]:
+        result["sweep_seconds"] = time_sweep(jobs, scratch)
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", nargs="+", metavar="PAIRS:COUNT")
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--models", nargs="+", default=list(SHAPES) if ON_GPU else [SMALL_MODEL])
+    parser.add_argument("--tokenizer", default=SMALL_MODEL, help="for the models built with random weights")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--pairs_per_step", type=int, default=32 if ON_GPU else 8)
+    parser.add_argument("--max_length", type=int, default=2048 if ON_GPU else 1024)
+    parser.add_argument("--max_tokens_per_pack", type=int, default=4096 if ON_GPU else 1024)
+    parser.add_argument("--sweep", action="store_true", help="also time a six-λ sweep on the first data set")
+    options = parser.parse_args()
+
+    device = "cuda" if ON_GPU else "cpu"
+    peak_flops = matmul_peak(torch.bfloat16 if ON_GPU else torch.float32, device)
+    record: dict[str, Any] = {
+        "hardware": hardware_name(torch.device(device)),
+        "precision": "bf16" if ON_GPU else "float32",
+        "measured_peak_flops": peak_flops,
+        "versions": {name: version(name) for name in ("torch", "transformers", "trl", "peft", "accelerate")},
+        "results": [],
+    }
+    for model in options.models:
+        for data in options.data:
+            with tempfile.TemporaryDirectory() as scratch:
+                record["results"].append(compete(model, data, options, Path(scratch), peak_flops))
+            write_json(options.output, record)
+    print(render(record))
+
+
+if __name__ == "__main__":
+    main()
