@@ -85,11 +85,11 @@ def _decode(
             input_ids=inputs,
             attention_mask=mask,
             position_ids=positions,
-            past_key_values=cache,
+            cache=cache,
             use_cache=True,
             logits_to_keep=1,
         )
-        cache = output.past_key_values
+        cache = output.cache
         tokens = _pick(output.logits[sources, -1].float(), draws[live, step], temperature).tolist()
         for row, token in zip(live, tokens, strict=True):
             rows[row].append(token)
