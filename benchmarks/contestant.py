@@ -40,6 +40,7 @@ class CountingTrl(DPOTrainer):
 
     reference_seconds = 0.0
     computed_tokens = 0
+    largest_batch = 0
 
     def _precompute_ref_logps(self, *args: Any) -> Dataset:
         with Stopwatch() as watch:
@@ -49,6 +50,7 @@ class CountingTrl(DPOTrainer):
 
     def training_step(self, model: Any, inputs: dict[str, Any], *args: Any) -> torch.Tensor:
         self.computed_tokens += inputs["input_ids"].numel()
+        self.largest_batch = max(self.largest_batch, inputs["input_ids"].numel())
         return super().training_step(model, inputs, *args)
 
 
@@ -96,6 +98,7 @@ def run(job: dict[str, Any], scratch: str) -> dict[str, Any]:
         "epoch_seconds": epoch.seconds,
         "reference_seconds": reference_seconds,
         "computed_tokens": getattr(trainer, "computed_tokens", logged),
+        "token_budget": getattr(trainer, "largest_batch", job["max_tokens_per_pack"]),
         "peak_memory_gb": peak_memory_gb(trainer.args.device),
         "parameters": parameters,
     }

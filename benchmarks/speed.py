@@ -31,6 +31,7 @@ from factual_dpo.training.run import hardware_name
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_GPU = torch.cuda.is_available()
 WITHOUT_ONEDNN = "ours, without oneDNN"
+AT_TRL_BUDGET = "ours, at tuned TRL's token budget"
 SWEEP_LAMBDAS = (0, 20, 40, 60, 80, 100)
 Job = dict[str, Any]
 
@@ -121,6 +122,9 @@ def compete(model: str, data: str, options: argparse.Namespace, scratch: Path, p
     for _ in range(options.repeats):
         for name in names:
             runs[name].append(run(jobs[name]))
+    # For memory, which follows the tokens in one pass.
+    names.insert(1, AT_TRL_BUDGET)
+    runs[AT_TRL_BUDGET] = [run(jobs["ours"] | {"max_tokens_per_pack": runs["tuned TRL"][0]["token_budget"]})]
     if failed := [name for name in names if runs[name][0].get("out_of_memory")]:
         sys.exit(f"{failed[0]} runs out of memory. Lower --max_length or --max_tokens_per_pack.")
     result = {"model": model, "data": Path(source).stem, "pairs": len(rows), **settings}

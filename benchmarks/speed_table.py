@@ -15,7 +15,7 @@ def _ratios(results: list[dict[str, Any]]) -> str:
     for result in results:
         contestants = result["contestants"]
         tuned, default, sweep = contestants["tuned TRL"], contestants["default TRL"], result.get("sweep_seconds", {})
-        for name in (name for name in contestants if name.startswith("ours")):
+        for name in (name for name in contestants if name.startswith("ours") and "budget" not in name):
             epoch, reference = (contestants[name][key] for key in ("epoch_seconds", "reference_seconds"))
             ratios = [tuned["epoch_seconds"] / epoch, default["epoch_seconds"] / (epoch + reference)]
             swept = f"{sweep['tuned TRL'] / sweep[name]:.1f}×" if name in sweep else ""

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from factual_dpo.runs import RunFolder, StoppedOnRequest
-from factual_dpo.training.run import train
+from factual_dpo.training.run import train_recipe
 from tests.training.jobs import job
 from tests.wandb_files import offline_records
 
@@ -40,9 +40,9 @@ def test_a_resumed_run_continues_its_own_curve(tiny_model, tmp_path, monkeypatch
     folder.path.mkdir()
     folder.stop_file.touch()
     with pytest.raises(StoppedOnRequest):
-        train(**settings)
+        train_recipe(**settings)
     folder.stop_file.unlink()
-    train(**settings)
+    train_recipe(**settings)
     wandb.teardown()
 
     files = sorted(folder.path.glob("wandb/offline-run-*/run-*.wandb"))

@@ -11,7 +11,7 @@ from factual_dpo.sweep import recipes
 from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.plan import plan_sweep
 from factual_dpo.training.inputs import fetch_inputs
-from factual_dpo.training.run import train
+from factual_dpo.training.run import train_recipe
 
 
 def run_demo(output_dir: Path, model: str | None = None) -> Path:
@@ -34,6 +34,6 @@ def run_demo(output_dir: Path, model: str | None = None) -> Path:
         for number, entry in enumerate(planned, 1):
             say(f"\nRun {number} of {len(planned)}: {entry.run.arm}")
             if not entry.folder.finished:
-                train(entry.recipe_file)
+                train_recipe(entry.recipe_file)
         evaluate(sweep.folder.path)
         return build_report(sweep.folder.path)

@@ -81,12 +81,12 @@ def test_an_adapter_that_replaces_a_module_does_not_leak_into_the_next(tmp_path,
 
 @pytest.mark.parametrize("use_peft", [True, False])
 def test_a_really_trained_run_agrees_with_its_trainer(tmp_path, tiny_model, data, use_peft):
-    from factual_dpo.training.run import train
+    from factual_dpo.training.run import train_recipe
 
     keys = {"use_peft": use_peft, "dtype": "float32", "bf16": False, "use_cpu": True, "report_to": "none"}
     keys |= {"max_steps": 2, "pairs_per_step": 4, "learning_rate": 1e-2, "factuality_lambda": 5}
     run = tmp_path / "run"
-    trained = train(None, model_name_or_path=tiny_model(), dataset_name=str(data), output_dir=str(run), **keys)
+    trained = train_recipe(None, model_name_or_path=tiny_model(), dataset_name=str(data), output_dir=str(run), **keys)
     margin = evaluate(run)["run"]["sections"]["pairs-validation"]["margin"]["value"]
     assert margin == pytest.approx(trained["validation"]["labels_differ/margin"], abs=1e-4)
     assert abs(margin) > 1e-3

@@ -109,7 +109,7 @@ def test_a_twin_is_kept_only_if_it_is_near_and_the_verifier_fails_it(tmp_path):
 
 
 def test_prompts_become_pairs_that_audit_and_train(tmp_path, tiny_model):
-    from factual_dpo.training.run import train
+    from factual_dpo.training.run import train_recipe
 
     model, nli = tiny_model("smollm2"), {"kind": "nli", "model": save_nli_model(tmp_path / "nli")}
     rows = [{"prompt": pair["prompt"], "evidence": pair["chosen"]} for pair in tiny.make_pairs(12)]
@@ -127,5 +127,5 @@ def test_prompts_become_pairs_that_audit_and_train(tmp_path, tiny_model):
 
     recipe = {"model_name_or_path": model, "dataset_name": str(pairs), "output_dir": str(tmp_path / "run")}
     recipe |= {"use_cpu": True, "bf16": False, "use_peft": True, "report_to": "none", "factuality_lambda": 5}
-    summary = train(None, **recipe, max_steps=1, pairs_per_step=4, validation_size=0, test_size=0)
+    summary = train_recipe(None, **recipe, max_steps=1, pairs_per_step=4, validation_size=0, test_size=0)
     assert summary["steps"] == 1 and summary["data"]["train"]["labels"]["0,1"] == len(written)

@@ -12,7 +12,7 @@ from accelerate.utils import DistributedType
 
 from factual_dpo import FactualDPOTrainer
 from factual_dpo.runs import StoppedOnRequest
-from factual_dpo.training.run import train
+from factual_dpo.training.run import train_recipe
 
 
 def allow_fsdp_on_the_cpu():
@@ -50,5 +50,5 @@ if __name__ == "__main__":
         with ExitStack() as stack, suppress(StoppedOnRequest):
             if fault := job.pop("fault", None):
                 stack.enter_context(signal_after(*fault))
-            train(None, **job)
+            train_recipe(None, **job)
         AcceleratorState._reset_state()

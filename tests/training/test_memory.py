@@ -1,9 +1,11 @@
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 from peft import get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.architectures import config_of
 from factual_dpo.bundled import bundled
 from factual_dpo.logprobs.forward import enable_tree, run_pack
 from factual_dpo.logprobs.pack import Pack
@@ -13,6 +15,7 @@ from factual_dpo.training.memory import Workload, describe_memory, recipe_worklo
 from factual_dpo.training.recipe import read_recipe
 from tests.training.trainers import lora
 
+config_of = runpy.run_path(Path(__file__).parents[2] / "benchmarks/architectures.py")["config_of"]
 PUBLISHED_PARAMETERS = {"qwen2.5-14b": 14_770_033_664, "qwen3-8b": 8_190_735_360, "llama3-8b": 8_030_261_248}
 
 
@@ -27,6 +30,7 @@ def test_it_says_what_to_change_where_a_recipe_will_not_fit(monkeypatch):
     monkeypatch.setattr(inputs, "load_model_config", lambda recipe: config_of("qwen2.5-14b"))
     lines = describe_memory(read_recipe(bundled("recipes/qwen2.5-14b/fdpo.yaml"), {"load_in_4bit": False})).splitlines()
     assert "24 GB: will not fit. Lower `max_tokens_per_pack`" in lines[1]
+    assert lines[1].endswith("Sharded, it fits on 4.")
     assert "48 GB: fits with activation checkpointing" in lines[2]
 
 

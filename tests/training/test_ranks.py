@@ -11,7 +11,7 @@ from accelerate.state import AcceleratorState
 from transformers import AutoModelForCausalLM
 
 from factual_dpo.runs import RunFolder
-from factual_dpo.training.run import train
+from factual_dpo.training.run import train_recipe
 from tests.training.jobs import job, run_jobs, saved_weights
 from tests.training.trainers import assert_same
 
@@ -53,7 +53,7 @@ def test_two_ranks_end_with_one_processs_weights(tiny_model, tmp_path, config):
 
     for name, (model, changes) in cases.items():
         AcceleratorState._reset_state(reset_partial_state=True)
-        alone = train(**job(model, tmp_path, f"{name}-alone", **changes))
+        alone = train_recipe(**job(model, tmp_path, f"{name}-alone", **changes))
         summary = RunFolder(tmp_path / name).summary()
         assert summary["world_size"] == 2 and summary["wrapper"].startswith(WRAPPERS[config])
         assert summary["path"] == ("plain" if name == "plain" else "packed")
@@ -71,7 +71,9 @@ def test_two_ranks_end_with_one_processs_weights(tiny_model, tmp_path, config):
             assert summary["validation"] == pytest.approx(alone["validation"], rel=1e-4, abs=1e-4)
 
     AcceleratorState._reset_state(reset_partial_state=True)
-    after_preparing = train(**jobs[0] | {"output_dir": str(tmp_path / "after"), "cache_dir": prepared["cache_dir"]})
+    after_preparing = train_recipe(
+        **jobs[0] | {"output_dir": str(tmp_path / "after"), "cache_dir": prepared["cache_dir"]}
+    )
     assert after_preparing["reference"]["computed"] == 0
     assert_same(saved_weights(tmp_path / "after", "lora_B"), saved_weights(tmp_path / "untied-alone", "lora_B"))
 
@@ -97,7 +99,7 @@ def test_a_killed_or_stopped_run_resumes_to_the_same_weights(tiny_model, tmp_pat
     stopped = cut | {"fault": ["_pack_loss", 4, "SIGTERM"], "cache_dir": str(tmp_path / "cold")}
     result = run_jobs(config, [stopped, cut | {"fault": ["_save_rng_state", 6, "SIGKILL"]}], killed=True)
     assert checkpoints() == ["checkpoint-5"] and not folder.finished, result.stdout
-    assert folder.progress().status == "killed"
+    assert folder.progress().status in ("killed", "failed")  # rank 0 may live to see the other go
 
     run_jobs(config, [cut])
     assert_same(saved_weights(folder.path, "lora_B"), saved_weights(whole["output_dir"], "lora_B"), 1e-5)

@@ -16,7 +16,7 @@ SMALL = bundled("recipes/smollm2-135m/fdpo.yaml")
 def test_each_recipe_trains_and_resolves_to_what_it_says(tiny_model, tmp_path, monkeypatch, model, arm):
     built, build = [], run._build_trainer
     monkeypatch.setattr(run, "_build_trainer", lambda *args: built.append(build(*args)) or built[0])
-    summary = run.train(
+    summary = run.train_recipe(
         bundled(f"recipes/{model}/{arm}.yaml"),
         model_name_or_path=tiny_model(FAMILIES[model]),
         dataset_name=tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.make_pairs(40)),

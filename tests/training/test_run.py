@@ -13,7 +13,7 @@ from factual_dpo.runs import RunFolder, StoppedOnRequest
 from factual_dpo.storage import locked
 from factual_dpo.training import run
 from factual_dpo.training.recipe import write_recipe
-from factual_dpo.training.run import train
+from factual_dpo.training.run import train_recipe
 from tests import tiny
 from tests.training.jobs import job, launcher, saved_weights
 
@@ -33,13 +33,13 @@ def stop_after_one_step(settings):
     folder.path.mkdir(exist_ok=True)
     folder.stop_file.touch()
     with pytest.raises(StoppedOnRequest):
-        train(**settings)
+        train_recipe(**settings)
     folder.stop_file.unlink()
     return folder
 
 
 def test_a_run_leaves_its_files_and_a_second_lambda_needs_no_reference_pass(settings, tmp_path, capsys):
-    summary = train(**settings)
+    summary = train_recipe(**settings)
     folder = RunFolder(settings["output_dir"])
     assert "h_w,h_l = 1,0" in capsys.readouterr().out
     assert folder.summary() == {"format_version": 1, **summary}
@@ -48,18 +48,18 @@ def test_a_run_leaves_its_files_and_a_second_lambda_needs_no_reference_pass(sett
     assert folder.progress().status == "finished"
     assert not list(folder.path.rglob("*.bin"))
 
-    assert train(folder.recipe_file, output_dir=tmp_path / "again")["validation"] == summary["validation"]
-    second = train(**settings | {"factuality_lambda": 20, "seed": 1, "output_dir": tmp_path / "second"})
+    assert train_recipe(folder.recipe_file, output_dir=tmp_path / "again")["validation"] == summary["validation"]
+    second = train_recipe(**settings | {"factuality_lambda": 20, "seed": 1, "output_dir": tmp_path / "second"})
     assert (summary["reference"]["computed"], second["reference"]["computed"]) == (12, 0)
 
 
 def test_a_finished_run_is_overwritten_only_when_asked(settings):
-    train(**settings)
+    train_recipe(**settings)
     before = saved_weights(settings["output_dir"])
     with pytest.raises(UserError, match=r"finished run.*overwrite_output_dir"):
-        train(**settings | {"factuality_lambda": 20})
+        train_recipe(**settings | {"factuality_lambda": 20})
     assert torch.equal(saved_weights(settings["output_dir"]), before)
-    assert train(**settings | {"max_steps": 2, "overwrite_output_dir": True})["steps"] == 2
+    assert train_recipe(**settings | {"max_steps": 2, "overwrite_output_dir": True})["steps"] == 2
     assert len(RunFolder(settings["output_dir"]).metrics()) == 2
 
 
@@ -67,32 +67,32 @@ def test_checkpoints_of_a_different_run_are_not_resumed(settings, tmp_path):
     folder = stop_after_one_step(settings)
     assert (folder.progress().status, folder.progress().step) == ("stopped", 1)
     with pytest.raises(UserError, match=r"beta: was 0.1, now 0.2"):
-        train(**settings | {"beta": 0.2})
+        train_recipe(**settings | {"beta": 0.2})
     other = tiny.write_jsonl(tmp_path / "other.jsonl", tiny.make_pairs(11, seed=3))
     with pytest.raises(UserError, match="the pairs' content changed"):
-        train(**settings | {"dataset_name": other})
+        train_recipe(**settings | {"dataset_name": other})
     moved = (tmp_path / "pairs").rename(tmp_path / "moved")
-    assert train(**settings | {"dataset_name": moved, "max_tokens_per_pack": 500})["steps"] == 6
+    assert train_recipe(**settings | {"dataset_name": moved, "max_tokens_per_pack": 500})["steps"] == 6
 
 
 def test_a_resume_from_the_last_step_takes_no_further_one(settings):
     settings |= {"max_steps": 2, "save_strategy": "steps"}
-    train(**settings)
+    train_recipe(**settings)
     before = saved_weights(settings["output_dir"])
     RunFolder(settings["output_dir"]).summary_file.unlink()
-    assert train(**settings)["steps"] == 2
+    assert train_recipe(**settings)["steps"] == 2
     assert torch.equal(saved_weights(settings["output_dir"]), before)
 
 
 def test_checkpoints_come_by_the_clock_and_the_best_one_is_kept(settings):
     settings |= {"save_strategy": "steps", "checkpoint_minutes": 1e-9, "max_steps": 3}
-    train(**settings)
+    train_recipe(**settings)
     folder = RunFolder(settings["output_dir"])
     assert len(list(folder.path.glob("checkpoint-*"))) == 3
 
     settings |= {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "save_total_limit": 1}
     settings |= {"load_best_model_at_end": True, "metric_for_best_model": "num_tokens", "greater_is_better": False}
-    train(**settings | {"overwrite_output_dir": True})
+    train_recipe(**settings | {"overwrite_output_dir": True})
     assert torch.equal(saved_weights(folder.path), saved_weights(folder.path / "checkpoint-1"))
 
 
@@ -112,10 +112,10 @@ def test_running_out_of_memory_or_disk_loses_no_checkpoint(settings, monkeypatch
 
     with monkeypatch.context() as patch, pytest.raises((UserError, OSError), match=message):
         patch.setattr(FactualDPOTrainer, method, fail)
-        train(**settings)
+        train_recipe(**settings)
     assert folder.progress().status == "failed" and message in folder.progress().error
     assert [path.name for path in folder.path.glob("checkpoint-*")] == ["checkpoint-1"]
-    assert train(**settings)["steps"] == 6
+    assert train_recipe(**settings)["steps"] == 6
 
 
 def test_faults_are_named_before_weights_load(settings, tmp_path, no_weights):
@@ -131,9 +131,9 @@ def test_faults_are_named_before_weights_load(settings, tmp_path, no_weights):
         ({"output_dir": settings["model_name_or_path"], "overwrite_output_dir": True}, "no run of ours"),
     ]:
         with pytest.raises(UserError, match=message):
-            train(**settings | changes)
+            train_recipe(**settings | changes)
     with locked(tmp_path / "run"), pytest.raises(UserError, match="Another process"):
-        train(**settings)
+        train_recipe(**settings)
 
 
 def test_a_gated_model_says_how_to_get_in(settings, no_weights, monkeypatch):
@@ -145,17 +145,17 @@ def test_a_gated_model_says_how_to_get_in(settings, no_weights, monkeypatch):
 
     monkeypatch.setattr(AutoConfig, "from_pretrained", gated)
     with pytest.raises(UserError, match=r"some/model is gated.*hf auth login"):
-        train(**settings | {"model_name_or_path": "some/model"})
+        train_recipe(**settings | {"model_name_or_path": "some/model"})
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without a GPU")
 def test_a_gpu_recipe_without_a_gpu(no_weights):
     with pytest.raises(UserError, match=r"for a GPU.*--use_cpu"):
-        train("recipes/qwen3-8b/fdpo.yaml")
+        train_recipe("recipes/qwen3-8b/fdpo.yaml")
 
 
 def test_a_dry_run_writes_nothing(settings, tmp_path, no_weights, capsys):
-    train(**settings | {"dry_run": True})
+    train_recipe(**settings | {"dry_run": True})
     assert "fits without activation checkpointing" in capsys.readouterr().out
     assert not (tmp_path / "run").exists()
 
@@ -184,5 +184,5 @@ def test_a_nan_ends_the_command_without_a_traceback(settings, tmp_path):
 @pytest.mark.parametrize("name", ["ultrafeedback.jsonl", "sharegpt.json", "halueval-qa.jsonl", "truthfulqa"])
 def test_public_pair_files_train(settings, real_data, name):
     changes = {"dataset_name": real_data / "pairs" / name, "factuality_lambda": 0, "max_train_pairs": 10}
-    summary = train(**settings | changes | {"max_steps": 2, "validation_size": 4, "max_tokens_per_pack": 4096})
+    summary = train_recipe(**settings | changes | {"max_steps": 2, "validation_size": 4, "max_tokens_per_pack": 4096})
     assert summary["steps"] == 2 and summary["validation"]["rewards/margins"] != 0

@@ -46,7 +46,7 @@ def run_training(flags: Sequence[str]) -> None:
 
     recipe_path, overrides = parse_flags(flags)
     with _stopping_politely():
-        run.train(recipe_path, **overrides)
+        run.train_recipe(recipe_path, **overrides)
 
 
 @contextmanager

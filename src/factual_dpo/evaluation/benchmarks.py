@@ -11,8 +11,9 @@ import numpy as np
 
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.held_out import question_key
-from factual_dpo.evaluation.journal import Journal, Row, digest, in_chunks
+from factual_dpo.evaluation.journal import Journal, Row, in_chunks
 from factual_dpo.evaluation.statistics import mean_with_interval
+from factual_dpo.inference.fingerprints import content_key
 
 _QUESTIONS_PER_CHUNK = 128
 _RESAMPLES = 1000
@@ -70,7 +71,7 @@ def build_benchmark(name: str, task: Any, limit: int | None, only: set[str] | No
     for number, asked in by_question.items():
         key = question_key(_question(task, asked[0]))
         if only is None or key in only:
-            content = digest([request.args for request in asked], asked[0].doc)
+            content = content_key([request.args for request in asked], asked[0].doc)
             items.append({"id": str(number), "prompt_id": key, "content": content})
             requests.append(asked)
     if not items:

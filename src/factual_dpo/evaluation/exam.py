@@ -13,9 +13,10 @@ from factual_dpo.evaluation.held_out import (
     questions_of,
     read_prompts,
 )
-from factual_dpo.evaluation.journal import Row, digest
+from factual_dpo.evaluation.journal import Row
 from factual_dpo.evaluation.subjects import Subject, refuse_changed_inputs
 from factual_dpo.evaluation.suite import Generation, Suite
+from factual_dpo.inference.fingerprints import content_key
 
 _UNTRAINED = TrainingData(set(), set(), set())
 
@@ -45,7 +46,7 @@ class Exam:
         if not (self.suite.pairs and self._held_out):
             return {}
         recipe, weights = subject.recipe, subject.weights
-        key = digest(weights.start, weights.revision, recipe.get("max_length"), recipe.get("chat_template_kwargs"))
+        key = content_key(weights.start, weights.revision, recipe.get("max_length"), recipe.get("chat_template_kwargs"))
         if key not in self._pairs:
             tokenizer = weights.base.tokenizer()
             self._pairs[key] = {}
@@ -70,7 +71,9 @@ class Exam:
         from factual_dpo.training.inputs import load_recipe_splits
 
         names = ("split_seed", "validation_size", "test_size", "max_train_pairs", "apply_chat_template")
-        key = digest({name: value for name, value in recipe.items() if name in names or name.startswith("dataset_")})
+        key = content_key(
+            {name: value for name, value in recipe.items() if name in names or name.startswith("dataset_")}
+        )
         if key not in self._data:
             splits = load_recipe_splits(recipe)
             self._data[key] = splits, TrainingData.of(splits["train"])

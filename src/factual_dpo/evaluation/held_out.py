@@ -9,7 +9,8 @@ from typing import Any
 from factual_dpo.data.splits import prompt_key
 from factual_dpo.data.tables import iter_rows
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.journal import Row, digest
+from factual_dpo.evaluation.journal import Row
+from factual_dpo.inference.fingerprints import content_key
 
 SPLITS = ("validation", "test")
 
@@ -32,7 +33,7 @@ class TrainingData:
 
 def question_key(text: str) -> str:
     """The same for two spellings that differ in case, spacing or punctuation."""
-    return digest(re.findall(r"\w+", text.casefold()))
+    return content_key(re.findall(r"\w+", text.casefold()))
 
 
 def questions_of(prompts: Iterable[Any]) -> set[str]:

@@ -1,24 +1,19 @@
 """Each item's result, kept as it arrives, so that a killed evaluation goes on where it stopped."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import track
 
 from factual_dpo.console import printable
+from factual_dpo.inference.fingerprints import content_key
 from factual_dpo.storage import append_records, read_records, write_records
 
 Row = dict[str, Any]
 _SET_ASIDE = "set-aside"
-
-
-def digest(*parts: object) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
 
 class Journal:
@@ -33,8 +28,8 @@ class Journal:
     ) -> None:
         self.path = path
         self._items = items
-        shared = digest(settings)
-        self._keys = [digest(shared, item) for item in items]
+        shared = content_key(settings)
+        self._keys = [content_key(shared, item) for item in items]
         self._rows = _keep_only(path, set(self._keys), usable)
 
     @property

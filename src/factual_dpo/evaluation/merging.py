@@ -27,7 +27,7 @@ def write_merge(weights: Weights, recipe: Mapping[str, Any], folder: Path, dtype
     adapted = answer_logps(loader.load(weights)[0], probes)
     loader.release()
     _merge(weights, folder, dtype)
-    merged = answer_logps(loader.load(replace(weights, trained=folder, dtype=dtype, load_in_4bit=False))[0], probes)
+    merged = answer_logps(loader.load(replace(weights, trained=folder, dtype=dtype, four_bit=None))[0], probes)
     loader.release()
 
     shifts, effect = np.abs(merged - adapted), float(np.abs(adapted - base).mean())
@@ -38,7 +38,7 @@ def write_merge(weights: Weights, recipe: Mapping[str, Any], folder: Path, dtype
         f"{shifts.size} answers ({source}). Training moved it by {effect:.2g}."
     )
     if shifts.mean() > _NOTABLE_SHARE * effect:
-        cause = "It trained on a 4-bit base" if weights.load_in_4bit else "Rounding matters; try `--dtype float32`"
+        cause = "It trained on a 4-bit base" if weights.four_bit else "Rounding matters; try `--dtype float32`"
         notice(f"warning: the merge is not quite the model that was measured. {cause}. Run `eval` on the merge.")
     return {
         "dtype": dtype,

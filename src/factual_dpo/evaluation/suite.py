@@ -19,6 +19,7 @@ from factual_dpo.bundled import bundled
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError, did_you_mean, require_extra
 from factual_dpo.inference.endpoint import check_base_url
+from factual_dpo.inference.fetching import fetch_model
 from factual_dpo.verifiers.aggregation import DEFAULT_RULE, check_rule
 from factual_dpo.verifiers.base import VerifierSettings
 
@@ -144,20 +145,7 @@ def fetch_suite_inputs(suite: Suite) -> None:
         if scorer and scorer.base_url:
             require_extra("openai", "label")
         elif scorer and scorer.model:
-            _fetch_model(scorer.model)
-
-
-def _fetch_model(name: str) -> None:
-    from huggingface_hub import constants, list_repo_files, snapshot_download
-
-    if Path(name).expanduser().is_dir():
-        return
-    try:
-        files = [] if constants.HF_HUB_OFFLINE else list_repo_files(name)
-        weights = "*.safetensors" if any(file.endswith(".safetensors") for file in files) else "pytorch_model*.bin"
-        snapshot_download(name, allow_patterns=[weights, "*.json", "*.txt", "*.model", "*.jinja"])
-    except Exception as error:  # the Hub's client raises its own errors, its HTTP library's, and OSError
-        raise UserError(f"The suite's model `{name}` is no folder, and could not be downloaded: {error}") from None
+            fetch_model(scorer.model)
 
 
 def _validated(values: dict[str, Any], where: str, folder: Path) -> Suite:

@@ -1,19 +1,14 @@
 """Which weights are evaluated, and loading them: a base model once, then each adapter on top of it."""
 
 import gc
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from factual_dpo.evaluation.journal import digest
+from factual_dpo.inference.fingerprints import content_key, model_fingerprint
 from factual_dpo.storage import read_json
-
-_MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer.json", "*.jinja")
 
 
 @dataclass(frozen=True)
@@ -22,18 +17,19 @@ class Weights:
     trained: Path | None = None
     revision: str | None = None
     dtype: str = "auto"
-    load_in_4bit: bool = False
+    four_bit: tuple[str, bool] | None = None  # the quantisation's type, and whether it is nested
     trust_remote_code: bool = field(default=False, compare=False)
 
     @classmethod
     def of_run(cls, recipe: Mapping[str, Any], folder: Path) -> "Weights":
         """As trained: an adapter that learnt on a 4-bit base is measured on one."""
+        four_bit = recipe.get("bnb_4bit_quant_type", "nf4"), bool(recipe.get("use_bnb_nested_quant"))
         return cls(
             recipe["model_name_or_path"],
             folder,
             revision=recipe.get("model_revision"),
             dtype="float32" if recipe.get("dtype") == "float32" else "auto",
-            load_in_4bit=bool(recipe.get("load_in_4bit")),
+            four_bit=four_bit if recipe.get("load_in_4bit") else None,
             trust_remote_code=bool(recipe.get("trust_remote_code")),
         )
 
@@ -55,8 +51,8 @@ class Weights:
     @cached_property
     def key(self) -> str:
         """Changes with the weights, also at the same path, and not with where a folder lies."""
-        start = _hash_folder(Path(self.start)) if Path(self.start).is_dir() else [self.start, self.revision or "main"]
-        return digest(start, self.trained and _hash_folder(self.trained), self.dtype, self.load_in_4bit)
+        start = model_fingerprint(self.start), self.revision or "main"
+        return content_key(start, self.trained and model_fingerprint(self.trained), self.dtype, self.four_bit)
 
 
 class Loader:
@@ -121,20 +117,6 @@ def _load_whole(weights: Weights) -> tuple[Any, Any]:
         str(weights.trained or weights.start),
         dtype=weights.dtype,
         revision=weights.revision,
-        load_in_4bit=weights.load_in_4bit,
+        four_bit=weights.four_bit,
         trust_remote_code=weights.trust_remote_code,
     )
-
-
-_HASHES: dict[tuple[Path, int, int], str] = {}  # all runs of a sweep ask for the same base model's files
-
-
-def _hash_folder(folder: Path) -> list[str]:
-    hashes = []
-    for file in sorted({file for pattern in _MODEL_FILES for file in folder.glob(pattern)}):
-        stamp = file.resolve(), file.stat().st_size, file.stat().st_ctime_ns
-        if stamp not in _HASHES:
-            with file.open("rb") as stream:
-                _HASHES[stamp] = hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()
-        hashes.append(_HASHES[stamp])
-    return hashes

@@ -1,19 +1,39 @@
-"""Downloading a model ahead of a job that has no network. It needs no torch."""
+"""Getting a model's files, and saying why that failed. It needs no torch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from factual_dpo.errors import UserError
 
 
-def fetch_model(name: str) -> None:
+def fetch_model(name: str, revision: str | None = None) -> None:
+    """Download a model ahead of a job that has no network."""
     from huggingface_hub import constants, list_repo_files, snapshot_download
 
-    if Path(name).is_dir():
+    if Path(name).expanduser().is_dir():
         return
-    try:
-        files = [] if constants.HF_HUB_OFFLINE else list_repo_files(name)
-        weights = "*.safetensors" if any(file.endswith(".safetensors") for file in files) else "pytorch_model*.bin"
+    with explained_loading(name):
+        try:
+            files = [] if constants.HF_HUB_OFFLINE else list_repo_files(name, revision=revision)
+        except Exception:  # the Hub is out of reach, or refuses: `snapshot_download` tries the cache, or says which
+            files = []
+        is_pickled = files and not any(file.endswith(".safetensors") for file in files)
+        weights = "pytorch_model*.bin" if is_pickled else "model*.safetensors"
         patterns = [weights, "*.json", "*.txt", "*.model", "*.jinja", "*.py"]
-        snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
-    except Exception as error:  # the Hub's client raises its own errors, its HTTP library's, and OSError
-        raise UserError(f"The model `{name}` is no folder, and could not be downloaded: {error}") from None
+        snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+
+
+@contextmanager
+def explained_loading(name: str, called: str = "the model") -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError
+
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            fix = f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
+        else:
+            cause = str(error).strip().partition("\n")[0]
+            fix = f"{cause}\nGive a model's folder, or a Hub id that is reachable or already downloaded."
+        raise UserError(f"Cannot load {called} `{name}`: {fix}") from None

@@ -1,13 +1,12 @@
 """Loading models for inference."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from factual_dpo.errors import UserError
+from factual_dpo.inference.fetching import explained_loading
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -19,7 +18,7 @@ def load_causal_lm(
     dtype: str = "auto",
     device: str | None = None,
     revision: str | None = None,
-    load_in_4bit: bool = False,
+    four_bit: tuple[str, bool] | None = None,
     trust_remote_code: bool = False,
 ) -> tuple[Any, Any]:
     """A model in eval mode and its tokenizer. An adapter's folder loads its base too, at `revision`."""
@@ -36,9 +35,13 @@ def load_causal_lm(
     device = device or default_device()
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     tokenizer = load_tokenizer(name if (Path(name) / "tokenizer_config.json").is_file() else base, **options)
-    if load_in_4bit:
+    if four_bit:
+        kind, nested = four_bit
         options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=_resolve_dtype(dtype, device)
+            load_in_4bit=True,
+            bnb_4bit_quant_type=kind,
+            bnb_4bit_use_double_quant=nested,
+            bnb_4bit_compute_dtype=_resolve_dtype(dtype, device),
         )
     model = load_weights(AutoModelForCausalLM, base, dtype=dtype, device=device, **options)
     if is_adapter:
@@ -67,18 +70,6 @@ def load_tokenizer(name: str, **options: Any) -> Any:
 
     with explained_loading(name):
         return AutoTokenizer.from_pretrained(name, **options)
-
-
-@contextmanager
-def explained_loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"Cannot load the model `{name}`: {cause}\n"
-            "Give a model's folder or its Hub id; for a gated model, run `hf auth login` first."
-        ) from None
 
 
 def default_device() -> str:

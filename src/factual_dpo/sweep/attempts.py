@@ -11,7 +11,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from factual_dpo.errors import UserError
+from factual_dpo.errors import NewerFormatError, UserError
 from factual_dpo.runs import Progress, RunFolder
 
 _LOG_TAIL_BYTES = 65536
@@ -23,9 +23,9 @@ def read_progress(folder: RunFolder) -> Progress:
     """A torn progress file costs a step count, not the sweep."""
     try:
         return folder.progress()
+    except NewerFormatError:
+        raise
     except UserError as error:
-        if "format_version" in str(error):
-            raise
         return Progress("finished") if folder.finished else Progress("failed", error=str(error))
 
 

@@ -1,6 +1,5 @@
 """What makes a run the run it is: the settings that change its result, and the content of its data and weights."""
 
-import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import xxhash
 
 from factual_dpo.data.token_cache import content_hash
 from factual_dpo.data.tokens import TRAINING_COLUMNS
+from factual_dpo.inference.fingerprints import file_stamp, model_fingerprint
 from factual_dpo.training.inputs import data_source, load_recipe_splits
 
 # Where and how fast a run goes, and what it reports: these may change between one start and the next.
@@ -20,9 +20,8 @@ _OPERATIONAL = """
     skip_memory_metrics precompute_ref_log_probs precompute_ref_batch_size pad_to_multiple_of padding_free debug
 """.split()  # noqa: SIM905
 _OPERATIONAL_PREFIXES = ("wandb_", "hub_", "trackio_", "logging_", "save_", "eval_", "dataloader_", "ddp_", "fsdp")
-_DATA_KEYS = ("dataset_name", "dataset_config", "dataset_train_split", "dataset_columns", "apply_chat_template")
-_DATA_KEYS += ("split_seed", "validation_size", "test_size", "max_train_pairs")  # type: ignore[assignment]
-_MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "tokenizer*.json", "*.jinja")
+_DATA_KEYS = ["dataset_name", "dataset_config", "dataset_train_split", "dataset_columns", "apply_chat_template"]
+_DATA_KEYS += ["split_seed", "validation_size", "test_size", "max_train_pairs"]
 _CONTENT_NAMES = {"data": "the pairs' content", "model_files": "the model's files"}
 
 _data_hashes: dict[str, str] = {}
@@ -38,10 +37,7 @@ def run_identity(recipe: Mapping[str, Any]) -> dict[str, Any]:
     content = {"data": _data_hash(recipe), "model_files": None}
     del settings["dataset_name"]
     if (model := Path(recipe["model_name_or_path"])).is_dir():
-        files = sorted(file for pattern in _MODEL_FILES for file in model.glob(pattern))
-        content["model_files"] = xxhash.xxh3_128_hexdigest(
-            "".join(_file_hash(*_stamp(file)) for file in files).encode()
-        )
+        content["model_files"] = model_fingerprint(model)
         settings["model_name_or_path"] = "(a folder)"
     return {"settings": settings, "content": content}
 
@@ -58,21 +54,8 @@ def _data_hash(recipe: Mapping[str, Any]) -> str:
     """Remembered, because a sweep asks once for each of its runs."""
     source = Path(data_source(recipe))
     files = sorted(source.rglob("*")) if source.is_dir() else [source]
-    key = repr([[recipe[key] for key in _DATA_KEYS], [_stamp(file) for file in files if file.is_file()]])
+    key = repr([[recipe[key] for key in _DATA_KEYS], [file_stamp(file) for file in files if file.is_file()]])
     if key not in _data_hashes:
         hashes = {name: content_hash(split, TRAINING_COLUMNS) for name, split in load_recipe_splits(recipe).items()}
         _data_hashes[key] = xxhash.xxh3_128_hexdigest(repr(hashes).encode())
     return _data_hashes[key]
-
-
-def _stamp(file: Path) -> tuple[Path, int, int]:
-    return file.resolve(), file.stat().st_size, file.stat().st_mtime_ns
-
-
-@functools.cache
-def _file_hash(file: Path, size: int, modified: int) -> str:
-    digest = xxhash.xxh3_128()
-    with file.open("rb") as stream:
-        while block := stream.read(2**24):
-            digest.update(block)
-    return digest.hexdigest()

@@ -1,12 +1,12 @@
 """The model, tokenizer and data that a recipe names."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from factual_dpo.data.splits import load_splits
 from factual_dpo.errors import UserError
+from factual_dpo.inference.fetching import explained_loading, fetch_model
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -44,48 +44,24 @@ def load_model_config(recipe: Mapping[str, Any]) -> Any:
             f"`model_name_or_path` is an adapter: {name}. Merge it first, with `factual-dpo export --merge`; "
             "or, in Python, pass the PeftModel to FactualDPOTrainer."
         )
-    with _naming_the_model(name):
+    with explained_loading(name, "`model_name_or_path`"):
         return AutoConfig.from_pretrained(name, **_hub_options(recipe))
 
 
 def load_tokenizer(recipe: Mapping[str, Any]) -> Any:
     from transformers import AutoTokenizer
 
-    with _naming_the_model(recipe["model_name_or_path"]):
+    with explained_loading(recipe["model_name_or_path"], "`model_name_or_path`"):
         return AutoTokenizer.from_pretrained(recipe["model_name_or_path"], **_hub_options(recipe))
 
 
 def fetch_inputs(recipe: Mapping[str, Any]) -> None:
     """Download all that the run needs, for a job that has no network."""
-    from huggingface_hub import snapshot_download
-
     load_model_config(recipe)
     load_tokenizer(recipe)
     load_recipe_splits(recipe)
-    name = recipe["model_name_or_path"]
-    if not Path(name).is_dir():
-        with _naming_the_model(name):
-            wanted = ["model*.safetensors", "*.json", "*.py"]
-            snapshot_download(name, revision=recipe["model_revision"], allow_patterns=wanted, ignore_patterns="*/*")
+    fetch_model(recipe["model_name_or_path"], recipe["model_revision"])
 
 
 def _hub_options(recipe: Mapping[str, Any]) -> dict[str, Any]:
     return {"revision": recipe["model_revision"], "trust_remote_code": recipe["trust_remote_code"]}
-
-
-@contextmanager
-def _naming_the_model(name: str) -> Iterator[None]:
-    from huggingface_hub.errors import GatedRepoError
-
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
-            raise UserError(
-                f"`model_name_or_path`: {name} is gated. Accept its licence at https://huggingface.co/{name}, "
-                "then run `hf auth login`."
-            ) from None
-        raise UserError(
-            f"`model_name_or_path`: cannot load {name}. Give a model's folder, or a Hub id that is reachable or "
-            f"already downloaded.\nThe cause: {str(error).splitlines()[0]}"
-        ) from None

@@ -3,7 +3,7 @@
 import resource
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -121,5 +121,8 @@ def describe_memory(recipe: Mapping[str, Any]) -> str:
     for name, capacity in devices.items():
         fitting = [mode for mode in modes if workload.fits(capacity, checkpointing=mode)]
         verdict = f"fits {names[fitting[0]]}." if fitting else f"will not fit. {OUT_OF_MEMORY_ADVICE}"
+        sharded = (n for n in (2, 4, 8) if replace(workload, shards=n).fits(capacity, checkpointing=modes[-1]))
+        if not fitting and (devices_needed := next(sharded, None)):
+            verdict += f" Sharded, it fits on {devices_needed}."
         lines.append(f"  On {name}: {verdict}")
     return "\n".join(lines)

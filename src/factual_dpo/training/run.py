@@ -35,7 +35,7 @@ from factual_dpo.training.trainer import FactualDPOTrainer
 _LIBRARIES = ("factual-dpo", "torch", "transformers", "trl", "peft", "accelerate")
 
 
-def train(recipe_path: str | Path | None = None, **overrides: Any) -> dict[str, Any]:
+def train_recipe(recipe_path: str | Path | None = None, **overrides: Any) -> dict[str, Any]:
     """Train, or resume, the run that a recipe describes. Returns its summary; a run that trains nothing has none."""
     recipe = _with_real_paths(read_recipe(recipe_path, overrides))
     if recipe["dry_run"]:

@@ -7,7 +7,8 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from factual_dpo.errors import UserError
-from factual_dpo.inference.models import explained_loading, load_tokenizer, load_weights
+from factual_dpo.inference.fetching import explained_loading
+from factual_dpo.inference.models import load_tokenizer, load_weights
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
 from factual_dpo.verifiers.batches import batches_by_length, right_padded
 from factual_dpo.verifiers.evidence import Evidence
