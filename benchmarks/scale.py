@@ -70,6 +70,29 @@ def tokenise(folder: Path, model: str) -> Callable[[], Any]:
     return lambda: tokenize_pairs(pairs, tokenizer, max_length=2048, cache_dir=folder / "cache")
 
 
+def plan(folder: Path, model: str) -> Callable[[], Any]:
+    """An epoch's packs, 32 pairs a step on 8 ranks. Plans need only lengths, so every token is 0, at 4 characters."""
+    import numpy as np
+    import pyarrow as pa
+    from datasets import Dataset
+
+    from factual_dpo.training.planning import draw_steps, plan_packs
+    from factual_dpo.training.table import TOKEN_COLUMNS, PairTable
+
+    with (folder / "pairs.jsonl").open() as lines:
+        sizes = [[len(row[name]) // 4 for name in ("prompt", "chosen", "rejected")] for row in map(json.loads, lines)]
+    columns = {"h_w": np.zeros(len(sizes)), "h_l": np.ones(len(sizes))}
+    for name, lengths in zip(TOKEN_COLUMNS, np.array(sizes).T, strict=True):
+        columns[name] = pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), np.zeros(lengths.sum(), np.int32))
+    dataset = Dataset(pa.table(columns), fingerprint="lengths")
+
+    def work() -> list[Any]:
+        table = PairTable(dataset, label_flipping=True)
+        return [plan_packs(table.token_costs(rows, packed=True), 4096, 8) for rows in draw_steps(len(table), 32, 0)]
+
+    return work
+
+
 def aggregate(folder: Path, model: str) -> Callable[[], Any]:
     from factual_dpo.labelling.aggregate import aggregate_scores
 
@@ -77,7 +100,8 @@ def aggregate(folder: Path, model: str) -> Callable[[], Any]:
 
 
 # Each prepares its stage and returns the call to time. The second tokenising finds the first one's cache.
-STAGES = {"load": load, "audit": audit, "tokenise": tokenise, "tokenise_cached": tokenise, "aggregate": aggregate}
+STAGES = {"load": load, "audit": audit, "tokenise": tokenise, "tokenise_cached": tokenise}
+STAGES |= {"plan": plan, "aggregate": aggregate}
 
 
 def measure(stage: str, folder: Path, model: str) -> dict[str, float]:

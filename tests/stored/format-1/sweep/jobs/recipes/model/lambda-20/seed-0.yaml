@@ -1,0 +1,37 @@
+format_version: 1
+model_name_or_path: /STUDY/model
+dataset_name: /STUDY/pairs
+max_length: 1024
+factuality_lambda: 20.0
+label_flipping: true
+beta: 0.1
+dtype: float32
+bf16: false
+use_peft: true
+lora_r: 2
+lora_alpha: 32
+lora_dropout: 0
+lora_target_modules:
+- v_proj
+learning_rate: 0.1
+lr_scheduler_type: cosine
+warmup_steps: 0
+num_train_epochs: 2
+pairs_per_step: 2
+max_tokens_per_pack: 1024
+logging_steps: 1
+save_total_limit: 1
+report_to: none
+cache_dir: /STUDY/cache
+max_steps: 2
+optim: sgd
+use_cpu: true
+seed: 0
+output_dir: /STUDY/sweep/model/lambda-20/seed-0
+run_name: model/lambda-20/seed-0
+wandb_group: sweep
+wandb_config:
+  model: model
+  arm: lambda-20
+  factuality_lambda: 20.0
+  seed: 0

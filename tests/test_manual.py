@@ -1,0 +1,64 @@
+"""The manual stays true: its links lead somewhere, its commands and flags exist, and its first examples run."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer
+
+from factual_dpo.cli.app import app
+from factual_dpo.training.recipe import FIELDS, RunArguments, parse_flags, read_recipe
+from factual_dpo.training.unsupported import REFUSED
+from tests import tiny
+
+REPOSITORY = Path(__file__).parents[1]
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_every_command_in_a_code_block_parses(monkeypatch):
+    monkeypatch.chdir(REPOSITORY)
+    commands = typer.main.get_command(app).commands
+    text = (
+        "\n".join(page.read_text() for page in PAGES)
+        .replace("\\\n", " ")
+        .replace("-m factual_dpo.train", "\nfactual-dpo train")
+    )
+    lines = re.findall(r"^factual-dpo (.*)", text, re.MULTILINE)
+    assert len(lines) > 15
+    for name, *words in (shlex.split(line, comments=True) for line in lines):
+        if name == "train":
+            read_recipe(*parse_flags(words))
+        else:
+            commands[name].make_context(name, words)
+
+
+def test_our_keys_and_all_refusals_are_documented():
+    from factual_dpo import FactualDPOConfig
+
+    ours = {*RunArguments.__annotations__, *FactualDPOConfig.__annotations__} & FIELDS.keys()
+    assert {key for key in ours if f"`{key}`" not in (REPOSITORY / "docs/training.md").read_text()} == set()
+    page = (REPOSITORY / "docs/from-trl.md").read_text()
+    assert {key for key in REFUSED if f"`{key}" not in page} == {"torch_compile_backend", "torch_compile_mode"}
+
+
+def test_the_five_lines_for_trl_users_train(tiny_model, tmp_path, monkeypatch):
+    (code,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/from-trl.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.make_pairs(8))
+    exec(code.replace(SMALL_MODEL, tiny_model("smollm2")), {})
+    assert list(tmp_path.glob("runs/first/checkpoint-*/adapter_model.safetensors"))
