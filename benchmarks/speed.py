@@ -104,15 +104,18 @@ def time_sweep(jobs: dict[str, Job], scratch: Path) -> dict[str, float]:
     return seconds
 
 
-def compete(model: str, data: str, options: argparse.Namespace, scratch: Path, peak_flops: float) -> dict[str, Any]:
+def compete(
+    model: str, data: str, options: argparse.Namespace, scratch: Path, peak_flops: float
+) -> tuple[dict[str, Any], dict[str, Job]]:
     source, _, count = data.rpartition(":")
     pairs = load_pairs(data_source({"dataset_name": source})).take(int(count))
     # Labels change no one's time, and with these λ applies to any data.
     rows = [{key: row[key] for key in ("prompt", "chosen", "rejected")} | {"h_w": 0, "h_l": 1} for row in pairs]
-    (scratch / "pairs.json").write_text(json.dumps(rows))
+    pairs_file = scratch / f"pairs-{options.data.index(data)}.json"
+    pairs_file.write_text(json.dumps(rows))
     settings = {key: vars(options)[key] for key in ("pairs_per_step", "max_length", "max_tokens_per_pack")}
     base = {"model": model, "tokenizer": options.tokenizer if model in SHAPES else model, **settings}
-    base |= {"pairs_file": str(scratch / "pairs.json"), "factuality_lambda": 20}
+    base |= {"pairs_file": str(pairs_file), "factuality_lambda": 20}
 
     names = ["ours", *([WITHOUT_ONEDNN] if onednn_is_faster() and not ON_GPU else []), "tuned TRL", "default TRL"]
     jobs = {name: base | {"contestant": name} for name in names}
@@ -130,9 +133,7 @@ def compete(model: str, data: str, options: argparse.Namespace, scratch: Path, p
     result = {"model": model, "data": Path(source).stem, "pairs": len(rows), **settings}
     result["tuned_trl"] = {key: jobs["tuned TRL"][key] for key in ("batch_size", "checkpointing")} | {"trials": trials}
     result["contestants"] = {name: summarise(runs[name], peak_flops) for name in names}
-    if options.sweep and data == options.data[0]:
-        result["sweep_seconds"] = time_sweep(jobs, scratch)
-    return result
+    return result, jobs
 
 
 def main() -> None:
@@ -158,10 +159,16 @@ def main() -> None:
         "results": [],
     }
     for model in options.models:
-        for data in options.data:
-            with tempfile.TemporaryDirectory() as scratch:
-                record["results"].append(compete(model, data, options, Path(scratch), peak_flops))
-            write_json(options.output, record)
+        with tempfile.TemporaryDirectory() as scratch:
+            contests = []
+            for data in options.data:
+                contests.append(compete(model, data, options, Path(scratch), peak_flops))
+                record["results"].append(contests[-1][0])
+                write_json(options.output, record)
+            if options.sweep:
+                result, jobs = contests[0]
+                result["sweep_seconds"] = time_sweep(jobs, Path(scratch))
+                write_json(options.output, record)
     print(render(record))
 
 

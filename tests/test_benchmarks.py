@@ -1,0 +1,32 @@
+import json
+import runpy
+import sys
+from pathlib import Path
+
+from factual_dpo.storage import read_json
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+def test_the_speed_benchmark_gives_everyone_the_same_job(tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    speed, contestant = (runpy.run_path(str(BENCHMARKS / name)) for name in ("speed.py", "contestant.py"))
+    # In this process: a fresh one for each would spend minutes on imports.
+    in_process = {"run": lambda job: contestant["run"](job, str(tmp_path)) | {"process_seconds": 1.0}}
+    speed["main"].__globals__.update(in_process, matmul_peak=lambda *_: 1e9, SWEEP_LAMBDAS=(0,))
+    flags = ["--models", tiny_model("smollm2"), "--repeats", "1", "--pairs_per_step", "2", "--sweep"]
+    monkeypatch.setattr(sys, "argv", ["speed.py", "demo:4", "--output", str(tmp_path / "speed.json"), *flags])
+    speed["main"]()
+
+    (result,) = read_json(tmp_path / "speed.json")["results"]
+    figures = result["contestants"]
+    assert {entry["pairs"] for entry in figures.values()} == {4}
+    tokens = [figures[name]["computed_tokens"] for name in ("ours", "tuned TRL", "default TRL")]
+    assert 0 < 1.5 * tokens[0] < min(tokens[1:])
+    assert "against tuned TRL" in capsys.readouterr().out
+
+
+def test_the_docs_show_the_stored_result():
+    table = runpy.run_path(str(BENCHMARKS / "speed_table.py"))["render"]
+    page = (BENCHMARKS.parent / "docs/performance.md").read_text()
+    assert table(json.loads((BENCHMARKS / "results/cpu.json").read_text())) in page
