@@ -18,7 +18,7 @@ def _ratios(results: list[dict[str, Any]]) -> str:
         for name in (name for name in contestants if name.startswith("ours") and "budget" not in name):
             epoch, reference = (contestants[name][key] for key in ("epoch_seconds", "reference_seconds"))
             ratios = [tuned["epoch_seconds"] / epoch, default["epoch_seconds"] / (epoch + reference)]
-            swept = f"{sweep['tuned TRL'] / sweep[name]:.1f}×" if name in sweep else ""
+            swept = f"{sweep['tuned TRL'] / sweep[name]:.1f}×" if name in sweep else "not measured"
             rows.append([_title(result), name, *(f"{ratio:.1f}×" for ratio in ratios), swept])
     header = ["job", "", "an epoch, against tuned TRL", "with the reference, against default TRL"]
     return _table([*header, "a six-λ sweep, against tuned TRL"], rows)
@@ -28,10 +28,11 @@ def _details(result: dict[str, Any]) -> str:
     rows = []
     for name, figures in result["contestants"].items():
         epochs = [run["epoch_seconds"] for run in figures["runs"]]
+        spread = f" ({min(epochs):.1f} to {max(epochs):.1f})" if len(epochs) > 1 else ""
         rows.append(
             [
                 f"{name}, batch {result['tuned_trl']['batch_size']}" if name == "tuned TRL" else name,
-                f"{figures['epoch_seconds']:.1f} ({min(epochs):.1f} to {max(epochs):.1f})",
+                f"{figures['epoch_seconds']:.1f}{spread}",
                 "in the epoch" if name == "default TRL" else f"{figures['reference_seconds']:.1f}",
                 f"{figures['pairs_per_second']:.2f}",
                 f"{figures['computed_tokens']:,.0f}",
