@@ -116,6 +116,7 @@ def _warnings(summary: Mapping[str, Any]) -> list[str]:
 
 def _log_to_wandb(folder: Path, project: str, name: str, summary: Mapping[str, Any], picture: Path) -> None:
     import wandb
+
     from factual_dpo.tracking import open_wandb_run
 
     config = {"scores": name, "answers": summary["answers"], "questions": summary["questions"]}

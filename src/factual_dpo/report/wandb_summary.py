@@ -15,6 +15,7 @@ def log_summary(
     rows: list[dict[str, Any]],
 ) -> None:
     import wandb
+
     from factual_dpo.tracking import open_wandb_run
 
     config = {"sweep": sweep_name, "models": [verdict.model for verdict in verdicts]}
