@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from factual_dpo.logprobs.attention import tree_attention
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
 from factual_dpo.logprobs.head import Totals, totals_from_hidden, totals_from_logits
+from factual_dpo.logprobs.lora import fuse_lora_updates
 from factual_dpo.logprobs.pack import Pack, Targets
 
 TESTED_MODELS = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
@@ -54,7 +55,8 @@ def reason_against_tree(model: Any, *, training: bool) -> str | None:
 def enable_tree(model: Any) -> None:
     """Teach a model to take a prefix tree. Call it before the model is wrapped for several devices."""
     lm = causal_lm_of(model)
-    use_fast_linears(model)  # again, for adapters loaded since
+    use_fast_linears(model)  # both again, for adapters loaded since
+    fuse_lora_updates(model)
     if hasattr(lm, "forward_without_tree"):
         return
     lm.forward_without_tree = lm.forward
