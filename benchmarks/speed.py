@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+import timeit
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -23,7 +23,7 @@ from architectures import SHAPES
 from speed_table import render
 
 from factual_dpo import load_pairs
-from factual_dpo.logprobs.cpu_linear import onednn_is_faster
+from factual_dpo.logprobs.cpu_linear import linear, onednn_is_faster
 from factual_dpo.storage import write_json
 from factual_dpo.training.inputs import data_source
 from factual_dpo.training.run import hardware_name
@@ -33,6 +33,7 @@ ON_GPU = torch.cuda.is_available()
 WITHOUT_ONEDNN = "ours, without oneDNN"
 AT_TRL_BUDGET = "ours, at tuned TRL's token budget"
 SWEEP_LAMBDAS = (0, 20, 40, 60, 80, 100)
+PEAK_SHAPES = [(2048, 2048, 2048), (2000, 2000, 2000), (1024, 576, 1536), (1024, 1536, 576)]
 Job = dict[str, Any]
 
 
@@ -50,8 +51,8 @@ def run(job: Job) -> dict[str, Any]:
     return result
 
 
-def tune_trl(job: Job) -> tuple[Job, list[dict[str, Any]]]:
-    """Double the batch while that is faster and fits; checkpoint only if a single pair does not fit."""
+def tune_trl(job: Job) -> list[dict[str, Any]]:
+    """Trials, fastest first. The batch doubles while that is faster and fits; checkpointing is a last resort."""
     trials: list[dict[str, Any]] = []
     for checkpointing in (False, True):
         batch_size = 1
@@ -65,25 +66,20 @@ def tune_trl(job: Job) -> tuple[Job, list[dict[str, Any]]]:
                 break
             batch_size *= 2
         if trials:
-            best = min(trials, key=lambda trial: trial["epoch_seconds"])
-            return job | {key: best[key] for key in ("batch_size", "checkpointing")}, trials
+            return sorted(trials, key=lambda trial: trial["epoch_seconds"])
     sys.exit("TRL runs out of memory on a single pair. Lower --max_length.")
 
 
 def matmul_peak(dtype: torch.dtype, device: str) -> float:
-    """The device's best measured FLOP/s, by whichever library is faster."""
-    from factual_dpo.logprobs.cpu_linear import linear
+    """The device's best measured FLOP/s. The fastest shape differs by processor: the largest need not be it."""
 
-    size = 8192 if ON_GPU else 2048
-    left, right = torch.randn(2, size, size, dtype=dtype, device=device)
+    def rate(rows: int, inner: int, columns: int) -> float:
+        left, right = (torch.randn(size, inner, dtype=dtype, device=device) for size in (rows, columns))
+        seconds = min(timeit.repeat(lambda: linear(left, right)[0, 0].item(), number=1, repeat=20))
+        return 2 * rows * inner * columns / seconds
 
-    def seconds() -> Iterator[float]:
-        for _ in range(12):
-            started = time.perf_counter()
-            linear(left, right)[0, 0].item()
-            yield time.perf_counter() - started
-
-    return 2 * size**3 / min(seconds())
+    scale = 4 if ON_GPU else 1
+    return max(rate(*(scale * size for size in shape)) for shape in PEAK_SHAPES)
 
 
 def summarise(runs: list[dict[str, Any]], peak_flops: float) -> dict[str, Any]:
@@ -94,13 +90,17 @@ def summarise(runs: list[dict[str, Any]], peak_flops: float) -> dict[str, Any]:
     return figures | {"utilisation": flops / figures["epoch_seconds"] / peak_flops, "runs": runs}
 
 
-def time_sweep(jobs: dict[str, Job], scratch: Path) -> dict[str, float]:
-    """Six whole processes each, imports and loading included. TRL's reference cache misses for every new run."""
+def time_sweep(jobs: dict[str, Job], trl_runs: list[dict[str, Any]], scratch: Path) -> dict[str, float]:
+    """Six whole processes each, imports and loading included. Ours share a cache, which starts empty.
+
+    TRL's reference cache misses for every new run, and λ costs it nothing, so its runs so far count among its six.
+    """
     seconds = dict.fromkeys(("ours", "tuned TRL"), 0.0)
-    for factuality_lambda in SWEEP_LAMBDAS:
-        for name in seconds:
-            job = jobs[name] | {"factuality_lambda": factuality_lambda, "cache_dir": str(scratch / "sweep-cache")}
-            seconds[name] += run(job)["process_seconds"]
+    for number, factuality_lambda in enumerate(SWEEP_LAMBDAS):
+        job = jobs["ours"] | {"factuality_lambda": factuality_lambda, "cache_dir": str(scratch / "sweep-cache")}
+        seconds["ours"] += run(job)["process_seconds"]
+        trl_run = trl_runs[number] if number < len(trl_runs) else run(jobs["tuned TRL"])
+        seconds["tuned TRL"] += trl_run["process_seconds"]
     return seconds
 
 
@@ -120,18 +120,22 @@ def compete(
     names = ["ours", *([WITHOUT_ONEDNN] if onednn_is_faster() and not ON_GPU else []), "tuned TRL", "default TRL"]
     jobs = {name: base | {"contestant": name} for name in names}
     jobs["default TRL"]["batch_size"] = 2
-    jobs["tuned TRL"], trials = tune_trl(jobs["tuned TRL"])
+    trials = tune_trl(jobs["tuned TRL"])
+    choice = {key: trials[0][key] for key in ("batch_size", "checkpointing")}
+    jobs["tuned TRL"] |= choice
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
-    for _ in range(options.repeats):
+    runs["tuned TRL"].append({key: value for key, value in trials[0].items() if key not in choice})
+    for repeat in range(options.repeats):
         for name in names:
-            runs[name].append(run(jobs[name]))
+            if len(runs[name]) == repeat:  # the winning trial was tuned TRL's first run
+                runs[name].append(run(jobs[name]))
     # For memory, which follows the tokens in one pass.
     names.insert(1, AT_TRL_BUDGET)
     runs[AT_TRL_BUDGET] = [run(jobs["ours"] | {"max_tokens_per_pack": runs["tuned TRL"][0]["token_budget"]})]
     if failed := [name for name in names if runs[name][0].get("out_of_memory")]:
         sys.exit(f"{failed[0]} runs out of memory. Lower --max_length or --max_tokens_per_pack.")
     result = {"model": model, "data": Path(source).stem, "pairs": len(rows), **settings}
-    result["tuned_trl"] = {key: jobs["tuned TRL"][key] for key in ("batch_size", "checkpointing")} | {"trials": trials}
+    result["tuned_trl"] = choice | {"trials": trials}
     result["contestants"] = {name: summarise(runs[name], peak_flops) for name in names}
     return result, jobs
 
@@ -167,7 +171,7 @@ def main() -> None:
                 write_json(options.output, record)
             if options.sweep:
                 result, jobs = contests[0]
-                result["sweep_seconds"] = time_sweep(jobs, Path(scratch))
+                result["sweep_seconds"] = time_sweep(jobs, result["contestants"]["tuned TRL"]["runs"], Path(scratch))
                 write_json(options.output, record)
     print(render(record))
 
