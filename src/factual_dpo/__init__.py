@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from factual_dpo.hub_kernels import decline_hub_kernel
+
 if TYPE_CHECKING:
     from factual_dpo.data.audit import audit_pairs as audit_pairs
     from factual_dpo.data.pairs import load_pairs as load_pairs
@@ -43,6 +45,8 @@ _HOMES = {
     "train_recipe": "training.run",
 }
 __all__ = list(_HOMES)
+
+decline_hub_kernel()
 
 
 def __getattr__(name: str) -> Any:

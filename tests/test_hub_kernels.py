@@ -1,0 +1,30 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+# As on a processor with AVX-512 BF16. Any request to the Hub is recorded, and not sent.
+SCRIPT = """
+import importlib, sys, unittest.mock, huggingface_hub
+{first}
+import bitsandbytes.backends.cpu.ops as operators
+import bitsandbytes._ops, bitsandbytes.functional
+from huggingface_hub.utils import get_session
+bitsandbytes.functional.has_avx512bf16 = lambda: True
+bitsandbytes._ops.register_kernel = lambda *_, **__: lambda function: function
+with unittest.mock.patch.object(type(get_session()), "send", side_effect=RuntimeError("no network")) as send:
+    importlib.reload(operators)
+print(send.called)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="bitsandbytes is installed on Linux only")
+@pytest.mark.parametrize(("first", "asks_the_hub"), [("", True), ("import factual_dpo", False)])
+def test_bitsandbytes_fetches_no_code(first, asks_the_hub, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name not in ("LOCAL_KERNELS", "HF_HUB_OFFLINE")}
+    environment |= {"HF_ENDPOINT": "http://127.0.0.1:9", "HF_HOME": str(tmp_path)}
+    command = [sys.executable, "-c", SCRIPT.format(first=first)]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert result.stdout.strip() == str(asks_the_hub), result.stderr
+    assert ("from kernels-community" in result.stderr) == asks_the_hub
