@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from factual_dpo.errors import UserError
+from factual_dpo.storage import atomic
 
 _FOLDERS = ("recipes", "launch", "evals")
 
@@ -25,6 +26,6 @@ def write_out(destination: Path) -> int:
             raise UserError(f"{copy} exists and differs from the shipped file. Nothing was written; use a new folder.")
     for file, copy in copies.items():
         if not copy.exists():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(file, copy)
+            with atomic(copy) as scratch:
+                shutil.copy(file, scratch)
     return len(copies)

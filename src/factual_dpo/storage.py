@@ -1,7 +1,9 @@
 """Our own files: written whole or not at all, versioned, and locked against a second writer."""
 
+import errno
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,6 +17,9 @@ from factual_dpo.errors import NewerFormatError, UserError
 
 FORMAT_VERSION = 1
 _LOCK_NAME = ".lock"
+_FULL_OR_CLOSED = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+# The last two are how torch.save reports a short write.
+_WRITE_FAILURE = re.compile("|".join([*map(os.strerror, _FULL_OR_CLOSED), "failed writing file", "unexpected pos"]))
 
 
 def cache_folder(chosen: str | Path | None = None) -> Path:
@@ -25,13 +30,30 @@ def cache_folder(chosen: str | Path | None = None) -> Path:
 
 
 @contextmanager
+def naming_failed_write(path: Path) -> Iterator[None]:
+    """A full disk's error names no file, and safetensors and torch raise kinds of their own for it."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if not _WRITE_FAILURE.search(str(error)):
+            raise
+        raise UserError(
+            f"Cannot write {path}: {error}\nCheck its disk's free space, your quota and the folder's permissions. "
+            "Finished work is kept, and the same command goes on from there."
+        ) from None
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or a folder, which becomes `path` only if the block finishes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
     try:
-        yield scratch
-        publish(scratch, path)
+        with naming_failed_write(path):
+            yield scratch
+            publish(scratch, path)
     finally:
         if scratch.is_dir():
             shutil.rmtree(scratch, ignore_errors=True)
@@ -69,7 +91,7 @@ def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
 def append_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     """Add lines to a journal, after dropping the half line that a killed writer may have left."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as stream:
+    with naming_failed_write(path), path.open("a+b") as stream:
         stream.seek(max(stream.tell() - 1, 0))
         if stream.read(1) not in (b"", b"\n"):
             stream.seek(0)

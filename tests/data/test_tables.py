@@ -137,7 +137,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
         raise OSError("No space left on device")
 
     write_rows(tmp_path / "a.jsonl", ROWS)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(UserError, match="No space"):
         write_rows(tmp_path / "a.jsonl", failing())
     assert [path.name for path in tmp_path.iterdir()] == ["a.jsonl"]
     assert read_rows(tmp_path / "a.jsonl") == ROWS

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import threading
 
 import pytest
 
+from factual_dpo import storage
 from factual_dpo.errors import UserError
 from factual_dpo.storage import locked, write_json
 from factual_dpo.sweep.commands import Launch
@@ -110,6 +112,21 @@ def test_a_log_that_cannot_be_written_fails_one_run_only(sweep):
     folder.log_file.symlink_to("/dev/full")
     assert "No space left" in rig.run(sweep).failures["tiny/dpo/seed-0"]
     assert states(sweep) == ["failed", "finished", "finished"]
+
+
+def test_a_full_disk_under_one_run_fails_that_run_only(sweep, monkeypatch):
+    folder, publish = rig.folder_of(sweep, "dpo"), storage.publish
+
+    def publish_elsewhere(scratch, path):
+        if path.parent == folder.path:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        publish(scratch, path)
+
+    rig.plan(sweep)
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "publish", publish_elsewhere)
+        assert "Cannot write" in rig.run(sweep).failures["tiny/dpo/seed-0"]
+    assert states(sweep) == ["pending", "finished", "finished"]
 
 
 def test_a_torn_progress_file_is_named_and_its_run_goes_on(sweep):

@@ -2,9 +2,13 @@ import json
 import math
 import subprocess
 import sys
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
+from trl import DPOTrainer
 
 from factual_dpo import FactualDPOTrainer
 from factual_dpo.data.yaml_files import read_yaml
@@ -15,6 +19,7 @@ from factual_dpo.training import run
 from factual_dpo.training.recipe import write_recipe
 from factual_dpo.training.run import train_recipe
 from tests import tiny
+from tests.test_storage import room_for
 from tests.training.jobs import job, launcher, saved_weights
 
 
@@ -96,25 +101,40 @@ def test_checkpoints_come_by_the_clock_and_the_best_one_is_kept(settings):
     assert torch.equal(saved_weights(folder.path), saved_weights(folder.path / "checkpoint-1"))
 
 
+@contextmanager
+def no_memory():
+    with patch.object(FactualDPOTrainer, "_pack_loss", side_effect=torch.OutOfMemoryError("CUDA out of memory")):
+        yield
+
+
+@contextmanager
+def no_room_in(method):
+    """The libraries' own writers meet a file that cannot grow."""
+    original = getattr(DPOTrainer, method)
+
+    def cramped(*args, **kwargs):
+        with room_for(5000):
+            return original(*args, **kwargs)
+
+    with patch.object(DPOTrainer, method, cramped):
+        yield
+
+
 @pytest.mark.parametrize(
-    ("method", "fault", "message"),
+    ("fault", "message"),
     [
-        ("_pack_loss", torch.OutOfMemoryError("CUDA out of memory"), "max_tokens_per_pack"),
-        ("_save_rng_state", OSError(28, "No space left on device"), "No space left"),
+        (no_memory, "max_tokens_per_pack"),
+        (partial(no_room_in, "_save"), "Cannot write .*free space"),
+        (partial(no_room_in, "_save_optimizer_and_scheduler"), "Cannot write .*free space"),
     ],
 )
-def test_running_out_of_memory_or_disk_loses_no_checkpoint(settings, monkeypatch, method, fault, message):
-    settings |= {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+def test_running_out_of_memory_or_disk_loses_no_checkpoint(settings, fault, message):
+    settings |= {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1, "optim": "adamw_torch"}
     folder = stop_after_one_step(settings)
-
-    def fail(*_):
-        raise fault
-
-    with monkeypatch.context() as patch, pytest.raises((UserError, OSError), match=message):
-        patch.setattr(FactualDPOTrainer, method, fail)
+    with fault(), pytest.raises(UserError, match=f"(?s){message}") as failure:
         train_recipe(**settings)
-    assert folder.progress().status == "failed" and message in folder.progress().error
-    assert [path.name for path in folder.path.glob("checkpoint-*")] == ["checkpoint-1"]
+    assert (folder.progress().status, folder.progress().error) == ("failed", str(failure.value))
+    assert [path.name for path in folder.path.glob("*checkpoint*")] == ["checkpoint-1"]
     assert train_recipe(**settings)["steps"] == 6
 
 

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn
 from rich.progress import Progress as Bars
 
 from factual_dpo.console import notice
+from factual_dpo.errors import UserError
 from factual_dpo.runs import RunFolder, SweepFolder
 from factual_dpo.storage import is_locked
 from factual_dpo.sweep import commands, processes
@@ -134,7 +135,7 @@ class _Pool:
                     self.waiting.append(task)
                 elif not (task.folder and task.folder.finished):
                     self._start(task, free[0])
-            except OSError as error:  # one unwritable folder does not stop the others
+            except (OSError, UserError) as error:  # one unwritable folder does not stop the others
                 self._fail(task, str(error))
 
     def _start(self, task: _Task, slot: Slot) -> None:
@@ -178,7 +179,7 @@ class _Pool:
             return
         try:
             progress = end_attempt(task.folder, exit_code)
-        except OSError as error:
+        except (OSError, UserError) as error:
             self._fail(task, f"{describe_exit(exit_code, task.log_file)}; {error}")
             return
         if progress.status == "finished":

@@ -1,6 +1,7 @@
 """Every private method of transformers' `Trainer` that we override; tests/training/test_loop.py guards the list."""
 
 import math
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from trl import DPOTrainer
 
 from factual_dpo.errors import UserError
+from factual_dpo.storage import naming_failed_write
 from factual_dpo.training.checkpoints import STAGING, last_checkpoint, publish_checkpoint
 from factual_dpo.training.sharding import gathered_adapters, is_sharded, reshard
 from factual_dpo.training.steps import Step, StepLoader
@@ -93,8 +95,13 @@ class StepLoop(DPOTrainer):
             return
         reshard(self.model)
         self._staging = True
+        staging = Path(self.args.output_dir) / STAGING
         try:
-            super()._save_checkpoint(model, trial)
+            with naming_failed_write(staging):
+                super()._save_checkpoint(model, trial)
+        except UserError:
+            shutil.rmtree(staging, ignore_errors=True)  # gives back the room to record the failure
+            raise
         finally:
             self._staging = False
         if best := self.state.best_model_checkpoint:
@@ -112,9 +119,11 @@ class StepLoop(DPOTrainer):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        super()._save(output_dir, state_dict)
+        folder = Path(output_dir or self.args.output_dir)
+        with naming_failed_write(folder):
+            super()._save(output_dir, state_dict)
         if self.args.should_save:  # a pickle that nothing reads, and that holds `hub_token`
-            (Path(output_dir or self.args.output_dir) / TRAINING_ARGS_NAME).unlink(missing_ok=True)
+            (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)
 
     def _precompute_ref_logps(self, dataset: Any, *_: Any) -> Any:
         return dataset  # TRL's pass runs before FSDP places the model, and its cache misses when β or the seed changes
