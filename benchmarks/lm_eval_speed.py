@@ -9,7 +9,6 @@ lm-eval runs at each of `--batch_sizes`, and its fastest counts. The script fail
 import argparse
 import contextlib
 import json
-import os
 import statistics
 import sys
 import tempfile
@@ -25,6 +24,7 @@ from lm_eval.models.huggingface import HFLM
 from factual_dpo.evaluation.run import evaluate
 from factual_dpo.evaluation.tasks import load_tasks
 from factual_dpo.inference.models import default_device
+from factual_dpo.training.summary import hardware_name
 
 TASKS = ["truthfulqa_mc1", "truthfulqa_mc2"]
 
@@ -72,7 +72,6 @@ def main() -> None:
 
     own, *others = (statistics.median(times) for times in seconds.values())
     gap = max(abs(theirs[task] - figures["factual-dpo"][task]) for theirs in figures.values() for task in TASKS)
-    processor = torch.cpu.get_capabilities().get("cpu_name")
     record = {
         "model": options.model,
         "questions": options.limit,
@@ -80,7 +79,7 @@ def main() -> None:
         "largest_difference": gap,
         "seconds": seconds,
         "speedup": min(others) / own,
-        "hardware": torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} × {processor}",
+        "hardware": hardware_name(torch.device(default_device())),
         "threads": torch.get_num_threads(),
         "versions": {name: version(name) for name in ("factual-dpo", "lm-eval", "torch", "transformers")},
     }

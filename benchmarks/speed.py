@@ -26,7 +26,7 @@ from factual_dpo import load_pairs
 from factual_dpo.logprobs.cpu_linear import linear, onednn_is_faster
 from factual_dpo.storage import write_json
 from factual_dpo.training.inputs import data_source
-from factual_dpo.training.run import hardware_name
+from factual_dpo.training.summary import hardware_name
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_GPU = torch.cuda.is_available()

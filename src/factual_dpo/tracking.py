@@ -15,6 +15,10 @@ _SECONDS_TO_CONNECT = 30.0
 _SECONDS_TO_FINISH = 120.0  # what is not uploaded by then stays on disk for `sync`
 
 
+def project_name(chosen: str | None) -> str:
+    return chosen or os.environ.get("WANDB_PROJECT") or "factual-dpo"
+
+
 @contextmanager
 def open_wandb_run(
     folder: Path,
@@ -28,7 +32,7 @@ def open_wandb_run(
     import wandb
 
     options = {
-        "project": project or os.environ.get("WANDB_PROJECT") or "factual-dpo",
+        "project": project_name(project),
         "id": _run_id(folder),
         "resume": "allow",
         "dir": folder,

@@ -1,7 +1,6 @@
 """Each run's recipe: checked, compared with what its folder already holds, and written out."""
 
 import json
-import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from factual_dpo.storage import cache_folder, read_json
 from factual_dpo.sweep.attempts import read_progress
 from factual_dpo.sweep.layout import planned_recipe_file
 from factual_dpo.sweep.plan import Sweep
+from factual_dpo.tracking import project_name
 
 # The keys, by their beginnings, that choose a run's weights and tokens. Runs that agree on them share a download and
 # a reference pass. One that is missing here costs time, never correctness: the caches are keyed by content.
@@ -110,9 +110,7 @@ def write_plan(sweep: Sweep, planned: Sequence[PlannedRun], *, leave: Collection
     settings = {
         "suite": str(sweep.suite) if sweep.suite else None,
         "cache_dir": first["cache_dir"],
-        "wandb_project": (tracked[0]["wandb_project"] or os.environ.get("WANDB_PROJECT") or "factual-dpo")
-        if tracked
-        else None,
+        "wandb_project": project_name(tracked[0]["wandb_project"]) if tracked else None,
     }
     if sweep.folder.manifest_file.exists():
         before, manifest = sweep.folder.runs(), sweep.folder.manifest()

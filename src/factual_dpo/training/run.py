@@ -4,7 +4,6 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from trl import ModelConfig, get_quantization_config
 from factual_dpo.console import say
 from factual_dpo.data.tokens import TokenizedPairs
 from factual_dpo.errors import UserError
-from factual_dpo.logprobs.cpu_linear import processor_name
 from factual_dpo.runs import Progress, RunFolder, arm_name
 from factual_dpo.storage import write_json
 from factual_dpo.tracking import open_wandb_run
@@ -25,14 +23,13 @@ from factual_dpo.training.checkpoints import StopRequest, last_checkpoint
 from factual_dpo.training.claim import claimed
 from factual_dpo.training.config import FactualDPOConfig
 from factual_dpo.training.intake import print_account, require_labels, tokenize_for_training
-from factual_dpo.training.memory import OUT_OF_MEMORY_ADVICE, describe_memory, peak_memory_gb
+from factual_dpo.training.memory import OUT_OF_MEMORY_ADVICE, describe_memory
 from factual_dpo.training.recipe import Recipe, peft_config_of, read_recipe, section_of
 from factual_dpo.training.recipe_checks import check_machine
 from factual_dpo.training.records import BriefProgress, ProgressFile
 from factual_dpo.training.set_up import pairs_per_step
+from factual_dpo.training.summary import final_validation, summarise
 from factual_dpo.training.trainer import FactualDPOTrainer
-
-_LIBRARIES = ("factual-dpo", "torch", "transformers", "trl", "peft", "accelerate")
 
 
 def train_recipe(recipe_path: str | Path | None = None, **overrides: Any) -> dict[str, Any]:
@@ -76,9 +73,9 @@ def _train_in_folder(recipe: Recipe, args: FactualDPOConfig) -> dict[str, Any]:
 
         checkpoint = recipe["resume_from_checkpoint"] or _on_main_rank(args, lambda: _resume_point(folder))
         trainer.train(checkpoint)
-        validation = _final_validation(trainer) if "validation" in data else {}
+        validation = final_validation(trainer) if "validation" in data else {}
         trainer.save_model()
-        summary = _summary(recipe, trainer, data, validation)
+        summary = summarise(recipe, trainer, data, validation)
         if is_main:
             write_json(folder.summary_file, summary)
             folder.record(Progress("finished", summary["steps"], summary["steps"]))
@@ -176,50 +173,3 @@ def _wandb_run(recipe: Recipe, folder: RunFolder) -> Any:
         name=recipe["run_name"] or f"{model}/{arm}/seed-{seed}",
         config=config | (recipe["wandb_config"] or {}),
     )
-
-
-def _final_validation(trainer: FactualDPOTrainer) -> dict[str, float]:
-    state = trainer.state
-    logged = [row for row in state.log_history if row["step"] == state.global_step and "eval_loss" in row]
-    metrics = logged[-1] if logged and not trainer.args.load_best_model_at_end else trainer.evaluate()
-    timings = ("eval_runtime", "eval_samples_per_second", "eval_steps_per_second")
-    return {
-        name.removeprefix("eval_"): value
-        for name, value in metrics.items()
-        if name.startswith("eval_") and name not in timings
-    }
-
-
-def _summary(
-    recipe: Recipe, trainer: FactualDPOTrainer, data: Mapping[str, TokenizedPairs], validation: Mapping[str, float]
-) -> dict[str, Any]:
-    args, reference, history = trainer.args, trainer._reference, trainer.state.log_history
-    steps = [row for row in history if "loss" in row]
-    return {
-        "model": recipe["model_name_or_path"],
-        "arm": _arm(recipe),
-        **{key: recipe[key] for key in ("factuality_lambda", "label_flipping", "beta", "seed")},
-        "steps": trainer.state.global_step,
-        "pairs_per_step": args.pairs_per_step,
-        "path": "packed" if trainer._packer.packed else "plain",
-        "activation_checkpointing": bool(args.activation_checkpointing),
-        "world_size": args.world_size,
-        "wrapper": type(trainer.model_wrapped).__name__,
-        "data": {name: pairs.report for name, pairs in data.items()},
-        "reference": {"computed": reference.computed, "cached": reference.cached, "seconds": reference.seconds},
-        "train": {
-            "loss": steps[-1]["loss"] if steps else None,
-            "tokens_per_second": steps[-1]["tokens_per_second"] if steps else None,
-            "seconds": next(row["train_runtime"] for row in reversed(history) if "train_runtime" in row),
-            "peak_memory_gb": peak_memory_gb(args.device),
-        },
-        "validation": dict(validation),
-        "versions": {library: version(library) for library in _LIBRARIES},
-        "hardware": hardware_name(args.device),
-    }
-
-
-def hardware_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"{processor_name()}, {torch.get_num_threads()} threads" if device.type == "cpu" else device.type

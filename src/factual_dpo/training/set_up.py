@@ -1,6 +1,7 @@
 """The arguments and the model as the trainer needs them, around TRL's own set-up."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,6 +27,8 @@ def resolved_arguments(given: FactualDPOConfig, *, model_by_name: bool) -> Factu
     args.gradient_accumulation_steps = 1  # one item of our loader is a whole step
     if args.ddp_broadcast_buffers is None:
         args.ddp_broadcast_buffers = False  # a collective in every forward pass, for buffers that never change
+        # torch has renamed the option, and transformers offers only the old name.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
     if model_by_name and args.world_size > 1:
         # Under FSDP, TRL would leave it at "auto" and spread each rank's model over all GPUs.
         args.model_init_kwargs = {"device_map": None, **(args.model_init_kwargs or {})}
