@@ -72,6 +72,16 @@ def test_answers_are_plain_greedy_decoding_of_the_training_prompt(tmp_path, tiny
         assert row["response"] == tokenizer.decode(tokens, skip_special_tokens=True)
 
 
+def test_a_prompts_file_is_read_as_labelling_and_training_read_it(tmp_path, tiny_model, say):
+    (tmp_path / "prompts.csv").write_text("Ask;System;Gold\nWhere is it?;Be brief.;Paris\n")
+    say(["Paris"])
+    generation = REFERENCE | {"prompts": {"test": "prompts.csv"}}
+    suite = write_suite(tmp_path / "suite.yaml", generation=generation, columns={"prompt": "ask", "answer": "gold"})
+    evaluate(tiny_model(), suite=suite, output_dir=tmp_path / "out")
+    (row,) = read_records(tmp_path / "out" / "generation-test.jsonl")
+    assert (row["prompt"], row["metrics"]["hallucinated"]) == ("system: Be brief.\n\nuser: Where is it?", 0)
+
+
 def test_evasions_and_unscored_answers_are_counted_apart(tmp_path, tiny_model, say):
     rows = [{"prompt": f"Question {n}?", "answer": gold} for n, gold in enumerate(["Paris"] * 5 + [None])]
     prompts = {"test": str(tiny.write_jsonl(tmp_path / "prompts.jsonl", rows))}

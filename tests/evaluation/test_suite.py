@@ -47,5 +47,5 @@ def test_a_bad_suite_is_refused_by_name(tmp_path, text, message):
 def test_fetching_finds_a_bad_prompts_file_before_anything_trains(tmp_path):
     tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "Why?"}, {"prompt": "", "answer": "Paris"}])
     (tmp_path / "suite.yaml").write_text("generation: {verifier: {kind: reference}, prompts: {test: prompts.jsonl}}")
-    with pytest.raises(UserError, match="line 2 needs a `prompt`"):
+    with pytest.raises(UserError, match="line 2: `prompt` is empty"):
         fetch_suite_inputs(read_suite(tmp_path / "suite.yaml"))

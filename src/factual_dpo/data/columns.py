@@ -49,7 +49,8 @@ def check_mapped(names: Iterable[str], columns: Mapping[str, str] | None, where:
 def missing_column(name: str, row: Mapping[str, Any], where: str) -> UserError:
     return UserError(
         f"{where}: there is no column `{name}`, only {_listed(row)}. If yours has another name, map it with "
-        f"`--columns {name}=YOURS`; in a recipe, with `dataset_columns: {{{name}: YOURS}}`."
+        f"`--columns {name}=YOURS`; in a recipe, with `dataset_columns: {{{name}: YOURS}}`; "
+        "in a suite, under `columns`."
     )
 
 

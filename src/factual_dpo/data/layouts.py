@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from factual_dpo.data.columns import missing_column
-from factual_dpo.data.messages import Message, as_messages, message
+from factual_dpo.data.messages import Message, as_messages, message, with_system
 from factual_dpo.data.token_ids import Text, common_prefix_length
 from factual_dpo.errors import UserError
 
@@ -49,9 +49,7 @@ def standard_pair(row: Mapping[str, Any], where: str, apply_chat_template: bool 
         prompt, chosen, rejected = _as_conversation(prompt, chosen, rejected, where)
         if not prompt:
             raise missing_column("prompt", row, where)
-        system = rest.get("system")
-        if isinstance(system, str) and system.strip() and prompt[0]["role"] != "system":
-            prompt = [message("system", system), *prompt]
+        prompt = with_system(prompt, rest.get("system"))
     return {"prompt": prompt, "chosen": chosen, "rejected": rejected} | rest
 
 

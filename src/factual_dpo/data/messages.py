@@ -16,6 +16,13 @@ def message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
+def with_system(prompt: list[Message], system: Any) -> list[Message]:
+    """A row's `system` column goes before a prompt that has no system message of its own."""
+    if isinstance(system, str) and system.strip() and prompt[0]["role"] != "system":
+        return [message("system", system), *prompt]
+    return prompt
+
+
 def as_messages(value: Any, column: str, where: str) -> list[Message]:
     """One message or a list of them, in OpenAI's or ShareGPT's spelling."""
     items = [value] if isinstance(value, dict) else value

@@ -3,20 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from factual_dpo.data.splits import load_splits
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.benchmarks import Benchmark, build_benchmark
-from factual_dpo.evaluation.held_out import (
-    SPLITS,
-    TrainingData,
-    pair_items,
-    prompt_items,
-    questions_of,
-    read_prompts,
-)
+from factual_dpo.evaluation.held_out import SPLITS, TrainingData, pair_items, prompt_items, questions_of
 from factual_dpo.evaluation.journal import Row
 from factual_dpo.evaluation.subjects import Subject, refuse_changed_inputs
 from factual_dpo.evaluation.suite import Generation, Suite
 from factual_dpo.inference.fingerprints import content_key
+from factual_dpo.training.inputs import DATA_KEYS, load_recipe_splits
 
 _UNTRAINED = TrainingData(set(), set(), set())
 
@@ -68,23 +63,16 @@ class Exam:
         return self._data_of(subject.recipe)[1] if subject.recipe else _UNTRAINED
 
     def _data_of(self, recipe: Mapping[str, Any]) -> tuple[dict[str, Any], TrainingData]:
-        from factual_dpo.training.inputs import load_recipe_splits
-
-        names = ("split_seed", "validation_size", "test_size", "max_train_pairs", "apply_chat_template")
-        key = content_key(
-            {name: value for name, value in recipe.items() if name in names or name.startswith("dataset_")}
-        )
+        key = content_key([recipe[name] for name in DATA_KEYS])
         if key not in self._data:
             splits = load_recipe_splits(recipe)
             self._data[key] = splits, TrainingData.of(splits["train"])
         return self._data[key]
 
     def _load_held_out(self) -> dict[str, Any]:
-        from factual_dpo.data.splits import load_splits
-
         splits: Mapping[str, Any] = {}
         if self.suite.data:
-            splits = load_splits(self.suite.data, apply_chat_template=self._uses_chat())
+            splits = load_splits(self.suite.data, columns=self.suite.columns, apply_chat_template=self._uses_chat())
         elif self._base.recipe:
             splits = self._data_of(self._base.recipe)[0]
         return {split: splits[split] for split in SPLITS if split in splits}
@@ -95,8 +83,7 @@ class Exam:
         return self._base.weights.tokenizer().chat_template is not None
 
     def _load_prompts(self, settings: Generation) -> dict[str, list[Row]]:
-        files = settings.prompts or {}
-        sources: dict[str, Any] = {split: read_prompts(file) for split, file in files.items()} or self._held_out
+        sources: dict[str, Any] = self.suite.given_prompts() or self._held_out
         if not sources:
             raise UserError("There are no held-out prompts to answer. Name their files under `generation.prompts`.")
         as_chat = self._uses_chat()
@@ -106,7 +93,7 @@ class Exam:
             if column and not any(column in item for item in items):
                 raise UserError(
                     f"The {settings.verifier.kind} verifier needs a column `{column}`, and the {split} prompts have "
-                    "none. Add it, name other files under `generation.prompts`, or use a judge."
+                    "none. Add it, map yours under `columns`, name other `generation.prompts`, or use a judge."
                 )
         return prompts
 

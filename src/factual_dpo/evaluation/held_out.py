@@ -3,12 +3,10 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from factual_dpo.data.prompts import conversation_of
 from factual_dpo.data.splits import prompt_key
-from factual_dpo.data.tables import iter_rows
-from factual_dpo.errors import UserError
 from factual_dpo.evaluation.journal import Row
 from factual_dpo.inference.fingerprints import content_key
 
@@ -53,28 +51,11 @@ def as_text(prompt: Any) -> str:
     return "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
 
 
-def read_prompts(file: Path) -> list[Row]:
-    rows = []
-    for where, row in iter_rows(file):
-        prompt = row.get("prompt")
-        is_chat = isinstance(prompt, list) and all(
-            isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in prompt
-        )
-        if not prompt or not (isinstance(prompt, str) or is_chat):
-            raise UserError(f"{where} needs a `prompt`: text, or a list of messages. It has {', '.join(row)}.")
-        rows.append(row)
-    if not rows:
-        raise UserError(f"{file} has no prompts.")
-    return rows
-
-
 def prompt_items(rows: Iterable[Mapping[str, Any]], as_chat: bool, limit: int | None) -> list[Row]:
     """Each distinct prompt once, with what the chat template and a verifier may need."""
     items: dict[str, Row] = {}
     for row in rows:
-        prompt = row["prompt"]
-        if as_chat and isinstance(prompt, str):
-            prompt = [{"role": "user", "content": prompt}]
+        prompt = conversation_of(row) if as_chat else row["prompt"]
         key = prompt_key(prompt)
         extras = ("evidence", "answer", "tools", "chat_template_kwargs")
         given = {name: row[name] for name in extras if row.get(name) is not None}

@@ -1,6 +1,5 @@
 """Helpfulness: how often a judge prefers a model's answer to the baseline's."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from factual_dpo.evaluation.held_out import as_text
 from factual_dpo.evaluation.journal import Journal, Row
 from factual_dpo.evaluation.subjects import Subject
 from factual_dpo.evaluation.suite import Helpfulness
+from factual_dpo.inference.chat import Conversation, instructed
 from factual_dpo.inference.fingerprints import model_fingerprint
 
 _INSTRUCTIONS = (
@@ -56,10 +56,8 @@ def judge_helpfulness(
     journal.fill(compare, _PROMPTS_PER_CHUNK, f"{subject.name}: {split} helpfulness")
 
 
-def _question(prompt: str, answer_a: str, answer_b: str) -> list[dict[str, str]]:
-    material = json.dumps({"prompt": prompt, "answer_a": answer_a, "answer_b": answer_b}, ensure_ascii=False)
-    material = material.replace("<|", "\\u003c|")  # or an answer's "<|im_end|>" would end the judge's turn
-    return [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": material}]
+def _question(prompt: str, answer_a: str, answer_b: str) -> Conversation:
+    return instructed(_INSTRUCTIONS, {"prompt": prompt, "answer_a": answer_a, "answer_b": answer_b})
 
 
 def _share_of_a(reply: str | None) -> float | None:

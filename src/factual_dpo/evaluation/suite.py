@@ -16,6 +16,8 @@ from pydantic import (
 )
 
 from factual_dpo.bundled import bundled
+from factual_dpo.data.prompts import read_prompts
+from factual_dpo.data.tables import Row
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError, did_you_mean, require_extra
 from factual_dpo.inference.endpoint import check_base_url
@@ -87,6 +89,7 @@ class Suite(_Section):
     helpfulness: Helpfulness | None = None
     tolerances: Tolerances = Tolerances()
     data: str | None = None
+    columns: dict[str, str] | None = None
     limit: PositiveInt | None = None
 
     @model_validator(mode="after")
@@ -95,7 +98,14 @@ class Suite(_Section):
             raise ValueError("`helpfulness` compares generated answers, so it needs a `generation` section")
         if not (self.pairs or self.benchmarks or self.generation):
             raise ValueError("it measures nothing; turn `pairs` on, or add `benchmarks` or `generation`")
+        if self.columns and not (self.data or (self.generation and self.generation.prompts)):
+            raise ValueError("`columns` is for `data` and `generation.prompts`, and it names neither")
         return self
+
+    def given_prompts(self) -> dict[str, list[Row]]:
+        """The rows of each split's file under `generation.prompts`."""
+        files = (self.generation.prompts if self.generation else None) or {}
+        return {split: [row for _, row in read_prompts(file, self.columns)] for split, file in files.items()}
 
     def with_flags(self, tasks: Sequence[str] | None, task_data: str | Path | None, limit: int | None) -> "Suite":
         values = self.model_dump(exclude_unset=True)
@@ -131,16 +141,13 @@ def read_suite(path: str | Path) -> Suite:
 def fetch_suite_inputs(suite: Suite) -> None:
     """Check and download what the suite needs, so that a job without a network finds it."""
     from factual_dpo.data.splits import load_splits
-    from factual_dpo.evaluation.held_out import read_prompts
     from factual_dpo.evaluation.tasks import load_tasks
 
     if suite.data:
-        load_splits(suite.data)
+        load_splits(suite.data, columns=suite.columns)
     if suite.benchmarks:
         load_tasks(suite.benchmarks.tasks, suite.benchmarks.task_data)
-    if suite.generation:
-        for file in (suite.generation.prompts or {}).values():
-            read_prompts(file)
+    suite.given_prompts()
     for scorer in (suite.generation and suite.generation.verifier, suite.helpfulness):
         if scorer and scorer.base_url:
             require_extra("openai", "label")

@@ -1,5 +1,6 @@
 """One way to talk to a model, local or behind an endpoint. A reply is cached the moment that it arrives."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -31,6 +32,13 @@ class Sampling:
 class Request:
     conversation: Conversation
     sample: int
+
+
+def instructed(instructions: str, material: Mapping[str, Any]) -> Conversation:
+    """Instructions and material travel in separate messages, and JSON keeps a text from closing its own field."""
+    # Spelled as a JSON escape, a chat template's "<|im_end|>" cannot end the material's turn.
+    content = json.dumps(material, ensure_ascii=False).replace("<|", "\\u003c|")
+    return [{"role": "system", "content": instructions}, {"role": "user", "content": content}]
 
 
 class Backend(Protocol):

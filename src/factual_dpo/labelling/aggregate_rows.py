@@ -10,13 +10,13 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from factual_dpo.data.cells import as_flag, as_number, is_blank, shown
+from factual_dpo.data.prompts import PROMPT_COLUMNS
 from factual_dpo.data.splits import prompt_key
 from factual_dpo.data.tables import iter_rows, missing_column
 from factual_dpo.errors import UserError
 from factual_dpo.verifiers.answers import matches_math
 
 MAX_STEPS = 10_000
-_QUESTION_COLUMNS = ("prompt", "problem", "question")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def read_judged_answers(path: str | Path, columns: Mapping[str, str] | None) -> 
 
 def _question_key(row: Mapping[str, Any], number: int, where: str) -> str:
     """Without a column for it, each row is a question of its own."""
-    column = next((name for name in _QUESTION_COLUMNS if name in row), None)
+    column = next((name for name in PROMPT_COLUMNS if name in row), None)
     if column and is_blank(row[column]):
         raise UserError(f"{where}: `{column}` has no value. Fill it in: it says which answers share a question.")
     question = row[column] if column else {"row": number}

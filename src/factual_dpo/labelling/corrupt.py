@@ -1,6 +1,5 @@
 """`factual-dpo pairs corrupt`: a true answer, and a twin that a model made false with a small change."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping
 from difflib import SequenceMatcher
@@ -8,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from factual_dpo.data.cells import as_flag
+from factual_dpo.data.prompts import read_prompts
 from factual_dpo.data.tables import Row, missing_column
-from factual_dpo.inference.chat import Conversation
+from factual_dpo.inference.chat import Conversation, instructed
 from factual_dpo.labelling.pair_rows import is_factual, pair_row, prompt_columns, write_pairs
-from factual_dpo.labelling.rows import checked_output, read_prompts, require_needed_column
+from factual_dpo.labelling.rows import checked_output, require_needed_column
 from factual_dpo.labelling.sampling import Sampler
 from factual_dpo.labelling.score import score_rows
 from factual_dpo.labelling.thresholds import choose_threshold
@@ -91,8 +91,7 @@ def _true_answer(row: Row, where: str) -> Row:
 
 
 def _request(row: Row) -> Conversation:
-    data = json.dumps({"question": row["prompt"], "answer": row["response"]}, ensure_ascii=False)
-    return [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": data}]
+    return instructed(_INSTRUCTIONS, {"question": row["prompt"], "answer": row["response"]})
 
 
 def _small_changes(original: str, twins: list[str], skipped: Counter[str]) -> list[str]:

@@ -1,14 +1,16 @@
 """`factual-dpo label`: `h_w` and `h_l` for pairs that exist."""
 
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from factual_dpo.data.cells import as_labels
 from factual_dpo.data.layouts import standard_pair
 from factual_dpo.data.sources import open_source, require_split
 from factual_dpo.data.tables import Row
+from factual_dpo.data.tokens import label_counts
 from factual_dpo.errors import UserError
 from factual_dpo.labelling.agreement import LabelledAnswer, agreement, agreement_with_marks, read_marks, write_review
 from factual_dpo.labelling.rows import checked_output, require_needed_column, set_aside, write_output
@@ -78,7 +80,7 @@ def label_pairs(
     write_output(output, pairs)
     summary = {
         "pairs": len(pairs),
-        "labels": _label_counts(pairs),
+        "labels": label_counts(*np.array([(pair["h_w"], pair["h_l"]) for pair in pairs]).T),
         "rule": chosen.rule,
         "threshold": origin["label_threshold"],
         "unscored": errors,
@@ -112,8 +114,3 @@ def _with_labels(row: Row, before: tuple[float, float] | None, labels: list[Any]
     earlier = {"original_h_w": before[0], "original_h_l": before[1]} if before and "original_h_w" not in row else {}
     kept = {name: value for name, value in row.items() if name != "score_error"}
     return kept | earlier | {"h_w": labels[0], "h_l": labels[1], "label_score_w": scores[0], "label_score_l": scores[1]}
-
-
-def _label_counts(pairs: list[Row]) -> dict[str, int]:
-    counts = Counter(f"{round(pair['h_w'])},{round(pair['h_l'])}" for pair in pairs)
-    return {combination: counts[combination] for combination in ("0,0", "0,1", "1,0", "1,1")}

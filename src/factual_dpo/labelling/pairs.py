@@ -7,17 +7,12 @@ from typing import Any
 
 from factual_dpo.data.cells import as_number, is_blank, shown
 from factual_dpo.data.pairing import match_by_length
+from factual_dpo.data.prompts import conversation_of, read_prompts
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.inference.fingerprints import content_key
 from factual_dpo.labelling.pair_rows import is_factual, pair_row, prompt_columns, write_pairs
-from factual_dpo.labelling.rows import (
-    checked_output,
-    conversation_of,
-    read_answers,
-    read_prompts,
-    require_needed_column,
-)
+from factual_dpo.labelling.rows import checked_output, read_answers, require_needed_column
 from factual_dpo.labelling.sampling import Sampler
 from factual_dpo.labelling.score import score_rows
 from factual_dpo.labelling.thresholds import choose_threshold

@@ -5,18 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from factual_dpo.data.cells import is_blank, shown
-from factual_dpo.data.messages import Message, as_messages, message
-from factual_dpo.data.tables import Row, iter_rows, missing_column, table_suffix, write_rows
+from factual_dpo.data.prompts import read_prompts
+from factual_dpo.data.tables import Row, missing_column, table_suffix, write_rows
 from factual_dpo.errors import UserError
 from factual_dpo.storage import FORMAT_VERSION, atomic
 from factual_dpo.verifiers.settings import VerifierSettings
 
 Placed = list[tuple[str, Row]]
-_PROMPT_COLUMNS = ("prompt", "problem", "question")
-
-
-def read_prompts(source: str | Path, columns: Mapping[str, str] | None) -> Placed:
-    return [(where, _with_prompt(row, where)) for where, row in iter_rows(source, columns)]
 
 
 def read_answers(source: str | Path, columns: Mapping[str, str] | None) -> Placed:
@@ -29,15 +24,6 @@ def read_answers(source: str | Path, columns: Mapping[str, str] | None) -> Place
         if steps is not None and not (isinstance(steps, list) and all(isinstance(step, str) for step in steps)):
             raise UserError(f"{where}: `steps` is {shown(steps)}. It must be a list of texts.")
     return placed
-
-
-def conversation_of(row: Mapping[str, Any]) -> list[Message]:
-    """The prompt as training will see it."""
-    turns = [message("user", row["prompt"])] if isinstance(row["prompt"], str) else row["prompt"]
-    system = row.get("system")
-    if isinstance(system, str) and system.strip() and turns[0]["role"] != "system":
-        return [message("system", system), *turns]
-    return turns
 
 
 def require_needed_column(placed: Placed, settings: VerifierSettings) -> None:
@@ -81,16 +67,6 @@ def set_aside(output: Path, rows: Sequence[Mapping[str, Any]]) -> str | None:
         return None
     write_output(path, rows)
     return str(path)
-
-
-def _with_prompt(row: Row, where: str) -> Row:
-    column = next((name for name in _PROMPT_COLUMNS if name in row), None)
-    if column is None:
-        raise missing_column("prompt", row, where)
-    prompt = row[column]
-    if is_blank(prompt):
-        raise UserError(f"{where}: `{column}` is empty. Fill it in, or remove the row.")
-    return row | {"prompt": str(prompt) if isinstance(prompt, str | int) else as_messages(prompt, column, where)}
 
 
 def _answers(row: Row, where: str) -> Iterator[tuple[str, Row]]:

@@ -9,7 +9,7 @@ import xxhash
 from factual_dpo.data.token_cache import content_hash
 from factual_dpo.data.tokens import TRAINING_COLUMNS
 from factual_dpo.inference.fingerprints import file_stamp, model_fingerprint
-from factual_dpo.training.inputs import data_source, load_recipe_splits
+from factual_dpo.training.inputs import DATA_KEYS, data_source, load_recipe_splits
 
 # Where and how fast a run goes, and what it reports: these may change between one start and the next.
 _OPERATIONAL = """
@@ -20,8 +20,6 @@ _OPERATIONAL = """
     skip_memory_metrics precompute_ref_log_probs precompute_ref_batch_size pad_to_multiple_of padding_free debug
 """.split()  # noqa: SIM905
 _OPERATIONAL_PREFIXES = ("wandb_", "hub_", "trackio_", "logging_", "save_", "eval_", "dataloader_", "ddp_", "fsdp")
-_DATA_KEYS = ["dataset_name", "dataset_config", "dataset_train_split", "dataset_columns", "apply_chat_template"]
-_DATA_KEYS += ["split_seed", "validation_size", "test_size", "max_train_pairs"]
 _CONTENT_NAMES = {"data": "the pairs' content", "model_files": "the model's files"}
 
 _data_hashes: dict[str, str] = {}
@@ -54,7 +52,7 @@ def _data_hash(recipe: Mapping[str, Any]) -> str:
     """Remembered, because a sweep asks once for each of its runs."""
     source = Path(data_source(recipe))
     files = sorted(source.rglob("*")) if source.is_dir() else [source]
-    key = repr([[recipe[key] for key in _DATA_KEYS], [file_stamp(file) for file in files if file.is_file()]])
+    key = repr([[recipe[key] for key in DATA_KEYS], [file_stamp(file) for file in files if file.is_file()]])
     if key not in _data_hashes:
         hashes = {name: content_hash(split, TRAINING_COLUMNS) for name, split in load_recipe_splits(recipe).items()}
         _data_hashes[key] = xxhash.xxh3_128_hexdigest(repr(hashes).encode())

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 DEMO_DATA = "demo"
+# The keys that decide which pairs a run trains on, and which it holds out.
+DATA_KEYS = ["dataset_name", "dataset_config", "dataset_train_split", "dataset_columns", "apply_chat_template"]
+DATA_KEYS += ["split_seed", "validation_size", "test_size", "max_train_pairs"]
 
 
 def data_source(recipe: Mapping[str, Any]) -> str:

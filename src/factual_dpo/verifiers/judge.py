@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from factual_dpo.inference.chat import Conversation, Reply, open_chat
+from factual_dpo.inference.chat import Conversation, Reply, instructed, open_chat
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, text_of
 from factual_dpo.verifiers.settings import VerifierSettings
 
@@ -40,7 +40,6 @@ class JudgeVerifier:
 
 
 def _conversation(answer: Answer) -> Conversation:
-    """Instructions and data travel in separate messages, and JSON keeps an answer from closing its own field."""
     several = len(answer.steps) > 1
     instructions = [
         _TASK,
@@ -53,9 +52,7 @@ def _conversation(answer: Answer) -> Conversation:
         **({"evidence": answer.evidence} if answer.evidence else {}),
         "answer": answer.steps if several else answer.steps[0],
     }
-    # Spelled as JSON escapes, a chat template's "<|im_end|>" cannot end the data's turn.
-    content = json.dumps(data, ensure_ascii=False).replace("<|", "\\u003c|")
-    return [{"role": "system", "content": "\n\n".join(instructions)}, {"role": "user", "content": content}]
+    return instructed("\n\n".join(instructions), data)
 
 
 def _verdict(steps: list[str], reply: Reply) -> ScoredAnswer:
