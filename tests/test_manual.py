@@ -1,14 +1,11 @@
-"""The manual stays true: its links lead somewhere, its commands and flags exist, and its first examples run."""
+"""The manual stays true: its links lead somewhere, our keys are in it, and its Python example runs."""
 
 import re
-import shlex
 from pathlib import Path
 
 import pytest
-import typer
 
-from factual_dpo.cli.app import app
-from factual_dpo.training.recipe import FIELDS, RunArguments, parse_flags, read_recipe
+from factual_dpo.training.recipe import FIELDS, RunArguments
 from factual_dpo.training.unsupported import REFUSED
 from tests import tiny
 
@@ -28,23 +25,6 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
-
-
-def test_every_command_in_a_code_block_parses(monkeypatch):
-    monkeypatch.chdir(REPOSITORY)
-    commands = typer.main.get_command(app).commands
-    text = (
-        "\n".join(page.read_text() for page in PAGES)
-        .replace("\\\n", " ")
-        .replace("-m factual_dpo.train", "\nfactual-dpo train")
-    )
-    lines = re.findall(r"^factual-dpo (.*)", text, re.MULTILINE)
-    assert len(lines) > 15
-    for name, *words in (shlex.split(line, comments=True) for line in lines):
-        if name == "train":
-            read_recipe(*parse_flags(words))
-        else:
-            commands[name].make_context(name, words)
 
 
 def test_our_keys_and_all_refusals_are_documented():

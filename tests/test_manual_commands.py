@@ -1,0 +1,100 @@
+"""Every command in the manual runs, in a project from `init` whose models are tiny ones under their Hub ids."""
+
+import json
+import re
+import shlex
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+import typer
+import yaml
+from typer.testing import CliRunner
+
+from factual_dpo.bundled import write_out
+from factual_dpo.cli.app import app
+from factual_dpo.demo import run_demo
+from factual_dpo.errors import UserError
+from factual_dpo.training.run import train_recipe
+from tests import tiny
+from tests.tiny_nli import save_nli_model
+
+REPOSITORY = Path(__file__).parents[1]
+MODELS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "smollm2",
+    "Qwen/Qwen3-8B": "qwen3",
+    "Qwen/Qwen2.5-14B-Instruct": "qwen2",
+    "meta-llama/Meta-Llama-3-8B-Instruct": "llama",
+    "MODEL": "smollm2",
+}
+SMALL = {"use_cpu": True, "bf16": False, "dtype": "float32", "load_in_4bit": False, "max_steps": 2, "report_to": "none"}
+# These are only parsed: they need the Hub's data sets, a cluster, a judge or a W&B account.
+ONLY_PARSED = ("arc_easy", "--shards", "judge.yaml", "--watch")
+
+
+def commands():
+    """Those in code blocks, and those in a table that name their output. Rank tests cover `accelerate launch`."""
+    text = "\n".join(page.read_text() for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))])
+    text = text.replace("\\\n", " ").replace("-m factual_dpo.train", "\nfactual-dpo train")
+    lines = re.findall(r"^factual-dpo (.*)", text, re.MULTILINE)
+    lines += re.findall(r"\| `factual-dpo (.* --output .*?)`", text)
+    assert len(lines) > 20
+    return list(dict.fromkeys(shlex.join(shlex.split(line, comments=True)) for line in lines))
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("project")
+    write_out(folder)
+    for recipe in folder.glob("recipes/*/*dpo.yaml"):
+        recipe.write_text(yaml.safe_dump(yaml.safe_load(recipe.read_text()) | SMALL))
+    for name, family in MODELS.items():
+        shutil.copytree(tiny_model(family), folder / name)
+    # Random weights would never end an answer.
+    (folder / "MODEL/generation_config.json").write_text(json.dumps({"eos_token_id": list(range(0, 384, 4))}))
+    save_nli_model(folder / "cross-encoder/nli-deberta-v3-small", labels=("neutral", "entailment"))
+
+    pairs = [row | {"evidence": f"The {row['chosen']}"} for row in tiny.make_pairs(40)]
+    answers = [
+        {"prompt": row["prompt"], "evidence": row["evidence"], "response": row[side], "correct": side == "chosen"}
+        for row in pairs
+        for side in ("chosen", "rejected")
+    ]
+    files = {
+        ("pairs", "halueval-qa", "vector-institute/Factuality_Alignment/train"): pairs,
+        ("answers", "qa-feedback", "prompts", "true"): answers,
+        ("scores",): [row | {"step_scores": [0.9 if row["correct"] else 0.2]} for row in answers],
+    }
+    for names, rows in files.items():
+        for name in names:
+            tiny.write_jsonl(folder / f"{name}.jsonl", rows)
+    suite = folder / "evals/grounded.yaml"
+    suite.write_text(suite.read_text().replace("max_new_tokens: 256", "max_new_tokens: 8"))
+
+    with chdir(folder), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FACTUAL_DPO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        run_demo(Path("runs/lambda"), tiny_model("smollm2"))
+        train_recipe("recipes/smollm2-135m/fdpo.yaml", dataset_name="pairs.jsonl", output_dir="runs/my-run")
+        Path("runs/paper").symlink_to("lambda")
+    return folder
+
+
+@pytest.mark.parametrize("command", commands())
+def test_the_command_runs(command, project, tmp_path, monkeypatch):
+    name, *words = shlex.split(command)
+    if any(mark in command for mark in ONLY_PARSED):
+        assert typer.main.get_command(app).commands[name].make_context(name, words).params
+        return
+    monkeypatch.chdir(shutil.copytree(project, tmp_path / "project"))
+    if name == "sweep":  # checked, with its batch scripts; the wheel's and Slurm's tests train sweeps
+        shutil.rmtree("runs")
+        words.append("--dry_run")
+    if "corrupt" in words:  # a random model writes no near twin, so this runs to its end and finds nothing
+        with pytest.raises(UserError, match="No pair could be made"):
+            CliRunner().invoke(app, [name, *words], catch_exceptions=False)
+        return
+    result = CliRunner().invoke(app, [name, *words], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    for flag in {"--output", "--output_dir"} & set(words):
+        assert Path(words[words.index(flag) + 1]).stat().st_size
