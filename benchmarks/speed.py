@@ -8,6 +8,7 @@ Each argument is a file of pairs and how many to take. docs/performance.md expla
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -44,6 +45,8 @@ def run(job: Job) -> dict[str, Any]:
     started = time.perf_counter()
     command = [sys.executable, str(Path(__file__).with_name("contestant.py")), json.dumps(job)]
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if finished.returncode == -signal.SIGKILL:  # how Linux ends a process that outgrows the host's memory
+        return {"out_of_memory": True}
     if finished.returncode:
         sys.exit(f"{job['contestant']} failed:\n{finished.stderr}")
     result = json.loads(finished.stdout.splitlines()[-1]) | {"process_seconds": time.perf_counter() - started}
@@ -132,7 +135,7 @@ def compete(
     # For memory, which follows the tokens in one pass.
     names.insert(1, AT_TRL_BUDGET)
     runs[AT_TRL_BUDGET] = [run(jobs["ours"] | {"max_tokens_per_pack": runs["tuned TRL"][0]["token_budget"]})]
-    if failed := [name for name in names if runs[name][0].get("out_of_memory")]:
+    if failed := [name for name in names if any(result.get("out_of_memory") for result in runs[name])]:
         sys.exit(f"{failed[0]} runs out of memory. Lower --max_length or --max_tokens_per_pack.")
     result = {"model": model, "data": Path(source).stem, "pairs": len(rows), **settings}
     result["tuned_trl"] = choice | {"trials": trials}

@@ -1,5 +1,6 @@
 import json
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -25,6 +26,18 @@ def test_the_speed_benchmark_gives_everyone_the_same_job(tiny_model, tmp_path, m
     assert 0 < 1.5 * tokens[0] < min(tokens[1:])
     assert result["sweep_seconds"] == {"ours": 2.0, "tuned TRL": 2.0}
     assert "against tuned TRL" in capsys.readouterr().out
+
+
+def test_a_batch_that_the_kernel_kills_ends_the_tuning_and_not_the_benchmark(monkeypatch):
+    def process(command, **_):
+        size = json.loads(command[-1])["batch_size"]
+        return subprocess.CompletedProcess(command, -9 if size == 4 else 0, json.dumps({"epoch_seconds": 8 / size}), "")
+
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    speed = runpy.run_path(str(BENCHMARKS / "speed.py"))
+    monkeypatch.setattr(subprocess, "run", process)
+    trials = speed["tune_trl"]({"contestant": "tuned TRL", "pairs_per_step": 8})
+    assert [trial["batch_size"] for trial in trials] == [2, 1]
 
 
 def test_the_docs_show_the_stored_result():
