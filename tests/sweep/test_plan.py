@@ -47,6 +47,9 @@ def test_a_variant_gets_every_arm_unless_it_names_its_lambdas(tmp_path):
         ({"lambdas": [1, -1]}, "`lambdas`, entry 2"),
         ({"lambdas": [float("nan")]}, "`lambdas`, entry 1"),
         ({"lambdas": [True]}, "`lambdas`, entry 1"),
+        ({"lambdas": ["nan"]}, "`lambdas`, entry 1"),
+        ({"seeds": [False]}, "`seeds`, entry 1"),
+        ({"slurm": {"nodes": True}}, "`slurm.nodes`: give a number"),
         ({"seeds": [1, 1]}, "`seeds`: 1 is listed twice"),
         ({"seeds": [0.5]}, "`seeds`, entry 1"),
         ({"recipes": ["gone.yaml"]}, "`recipes`: there is no file gone.yaml"),
@@ -120,6 +123,13 @@ def test_a_sweep_file_as_an_editor_saves_it(tmp_path):
     assert sweep.settings.overrides == {"learning_rate": 1e-6}
     slurm = sweep.settings.slurm
     assert (sweep.name, slurm.seconds, slurm.account, slurm.gpu_count) == ("2026", 4 * 3600, "1234", 2)
+
+
+def test_numbers_in_quotes_are_numbers(tmp_path):
+    file = write_sweep(tmp_path, lambdas=["20", "1e2"], seeds=["3"], slurm={"nodes": "2", "array_limit": "8"})
+    settings = read_sweep(file).settings
+    assert (settings.lambdas, settings.seeds) == ([20, 100], [3])
+    assert (settings.slurm.nodes, settings.slurm.array_limit) == (2, 8)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from factual_dpo.errors import UserError, did_you_mean
 
@@ -80,11 +80,17 @@ def _own_option(option: str) -> str:
     return option
 
 
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):  # pydantic would read it as 0 or 1
+        raise ValueError("give a number, not true or false.")
+    return value
+
+
 Line = Annotated[str, AfterValidator(_one_line)]
-Count = Annotated[int, Field(ge=1, strict=True)]
-Lambda = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
+Lambda = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Lambdas = Annotated[list[Lambda], AfterValidator(_not_empty), AfterValidator(_distinct)]
-Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
+Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_not_a_flag)]
 
 
 class _Section(BaseModel):
