@@ -8,7 +8,8 @@ from factual_dpo.evaluation.held_out import as_text
 from factual_dpo.evaluation.journal import Journal, Row
 from factual_dpo.evaluation.subjects import Subject
 from factual_dpo.evaluation.suite import Helpfulness
-from factual_dpo.inference.chat import Conversation, instructed
+from factual_dpo.inference.backend import Conversation
+from factual_dpo.inference.chat import instructed
 from factual_dpo.inference.fingerprints import model_fingerprint
 
 _INSTRUCTIONS = (

@@ -1,37 +1,15 @@
 """One way to talk to a model, local or behind an endpoint. A reply is cached the moment that it arrives."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from factual_dpo.errors import UserError
+from factual_dpo.inference.backend import Backend, Conversation, Reply, Request, Sampling
 from factual_dpo.inference.fingerprints import content_key
 from factual_dpo.storage import cache_folder, read_json, write_json
-
-Conversation = Sequence[Mapping[str, Any]]
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str | None  # None where the call failed
-    finished: bool = True  # False where the token limit cut it off
-    error: str | None = None
-
-
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int
-    temperature: float
-    samples: int
-    seed: int
-
-
-@dataclass(frozen=True)
-class Request:
-    conversation: Conversation
-    sample: int
 
 
 def instructed(instructions: str, material: Mapping[str, Any]) -> Conversation:
@@ -39,13 +17,6 @@ def instructed(instructions: str, material: Mapping[str, Any]) -> Conversation:
     # Spelled as a JSON escape, a chat template's "<|im_end|>" cannot end the material's turn.
     content = json.dumps(material, ensure_ascii=False).replace("<|", "\\u003c|")
     return [{"role": "system", "content": instructions}, {"role": "user", "content": content}]
-
-
-class Backend(Protocol):
-    identity: str
-
-    def answer(self, requests: Sequence[Request], sampling: Sampling, deliver: Callable[[int, Reply], None]) -> None:
-        """Call `deliver` with each request's index and reply, as soon as it is there."""
 
 
 class Chat:

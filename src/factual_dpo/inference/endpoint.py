@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from factual_dpo.errors import UserError, require_extra
-from factual_dpo.inference.chat import Reply, Request, Sampling
+from factual_dpo.inference.backend import Reply, Request, Sampling
 from factual_dpo.inference.fingerprints import content_key
 
 KEY_VARIABLE = "OPENAI_API_KEY"

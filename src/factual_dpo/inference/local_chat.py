@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from factual_dpo.errors import UserError
-from factual_dpo.inference.chat import Reply, Request, Sampling
+from factual_dpo.inference.backend import Reply, Request, Sampling
 from factual_dpo.inference.fingerprints import content_key, model_fingerprint
 from factual_dpo.inference.generation import generate
 from factual_dpo.inference.models import load_causal_lm

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from factual_dpo.inference.chat import Conversation, Reply, instructed, open_chat
+from factual_dpo.inference.backend import Conversation, Reply
+from factual_dpo.inference.chat import instructed, open_chat
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, text_of
 from factual_dpo.verifiers.settings import VerifierSettings
 
