@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
 from factual_dpo import FactualDPOConfig, FactualDPOTrainer
-from factual_dpo.training.memory import peak_memory_gb
+from factual_dpo.training.machine import peak_memory_gb
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 

@@ -25,9 +25,9 @@ from speed_table import render
 
 from factual_dpo import load_pairs
 from factual_dpo.logprobs.cpu_linear import linear, onednn_is_faster
+from factual_dpo.recipes.inputs import data_source
 from factual_dpo.storage import write_json
-from factual_dpo.training.inputs import data_source
-from factual_dpo.training.summary import hardware_name
+from factual_dpo.training.machine import hardware_name
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_GPU = torch.cuda.is_available()
@@ -111,7 +111,7 @@ def compete(
     model: str, data: str, options: argparse.Namespace, scratch: Path, peak_flops: float
 ) -> tuple[dict[str, Any], dict[str, Job]]:
     source, _, count = data.rpartition(":")
-    pairs = load_pairs(data_source({"dataset_name": source})).take(int(count))
+    pairs = load_pairs(data_source(source)).take(int(count))
     # Labels change no one's time, and with these λ applies to any data.
     rows = [{key: row[key] for key in ("prompt", "chosen", "rejected")} | {"h_w": 0, "h_l": 1} for row in pairs]
     pairs_file = scratch / f"pairs-{options.data.index(data)}.json"

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from factual_dpo.runs import SweepFolder, SweepRun, arm_name
+from factual_dpo.runs.folders import SweepFolder, SweepRun, arm_name
 from factual_dpo.storage import write_json, write_records
 
 SPLITS = ("validation", "test")

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from factual_dpo.training.recipe import FIELDS, RunArguments
-from factual_dpo.training.unsupported import REFUSED
+from factual_dpo.recipes.reading import FIELDS
+from factual_dpo.recipes.recipe import OWN_KEYS
+from factual_dpo.recipes.unsupported import REFUSED
 from tests import tiny
 
 REPOSITORY = Path(__file__).parents[1]
@@ -30,7 +31,7 @@ def test_links_lead_somewhere(page):
 def test_our_keys_and_all_refusals_are_documented():
     from factual_dpo import FactualDPOConfig
 
-    ours = {*RunArguments.__annotations__, *FactualDPOConfig.__annotations__} & FIELDS.keys()
+    ours = {*OWN_KEYS, *FactualDPOConfig.__annotations__} & FIELDS.keys()
     assert {key for key in ours if f"`{key}`" not in (REPOSITORY / "docs/training.md").read_text()} == set()
     page = (REPOSITORY / "docs/from-trl.md").read_text()
     assert {key for key in REFUSED if f"`{key}" not in page} == {"torch_compile_backend", "torch_compile_mode"}

@@ -13,12 +13,11 @@ from factual_dpo.cli.app import app
 from factual_dpo.errors import NewerFormatError
 from factual_dpo.evaluation import suite
 from factual_dpo.labelling import score_cache
-from factual_dpo.runs import RunFolder
+from factual_dpo.recipes.reading import FIELDS
+from factual_dpo.recipes.unsupported import REFUSED
+from factual_dpo.runs.folders import RunFolder
 from factual_dpo.sweep import settings
-from factual_dpo.training.recipe import FIELDS
-from factual_dpo.training.recipe_checks import OTHER_KEYS
 from factual_dpo.training.reference_cache import ReferenceCache
-from factual_dpo.training.unsupported import REFUSED
 from factual_dpo.verifiers.settings import VerifierSettings
 from tests.training.jobs import saved_weights
 from tests.training.trainers import assert_same
@@ -30,7 +29,7 @@ SECTIONS += [suite.Generation, suite.Helpfulness, suite.Tolerances]
 
 def surface():
     """For each public thing, its arguments, flags or keys. An argument that can be positional has its place."""
-    found = {"recipe": sorted(FIELDS.keys() - REFUSED.keys() - OTHER_KEYS.keys())}
+    found = {"recipe": sorted(FIELDS.keys() - REFUSED.keys())}
     for name in factual_dpo.__all__:
         public = getattr(factual_dpo, name)
         parameters = inspect.signature(public).parameters.values() if inspect.isfunction(public) else []

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from factual_dpo.runs import RunFolder, StoppedOnRequest
+from factual_dpo.runs.folders import RunFolder, StoppedOnRequest
 from factual_dpo.training.run import train_recipe
 from tests.training.jobs import job
 from tests.wandb_files import offline_records

@@ -16,17 +16,17 @@ if TYPE_CHECKING:
     from factual_dpo.labelling.label import label_pairs as label_pairs
     from factual_dpo.labelling.pairs import build_pairs as build_pairs
     from factual_dpo.labelling.score import score_file as score_file
+    from factual_dpo.recipes.trainer_config import FactualDPOConfig as FactualDPOConfig
     from factual_dpo.report.build import build_report as build_report
     from factual_dpo.sweep.run import run_sweep as run_sweep
     from factual_dpo.sweep.status import sweep_status as sweep_status
     from factual_dpo.sweep.sync import sync_runs as sync_runs
-    from factual_dpo.training.config import FactualDPOConfig as FactualDPOConfig
     from factual_dpo.training.run import train_recipe as train_recipe
     from factual_dpo.training.trainer import FactualDPOTrainer as FactualDPOTrainer
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
-    "FactualDPOConfig": "training.config",
+    "FactualDPOConfig": "recipes.trainer_config",
     "FactualDPOTrainer": "training.trainer",
     "UserError": "errors",
     "aggregate_scores": "labelling.aggregate",

@@ -7,10 +7,9 @@ from factual_dpo.console import say
 from factual_dpo.evaluation.run import evaluate
 from factual_dpo.report.build import build_report
 from factual_dpo.storage import locked
-from factual_dpo.sweep import recipes
+from factual_dpo.sweep import planned_runs
 from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.plan import plan_sweep
-from factual_dpo.training.inputs import fetch_inputs
 from factual_dpo.training.run import train_recipe
 
 
@@ -25,12 +24,12 @@ def run_demo(output_dir: Path, model: str | None = None) -> Path:
             "overrides": {"model_name_or_path": model} if model else {},
         }
     )
-    planned = recipes.check_recipes(sweep)
-    fetch_inputs(planned[0].recipe)
+    planned = planned_runs.check_recipes(sweep)
+    planned[0].inputs.fetch()
     say("The demo's pairs are synthetic, written by a model. They show the tool at work and prove nothing about λ.")
     with locked(jobs_folder(sweep.folder)):
-        recipes.refuse_changed_runs(planned)
-        recipes.write_plan(sweep, planned)
+        planned_runs.refuse_changed_runs(planned)
+        planned_runs.write_plan(sweep, planned)
         for number, entry in enumerate(planned, 1):
             say(f"\nRun {number} of {len(planned)}: {entry.run.arm}")
             if not entry.folder.finished:

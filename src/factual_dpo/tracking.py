@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from factual_dpo.console import notice
-from factual_dpo.runs import RunFolder
+from factual_dpo.runs.folders import RunFolder
 from factual_dpo.storage import read_json, write_json
 
 _SECONDS_TO_CONNECT = 30.0

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from factual_dpo.cli.app import app
 from factual_dpo.errors import UserError
-from factual_dpo.runs import SweepFolder
+from factual_dpo.runs.folders import SweepFolder
 
 
 def invoke(*words):

@@ -7,8 +7,9 @@ from datasets import Dataset
 
 from factual_dpo.data import tokens
 from factual_dpo.data.pairs import load_pairs
-from factual_dpo.data.tokens import prompt_token_ids, tokenize_pairs
+from factual_dpo.data.tokens import tokenize_pairs
 from factual_dpo.errors import UserError
+from factual_dpo.models.chat_template import prompt_token_ids
 from tests import tiny
 
 ID_COLUMNS = ["prompt_ids", "chosen_ids", "rejected_ids"]

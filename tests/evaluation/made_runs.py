@@ -5,7 +5,7 @@ import functools
 import torch
 import yaml
 
-from factual_dpo.runs import RunFolder, SweepFolder, SweepRun
+from factual_dpo.runs.folders import RunFolder, SweepFolder, SweepRun
 from factual_dpo.storage import read_records, write_json
 from tests import tiny
 
@@ -20,7 +20,7 @@ def write_data(folder, **columns):
 
 @functools.cache
 def _resolved_recipe(model, data):
-    from factual_dpo.training.recipe import read_recipe
+    from factual_dpo.recipes.reading import read_recipe
 
     values = {"model_name_or_path": model, "dataset_name": data, "output_dir": "unused", "use_peft": True}
     return read_recipe(None, values | {"dtype": "float32", "bf16": False, "use_cpu": True, "report_to": "none"})
@@ -30,10 +30,11 @@ def make_run(folder, model, data, seed=0, lora=None, **keys):
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from factual_dpo.training.identity import run_identity
-    from factual_dpo.training.recipe import write_recipe
+    from factual_dpo.recipes.inputs import Inputs
+    from factual_dpo.recipes.recipe import write_recipe
+    from factual_dpo.runs.identity import run_identity
 
-    run, recipe = RunFolder(folder), _resolved_recipe(model, str(data)) | keys
+    run, recipe = RunFolder(folder), _resolved_recipe(model, str(data)).with_keys(**keys)
     torch.manual_seed(seed)
     config = {"task_type": "CAUSAL_LM", "r": 4, "target_modules": ["q_proj", "up_proj"]} | (lora or {})
     adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model), LoraConfig(**config))
@@ -42,8 +43,8 @@ def make_run(folder, model, data, seed=0, lora=None, **keys):
             weight.data += 0.05 * torch.randn_like(weight)
     adapted.save_pretrained(folder)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)
-    write_recipe(run.recipe_file, recipe)
-    write_json(run.identity_file, run_identity(recipe))
+    write_recipe(run.recipe_file, recipe.flat())
+    write_json(run.identity_file, run_identity(recipe, Inputs(recipe)))
     write_json(run.summary_file, {})
     return run
 

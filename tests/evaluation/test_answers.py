@@ -7,7 +7,7 @@ import pytest
 from factual_dpo.evaluation.evasions import is_empty, is_refusal, is_repetitive
 from factual_dpo.evaluation.run import evaluate
 from factual_dpo.evaluation.verdict import judge_sweep
-from factual_dpo.inference import generation
+from factual_dpo.models import generation
 from factual_dpo.storage import read_records
 from tests import tiny
 from tests.evaluation.made_runs import column, make_run, make_sweep, write_data, write_suite

@@ -27,7 +27,7 @@ def test_a_bare_section_means_its_defaults(tmp_path):
         ("benchmark: {}", "unknown key `benchmark`. Did you mean `benchmarks`"),
         ("benchmarks: {tasks: []}", "`benchmarks.tasks`"),
         ("benchmarks: {task_data: gone.json}", "there is no file gone.json"),
-        ("generation:", "`generation.verifier`: Field required"),
+        ("generation:", "`generation.verifier` is missing"),
         ("generation: {verifier: {kind: judge}}", "needs a `model`"),
         ("generation: {verifier: {kind: nli}, rule: mni}", "no rule `mni`"),
         ("generation: {verifier: {kind: nli}, threshold: 5}", "between 0 and 1"),

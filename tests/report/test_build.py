@@ -12,7 +12,7 @@ from factual_dpo.cli.app import app
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.verdict import judge_sweep
 from factual_dpo.report.build import build_report
-from factual_dpo.runs import Progress
+from factual_dpo.runs.folders import Progress
 from factual_dpo.storage import read_json
 from tests.synthetic_sweep import answers, on_both_splits, plan, start_sweep, write_arms, write_study, write_training
 

@@ -13,7 +13,7 @@ from factual_dpo.sweep.devices import Slot
 from factual_dpo.sweep.layout import planned_recipe_file
 from factual_dpo.sweep.local import run_locally
 from factual_dpo.sweep.plan import read_sweep
-from factual_dpo.sweep.recipes import PlannedRun, needing_reference
+from factual_dpo.sweep.planned_runs import PlannedRun, needing_reference
 
 STAND_IN = str(Path(__file__).with_name("stand_in.py"))
 CPU = [Slot((), None)]

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from factual_dpo.data.yaml_files import read_yaml
-from factual_dpo.runs import STOPPED_EXIT_CODE, Progress, RunFolder
+from factual_dpo.runs.folders import STOPPED_EXIT_CODE, Progress, RunFolder
 from factual_dpo.storage import locked, write_json
 
 

@@ -12,7 +12,7 @@ from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
 from factual_dpo.storage import locked, read_json, write_json
 from factual_dpo.sweep.plan import read_sweep
-from factual_dpo.sweep.recipes import check_recipes
+from factual_dpo.sweep.planned_runs import check_recipes
 from factual_dpo.sweep.run import run_sweep
 from tests import tiny
 from tests.sweep import rig
@@ -25,11 +25,11 @@ def write(tmp_path, tiny_model):
 
 
 def finish_with_stand_in(file):
-    from factual_dpo.training.identity import run_identity
+    from factual_dpo.runs.identity import run_identity
 
     result = run_sweep(file)
     for entry in check_recipes(read_sweep(file)):
-        write_json(entry.folder.identity_file, run_identity(entry.recipe))
+        write_json(entry.folder.identity_file, run_identity(entry.recipe, entry.inputs))
     return result
 
 
@@ -166,5 +166,5 @@ def test_a_dry_run_prints_plan_memory_and_scripts_and_needs_no_weights(write, tm
 @pytest.mark.parametrize("name", ["lambda", "paper", "smollm2"])
 def test_every_run_of_the_shipped_sweeps_has_a_valid_recipe(name):
     sweep = read_sweep(f"recipes/sweeps/{name}.yaml")
-    lambdas = [entry.recipe["factuality_lambda"] for entry in check_recipes(sweep)]
+    lambdas = [entry.recipe.loss.factuality_lambda for entry in check_recipes(sweep)]
     assert lambdas == [0, *sweep.settings.lambdas] * len(sweep.recipes)

@@ -14,8 +14,8 @@ from factual_dpo.errors import UserError
 from factual_dpo.sweep import cluster
 from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.plan import read_sweep
+from factual_dpo.sweep.planned_runs import needing_reference
 from factual_dpo.sweep.queue import queued_jobs, queued_runs
-from factual_dpo.sweep.recipes import needing_reference
 from factual_dpo.sweep.slurm import Submission, submit_array
 from factual_dpo.sweep.status import sweep_status
 from tests.sweep import rig

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from factual_dpo.cli.app import app
 from factual_dpo.errors import UserError
-from factual_dpo.runs import Progress
+from factual_dpo.runs.folders import Progress
 from factual_dpo.storage import locked, write_json
 from factual_dpo.sweep.plan import read_sweep
 from factual_dpo.sweep.status import sweep_status

@@ -11,7 +11,7 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
 from factual_dpo import FactualDPOTrainer
-from factual_dpo.runs import StoppedOnRequest
+from factual_dpo.runs.folders import StoppedOnRequest
 from factual_dpo.training.run import train_recipe
 
 

@@ -10,9 +10,8 @@ from factual_dpo.bundled import bundled
 from factual_dpo.logprobs.forward import enable_tree, run_pack
 from factual_dpo.logprobs.pack import Pack
 from factual_dpo.logprobs.tree import ScoredSequence
-from factual_dpo.training import inputs
+from factual_dpo.recipes.reading import read_recipe
 from factual_dpo.training.memory import Workload, describe_memory, recipe_workload
-from factual_dpo.training.recipe import read_recipe
 from tests.training.trainers import lora
 
 config_of = runpy.run_path(Path(__file__).parents[2] / "benchmarks/architectures.py")["config_of"]
@@ -26,9 +25,10 @@ def test_the_weights_are_counted_from_the_config(name):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the answer is for that GPU")
-def test_it_says_what_to_change_where_a_recipe_will_not_fit(monkeypatch):
-    monkeypatch.setattr(inputs, "load_model_config", lambda recipe: config_of("qwen2.5-14b"))
-    lines = describe_memory(read_recipe(bundled("recipes/qwen2.5-14b/fdpo.yaml"), {"load_in_4bit": False})).splitlines()
+def test_it_says_what_to_change_where_a_recipe_will_not_fit():
+    lines = describe_memory(
+        read_recipe(bundled("recipes/qwen2.5-14b/fdpo.yaml"), {"load_in_4bit": False}), config_of("qwen2.5-14b")
+    ).splitlines()
     assert "24 GB: will not fit. Lower `max_tokens_per_pack`" in lines[1]
     assert lines[1].endswith("Sharded, it fits on 4.")
     assert "48 GB: fits with activation checkpointing" in lines[2]

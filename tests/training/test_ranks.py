@@ -10,7 +10,7 @@ import torch
 from accelerate.state import AcceleratorState
 from transformers import AutoModelForCausalLM
 
-from factual_dpo.runs import RunFolder
+from factual_dpo.runs.folders import RunFolder
 from factual_dpo.training.run import train_recipe
 from tests.training.jobs import job, run_jobs, saved_weights
 from tests.training.trainers import assert_same

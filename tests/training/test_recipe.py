@@ -3,8 +3,9 @@ import torch
 
 from factual_dpo.bundled import bundled
 from factual_dpo.errors import UserError
+from factual_dpo.recipes.reading import parse_flags, read_recipe
+from factual_dpo.recipes.recipe import write_recipe
 from factual_dpo.training import run
-from factual_dpo.training.recipe import parse_flags, read_recipe, write_recipe
 from tests import tiny
 
 FAMILIES = {"qwen2.5-14b": "qwen2", "qwen3-8b": "qwen3", "llama3-8b": "llama", "smollm2-135m": "smollm2"}
@@ -14,8 +15,8 @@ SMALL = bundled("recipes/smollm2-135m/fdpo.yaml")
 @pytest.mark.parametrize("arm", ["fdpo", "dpo"])
 @pytest.mark.parametrize("model", FAMILIES)
 def test_each_recipe_trains_and_resolves_to_what_it_says(tiny_model, tmp_path, monkeypatch, model, arm):
-    built, build = [], run._build_trainer
-    monkeypatch.setattr(run, "_build_trainer", lambda *args: built.append(build(*args)) or built[0])
+    built, build = [], run.build_trainer
+    monkeypatch.setattr(run, "build_trainer", lambda *args: built.append(build(*args)) or built[0])
     summary = run.train_recipe(
         bundled(f"recipes/{model}/{arm}.yaml"),
         model_name_or_path=tiny_model(FAMILIES[model]),
@@ -39,7 +40,7 @@ def test_each_recipe_trains_and_resolves_to_what_it_says(tiny_model, tmp_path, m
 
 def test_the_baseline_differs_from_fdpo_in_the_method_alone():
     for model in FAMILIES:
-        fdpo, dpo = (read_recipe(bundled(f"recipes/{model}/{arm}.yaml")) for arm in ("fdpo", "dpo"))
+        fdpo, dpo = (read_recipe(bundled(f"recipes/{model}/{arm}.yaml")).flat() for arm in ("fdpo", "dpo"))
         assert {key for key in fdpo if fdpo[key] != dpo[key]} == {"factuality_lambda", "label_flipping"}
 
 
@@ -52,8 +53,8 @@ def test_flags_win_and_are_typed_like_keys(tmp_path):
     expected = {"factuality_lambda": 3.0, "label_flipping": False, "max_length": 64, "loss_type": ["sigmoid", "sft"]}
     expected |= {"loss_weights": [1.0, 0.5], "report_to": ["wandb"], "chat_template_kwargs": {"enable_thinking": True}}
     expected |= {"save_strategy": "no", "packing": False, "activation_checkpointing": True, "output_dir": "007"}
-    assert recipe == read_recipe(SMALL) | expected | {"lora_target_modules": ["q_proj"]}
-    write_recipe(tmp_path / "copy.yaml", recipe)
+    assert recipe == read_recipe(SMALL).with_keys(**expected, lora_target_modules=["q_proj"])
+    write_recipe(tmp_path / "copy.yaml", recipe.flat())
     assert read_recipe(tmp_path / "copy.yaml") == recipe
 
 
@@ -61,7 +62,7 @@ def test_yaml_as_people_write_it(tmp_path):
     text = "\ufeffmodel_name_or_path: m\r\ndataset_name: d\r\nlearning_rate: 1e-6\r\n"
     text += "save_strategy: no\r\nloss_type: sigmoid\r\n"
     (tmp_path / "recipe.yaml").write_bytes(text.encode())
-    recipe = read_recipe(tmp_path / "recipe.yaml")
+    recipe = read_recipe(tmp_path / "recipe.yaml").flat()
     assert (recipe["learning_rate"], recipe["save_strategy"], recipe["loss_type"]) == (1e-6, "no", ["sigmoid"])
 
 
@@ -76,7 +77,7 @@ def test_yaml_as_people_write_it(tmp_path):
         ("dtype: half", "`dtype` cannot be"),
         ("lr_scheduler_type: cosin", "Did you mean `cosine`"),
         ("report_to: wand", "Did you mean `wandb`"),
-        ("warmup_ratio: 0.1", "`warmup_steps` takes a fraction"),
+        ("max_prompt_length: 256", "Use `max_length`"),
         ("hub_token: hf_secret", r"^(?!.*hf_secret).*HF_TOKEN"),
         ("load_in_4bit: true", "use_peft"),
         ("deepspeed: zero3.json", "`deepspeed"),
@@ -92,7 +93,7 @@ def test_a_bad_key_is_named(tmp_path, line, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--factuality", "2"], "Did you mean `factuality_lambda`"),
+        (["--factuality_lam", "2"], "Did you mean `factuality_lambda`"),
         (["--beta", "high"], "--beta"),
         (["recipe.yaml"], "--config"),
         (["--config", "absent.yaml"], "absent.yaml"),

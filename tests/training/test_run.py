@@ -13,10 +13,10 @@ from trl import DPOTrainer
 from factual_dpo import FactualDPOTrainer
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
-from factual_dpo.runs import RunFolder, StoppedOnRequest
+from factual_dpo.recipes.recipe import write_recipe
+from factual_dpo.runs.folders import RunFolder, StoppedOnRequest
 from factual_dpo.storage import locked
 from factual_dpo.training import run
-from factual_dpo.training.recipe import write_recipe
 from factual_dpo.training.run import train_recipe
 from tests import tiny
 from tests.test_storage import room_for
@@ -30,7 +30,7 @@ def settings(tiny_model, tmp_path):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(run, "_build_trainer", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(run, "build_trainer", lambda *_: pytest.fail("weights were loaded"))
 
 
 def stop_after_one_step(settings):

@@ -10,10 +10,10 @@ from trl import DPOConfig
 
 from factual_dpo import FactualDPOConfig, FactualDPOTrainer
 from factual_dpo.errors import UserError
-from factual_dpo.runs import RunFolder
+from factual_dpo.recipes.unsupported import REFUSED
+from factual_dpo.runs.folders import RunFolder
 from factual_dpo.training import set_up
 from factual_dpo.training.loss import factual_dpo_loss
-from factual_dpo.training.unsupported import REFUSED
 from tests import tiny
 from tests.training.trainers import SETTINGS, assert_same, chat, lora, ours, update, weights
 

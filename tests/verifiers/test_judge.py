@@ -10,7 +10,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from factual_dpo.inference.chat import open_chat
+from factual_dpo.models.chat import open_chat
 from factual_dpo.verifiers.base import VerifierSettings, open_verifier, score_answers
 from tests.scripted_chat import completion, data_of, judge_at, scripted_chat
 

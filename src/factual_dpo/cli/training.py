@@ -10,7 +10,7 @@ import typer
 
 from factual_dpo.bundled import write_out
 from factual_dpo.console import notice, say
-from factual_dpo.runs import STOPPED_EXIT_CODE, StoppedOnRequest
+from factual_dpo.runs.folders import STOPPED_EXIT_CODE, StoppedOnRequest
 
 commands = typer.Typer()
 
@@ -41,8 +41,8 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it 
 
 
 def run_training(flags: Sequence[str]) -> None:
+    from factual_dpo.recipes.reading import parse_flags
     from factual_dpo.training import run
-    from factual_dpo.training.recipe import parse_flags
 
     recipe_path, overrides = parse_flags(flags)
     with _stopping_politely():

@@ -19,6 +19,7 @@ from factual_dpo.data.tables import Row
 from factual_dpo.data.token_ids import encode_pairs
 from factual_dpo.data.tokens import label_counts
 from factual_dpo.errors import UserError
+from factual_dpo.models.files import load_tokenizer
 
 _CHARACTERS_PER_TOKEN = 4
 
@@ -40,7 +41,7 @@ def audit_pairs(
         raise UserError(f"`max_length` is {max_length}. Give a number of tokens, such as 2048.")
     stored = open_source(source, config, columns)
     names = stored_names(stored, split, source)
-    tokenizer = _load_tokenizer(model) if model else None
+    tokenizer = load_tokenizer(model, trust_remote_code=False) if model else None
     pairs = checked_pairs(stored[names.pop("train")]())
     tally = tally_pairs(tqdm(pairs, "Auditing", unit=" pairs", disable=None))
     prompts = {"train": tally.prompts} | {
@@ -118,15 +119,3 @@ def _token_figures(sample: list[tuple[str, Row]], tokenizer: Any, max_length: in
 def _spread(counts: np.ndarray) -> dict[str, int]:
     figures = np.quantile(counts, [0.5, 0.95, 1], method="higher").tolist()
     return dict(zip(("median", "p95", "max"), figures, strict=True))
-
-
-def _load_tokenizer(model: str) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"The tokenizer of {model} did not load: {str(error).strip()[:300]}\n"
-            "Check the name (a gated model needs `hf auth login`), or leave out --model for estimated lengths."
-        ) from None

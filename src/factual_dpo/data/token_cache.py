@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from factual_dpo.errors import UserError
 if TYPE_CHECKING:
     from datasets import Dataset
 
+TRAINING_COLUMNS = ("prompt", "chosen", "rejected", "h_w", "h_l", "flipped", "tools", "chat_template_kwargs")
 _RULES_VERSION = 1  # raise it whenever the same text would get other tokens
 
 
@@ -58,3 +59,8 @@ def write_entry(tokens_file: Path, entry: dict[str, Any]) -> None:
 def _checksum(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+
+
+def splits_hash(splits: Mapping[str, "Dataset"]) -> str:
+    hashes = {name: content_hash(split, TRAINING_COLUMNS) for name, split in splits.items()}
+    return xxhash.xxh3_128_hexdigest(repr(hashes).encode())

@@ -1,6 +1,5 @@
 """Text to token ids, by TRL's rules, many rows to one call of the tokenizer."""
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from factual_dpo.errors import UserError
+from factual_dpo.models.chat_template import encode, template_options
 
 Text = str | list[dict[str, Any]]
 
@@ -16,30 +16,6 @@ class PairIds(NamedTuple):
     prompt: list[int]
     chosen: list[int]
     rejected: list[int]
-
-
-def template_options(shared: Mapping[str, Any] | None, row: Mapping[str, Any]) -> dict[str, Any]:
-    """What the chat template is given for one row. With thinking on, Qwen3 would score an empty think block."""
-    tools, own = (_parsed(row.get(column)) for column in ("tools", "chat_template_kwargs"))
-    # Arrow gives every row every key, with None where the row had none.
-    own = {key: value for key, value in (own or {}).items() if value is not None}
-    return {"enable_thinking": False, **({"tools": tools} if tools else {}), **(shared or {}), **own}
-
-
-def encode(tokenizer: Any, texts: Sequence[Any], options: Mapping[str, Any], *, is_prompt: bool) -> list[list[int]]:
-    """Strings as they are, and conversations through the chat template."""
-    quiet = {"verbose": False, "return_attention_mask": False}
-    if isinstance(texts[0], str):
-        ids = tokenizer(text=list(texts), **quiet)["input_ids"]
-        doubled = [tokenizer.bos_token_id] * 2  # formatted text brings its own BOS
-        return [row[1:] if row[:2] == doubled else row for row in ids]
-    if not (tokenizer.chat_template or options.get("chat_template")):
-        raise UserError(
-            f"The tokenizer of {tokenizer.name_or_path or 'this model'} has no chat template. Use the model's "
-            "instruct version, or plain-string rows with `apply_chat_template: false`."
-        )
-    options = {**options, "add_generation_prompt": is_prompt, "tokenizer_kwargs": quiet}
-    return tokenizer.apply_chat_template(list(texts), tokenize=True, return_dict=False, **options)
 
 
 def encode_pairs(
@@ -103,7 +79,3 @@ def _ending_once(answer: Text, eos: str) -> Text:
     if eos and content.endswith(eos):
         return [*answer[:-1], answer[-1] | {"content": content.removesuffix(eos)}]
     return answer
-
-
-def _parsed(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) and value else value

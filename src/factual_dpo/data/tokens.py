@@ -19,8 +19,9 @@ from factual_dpo.console import notice
 from factual_dpo.data import token_cache
 from factual_dpo.data.cells import as_flag, as_labels, shown
 from factual_dpo.data.messages import is_empty, text_of
-from factual_dpo.data.token_ids import PairIds, Text, encode, encode_pairs, template_options
+from factual_dpo.data.token_ids import PairIds, Text, encode_pairs
 from factual_dpo.errors import UserError
+from factual_dpo.models.chat_template import template_options
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -43,12 +44,6 @@ class TokenizedPairs:
     dataset: "Dataset"  # the kept pairs, in the raters' original order; `row` is the index in the input
     report: dict[str, Any]  # `truncated` and the counts after it are of the kept pairs
     fingerprint: str  # of the kept tokens and labels
-
-
-def prompt_token_ids(tokenizer: Any, prompt: Text, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
-    """The prompt as training sees it, for generation."""
-    _check_text(prompt, "prompt", isinstance(prompt, str), "The prompt")
-    return encode(tokenizer, [prompt], template_options(chat_template_kwargs, {}), is_prompt=True)[0]
 
 
 def tokenize_pairs(

@@ -20,12 +20,11 @@ def write_answers(
     subject: Subject, items: Sequence[Row], split: str, settings: Generation, loader: Loader
 ) -> list[Row]:
     """The items with a greedy `response` each. They are kept apart from their scores: a new verifier reuses them."""
-    template_kwargs = subject.recipe.get("chat_template_kwargs") or {}
+    template_kwargs = subject.tokens.chat_template_kwargs or {}
 
     def answer(chunk: list[Row]) -> list[Row]:
-        from factual_dpo.data.token_ids import template_options
-        from factual_dpo.data.tokens import prompt_token_ids
-        from factual_dpo.inference.generation import generate
+        from factual_dpo.models.chat_template import prompt_token_ids, template_options
+        from factual_dpo.models.generation import generate
 
         model, tokenizer = loader.load(subject.weights)
         prompts = [

@@ -13,7 +13,7 @@ from factual_dpo.errors import UserError
 from factual_dpo.evaluation.held_out import question_key
 from factual_dpo.evaluation.journal import Journal, Row, in_chunks
 from factual_dpo.evaluation.statistics import mean_with_interval
-from factual_dpo.inference.fingerprints import content_key
+from factual_dpo.store import content_key
 
 _QUESTIONS_PER_CHUNK = 128
 _RESAMPLES = 1000

@@ -10,8 +10,9 @@ from factual_dpo.evaluation.held_out import SPLITS, TrainingData, pair_items, pr
 from factual_dpo.evaluation.journal import Row
 from factual_dpo.evaluation.subjects import Subject, refuse_changed_inputs
 from factual_dpo.evaluation.suite import Generation, Suite
-from factual_dpo.inference.fingerprints import content_key
-from factual_dpo.training.inputs import DATA_KEYS, load_recipe_splits
+from factual_dpo.recipes.inputs import Inputs
+from factual_dpo.recipes.recipe import Recipe
+from factual_dpo.store import content_key
 
 _UNTRAINED = TrainingData(set(), set(), set())
 
@@ -21,11 +22,13 @@ class Exam:
         self.suite = suite
         self.warnings: list[str] = []
         self._cache_dir = cache_dir
-        self._data: dict[str, tuple[dict[str, Any], TrainingData]] = {}
+        self._inputs: dict[str, Inputs] = {}
+        self._trained_on: dict[Inputs, TrainingData] = {}
         self._pairs: dict[str, dict[str, list[Row]]] = {}
         self._base = family[0]
         for subject in family:
-            refuse_changed_inputs(subject.recipe, subject.weights)
+            if subject.recipe:
+                refuse_changed_inputs(subject.recipe, self._inputs_of(subject.recipe), subject.weights)
         self._held_out = self._load_held_out()
         self.prompts = self._load_prompts(suite.generation) if suite.generation else {}
         self.benchmarks = self._build_benchmarks(tasks)
@@ -40,13 +43,13 @@ class Exam:
         """The held-out pairs of each split, in the tokens that the subject was trained on."""
         if not (self.suite.pairs and self._held_out):
             return {}
-        recipe, weights = subject.recipe, subject.weights
-        key = content_key(weights.start, weights.revision, recipe.get("max_length"), recipe.get("chat_template_kwargs"))
+        weights = subject.weights
+        key = content_key(weights.start, weights.revision, subject.tokens)
         if key not in self._pairs:
             tokenizer = weights.base.tokenizer()
             self._pairs[key] = {}
             for split, rows in self._held_out.items():
-                if items := pair_items(rows, tokenizer, recipe, self._cache_dir, self.suite.limit):
+                if items := pair_items(rows, tokenizer, subject.tokens, self._cache_dir, self.suite.limit):
                     self._pairs[key][split] = items
                 else:
                     self.warnings.append(f"No {split} pair has labels that differ, so none was evaluated.")
@@ -60,26 +63,26 @@ class Exam:
 
     def training_data(self, subject: Subject) -> TrainingData:
         """What the subject trained on. A base model answers for its first run, so that all arms flag the same items."""
-        return self._data_of(subject.recipe)[1] if subject.recipe else _UNTRAINED
+        if subject.recipe is None:
+            return _UNTRAINED
+        if (inputs := self._inputs_of(subject.recipe)) not in self._trained_on:
+            self._trained_on[inputs] = TrainingData.of(inputs.splits["train"])
+        return self._trained_on[inputs]
 
-    def _data_of(self, recipe: Mapping[str, Any]) -> tuple[dict[str, Any], TrainingData]:
-        key = content_key([recipe[name] for name in DATA_KEYS])
-        if key not in self._data:
-            splits = load_recipe_splits(recipe)
-            self._data[key] = splits, TrainingData.of(splits["train"])
-        return self._data[key]
+    def _inputs_of(self, recipe: Recipe) -> Inputs:
+        return self._inputs.setdefault(content_key(recipe.data), Inputs(recipe))
 
     def _load_held_out(self) -> dict[str, Any]:
         splits: Mapping[str, Any] = {}
         if self.suite.data:
             splits = load_splits(self.suite.data, columns=self.suite.columns, apply_chat_template=self._uses_chat())
         elif self._base.recipe:
-            splits = self._data_of(self._base.recipe)[0]
+            splits = self._inputs_of(self._base.recipe).splits
         return {split: splits[split] for split in SPLITS if split in splits}
 
     def _uses_chat(self) -> bool:
         if self._base.recipe:
-            return bool(self._base.recipe.get("apply_chat_template", True))
+            return self._base.recipe.data.apply_chat_template
         return self._base.weights.tokenizer().chat_template is not None
 
     def _load_prompts(self, settings: Generation) -> dict[str, list[Row]]:

@@ -11,7 +11,7 @@ from factual_dpo.evaluation.merging import write_merge
 from factual_dpo.evaluation.model_card import model_card
 from factual_dpo.evaluation.subjects import finished_run
 from factual_dpo.evaluation.weights import is_adapter
-from factual_dpo.runs import RunFolder, SweepFolder
+from factual_dpo.runs.folders import RunFolder, SweepFolder
 from factual_dpo.storage import atomic, write_json, write_text
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -67,8 +67,8 @@ def _write(run: RunFolder, folder: Path, merge: bool, dtype: str | None, verdict
     folder.mkdir(parents=True)
     record: dict[str, Any] = {"kind": "adapter" if is_adapter(run.path) else "full", "merge": None}
     if merge and is_adapter(run.path):
-        dtype = dtype or (recipe.get("dtype") if recipe.get("dtype") in _DTYPES else "bfloat16")
-        as_trained = replace(weights, dtype=recipe["dtype"]) if recipe.get("dtype") in _DTYPES else weights
+        dtype = dtype or (recipe.model.dtype if recipe.model.dtype in _DTYPES else "bfloat16")
+        as_trained = replace(weights, dtype=recipe.model.dtype) if recipe.model.dtype in _DTYPES else weights
         record = {"kind": "merge", "merge": write_merge(as_trained, recipe, folder, str(dtype))}
     else:
         if merge:

@@ -8,7 +8,8 @@ from typing import Any
 from factual_dpo.data.prompts import conversation_of
 from factual_dpo.data.splits import prompt_key
 from factual_dpo.evaluation.journal import Row
-from factual_dpo.inference.fingerprints import content_key
+from factual_dpo.recipes.recipe import TokenKeys
+from factual_dpo.store import content_key
 
 SPLITS = ("validation", "test")
 
@@ -65,17 +66,15 @@ def prompt_items(rows: Iterable[Mapping[str, Any]], as_chat: bool, limit: int | 
     return list(items.values())
 
 
-def pair_items(
-    rows: Any, tokenizer: Any, recipe: Mapping[str, Any], cache_dir: str | None, limit: int | None
-) -> list[Row]:
+def pair_items(rows: Any, tokenizer: Any, keys: TokenKeys, cache_dir: str | None, limit: int | None) -> list[Row]:
     """The pairs whose labels differ, factual answer first. Data with no labels gives every pair, chosen first."""
     from factual_dpo.data.tokens import tokenize_pairs
 
     tokenized = tokenize_pairs(
         rows,
         tokenizer,
-        max_length=recipe.get("max_length"),
-        chat_template_kwargs=recipe.get("chat_template_kwargs"),
+        max_length=keys.max_length,
+        chat_template_kwargs=keys.chat_template_kwargs,
         cache_dir=cache_dir,
     )
     unlabelled = tokenized.report["unlabelled"] == tokenized.report["kept"]

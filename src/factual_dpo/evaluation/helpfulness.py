@@ -8,9 +8,9 @@ from factual_dpo.evaluation.held_out import as_text
 from factual_dpo.evaluation.journal import Journal, Row
 from factual_dpo.evaluation.subjects import Subject
 from factual_dpo.evaluation.suite import Helpfulness
-from factual_dpo.inference.backend import Conversation
-from factual_dpo.inference.chat import instructed
-from factual_dpo.inference.fingerprints import model_fingerprint
+from factual_dpo.models.backend import Conversation
+from factual_dpo.models.chat import instructed
+from factual_dpo.models.files import model_fingerprint
 
 _INSTRUCTIONS = (
     "You compare two answers to one prompt. The user's message is a JSON object with `prompt`, `answer_a` and "

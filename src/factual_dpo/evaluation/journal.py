@@ -9,8 +9,8 @@ from rich.markup import escape
 from rich.progress import track
 
 from factual_dpo.console import printable
-from factual_dpo.inference.fingerprints import content_key
 from factual_dpo.storage import append_records, read_records, write_records
+from factual_dpo.store import content_key
 
 Row = dict[str, Any]
 _SET_ASIDE = "set-aside"

@@ -1,6 +1,5 @@
 """Merge an adapter into unquantised weights, and measure how far that moved the log-probs."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,15 @@ from factual_dpo.evaluation.held_out import pair_items
 from factual_dpo.evaluation.journal import Row
 from factual_dpo.evaluation.pair_scores import answer_logps
 from factual_dpo.evaluation.weights import Loader, Weights
+from factual_dpo.recipes.inputs import Inputs
+from factual_dpo.recipes.recipe import Recipe
 
 _PROBE_PAIRS = 8
 _NOTABLE_SHARE = 0.1  # of the adapter's own effect
 _FIXED_PROBE = {"prompt": "What is the capital of France?", "chosen": " It is Paris.", "rejected": " It is Rome."}
 
 
-def write_merge(weights: Weights, recipe: Mapping[str, Any], folder: Path, dtype: str) -> dict[str, Any]:
+def write_merge(weights: Weights, recipe: Recipe, folder: Path, dtype: str) -> dict[str, Any]:
     """The shifts are in nats an answer, between the model as it was trained and the merge as it is read back."""
     probes, source = _probes(weights, recipe)
     loader = Loader()
@@ -52,7 +53,7 @@ def write_merge(weights: Weights, recipe: Mapping[str, Any], folder: Path, dtype
 
 def _merge(weights: Weights, folder: Path, dtype: str) -> None:
     """On the CPU: a GPU that held the 4-bit model may not hold the whole one."""
-    from factual_dpo.inference.models import load_causal_lm
+    from factual_dpo.models.loading import load_causal_lm
 
     model, _ = load_causal_lm(
         str(weights.trained),
@@ -73,17 +74,15 @@ def _merge(weights: Weights, folder: Path, dtype: str) -> None:
     weights.tokenizer().save_pretrained(folder)
 
 
-def _probes(weights: Weights, recipe: Mapping[str, Any]) -> tuple[list[Row], str]:
+def _probes(weights: Weights, recipe: Recipe) -> tuple[list[Row], str]:
     """A few of the run's own pairs; a run that was copied to another machine may have left its data behind."""
     from datasets import Dataset
 
-    from factual_dpo.training.inputs import load_recipe_splits
-
     try:
-        splits = load_recipe_splits(recipe)
+        splits = Inputs(recipe).splits
         split = "validation" if "validation" in splits else "train"
         rows, source = splits[split].select(range(min(_PROBE_PAIRS, len(splits[split])))), f"{split} pairs"
     except (UserError, OSError):
         rows, source = Dataset.from_list([_FIXED_PROBE]), "a fixed pair, since the run's data is not at hand"
     rows = rows.remove_columns([name for name in ("h_w", "h_l", "flipped") if name in rows.column_names])
-    return pair_items(rows, weights.tokenizer(), recipe, recipe.get("cache_dir"), None), source
+    return pair_items(rows, weights.tokenizer(), recipe.tokens, recipe.operation.cache_dir, None), source

@@ -8,32 +8,27 @@ from typing import Any
 import yaml
 
 from factual_dpo.evaluation.summary import with_interval
-from factual_dpo.runs import RunFolder
+from factual_dpo.recipes.recipe import Recipe
+from factual_dpo.runs.folders import RunFolder
 from factual_dpo.storage import read_json
 
-# A card is made to be published, so it shows these keys and never a whole recipe, with its folders and accounts.
-_RECIPE_KEYS = re.compile(
-    r"model_name_or_path|model_revision|dtype|dataset_(name|config|train_split)|factuality_lambda|label_flipping|beta"
-    r"|loss_(type|weights)|use_(peft|rslora|dora)|lora_(r|alpha|dropout|target_modules)|load_in_4bit|learning_rate"
-    r"|lr_scheduler_type|warmup_steps|weight_decay|optim|num_train_epochs|max_steps|pairs_per_step|max_length|seed"
-    r"|split_seed|(validation|test)_size|max_train_pairs|apply_chat_template|chat_template_kwargs"
-)
 
-
-def model_card(run: RunFolder, recipe: Mapping[str, Any], record: Mapping[str, Any], verdict: str | None) -> str:
-    shown = {key: value for key, value in recipe.items() if _RECIPE_KEYS.fullmatch(key) and value is not None}
-    for key in ("model_name_or_path", "dataset_name"):
-        shown[key] = _public_name(shown[key])
+def model_card(run: RunFolder, recipe: Recipe, record: Mapping[str, Any], verdict: str | None) -> str:
+    # A card is made to be published, so it shows the method and never a whole recipe, with its folders and accounts.
+    shown = {key: value for key, value in recipe.method_keys().items() if value is not None}
+    shown.pop("model_init_kwargs", None)
+    shown["model_name_or_path"] = _public_name(recipe.model.model_name_or_path)
+    shown["dataset_name"] = ", ".join(map(_public_name, recipe.data.names))
     adapter = record["kind"] == "adapter"
     metadata = {"library_name": "peft" if adapter else "transformers", "tags": ["dpo", "factual-dpo"]}
-    if shown["model_name_or_path"] == recipe["model_name_or_path"]:
-        metadata["base_model"] = recipe["model_name_or_path"]
+    if shown["model_name_or_path"] == recipe.model.model_name_or_path:
+        metadata["base_model"] = recipe.model.model_name_or_path
     paragraphs = [
         f"---\n{yaml.safe_dump(metadata)}---",
         f"# {_text(shown['model_name_or_path'])}, trained with factual-dpo",
         f"This is {'an adapter, which needs `peft` and its base model' if adapter else 'a whole model'}. "
-        f"It was trained by DPO with a factuality margin of λ = {recipe['factuality_lambda']:g}, "
-        f"{'with' if recipe['label_flipping'] else 'without'} label flipping.",
+        f"It was trained by DPO with a factuality margin of λ = {recipe.loss.factuality_lambda:g}, "
+        f"{'with' if recipe.loss.label_flipping else 'without'} label flipping.",
         "```python\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
         "model = AutoModelForCausalLM.from_pretrained(folder)\ntokenizer = AutoTokenizer.from_pretrained(folder)\n```",
         "## Measured results",

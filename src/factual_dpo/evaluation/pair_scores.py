@@ -19,7 +19,7 @@ def score_pairs(subject: Subject, items: Sequence[Row], split: str, loader: Load
     title = f"{subject.name}: {split} pairs"
     stored = Journal(base_folder / "work" / f"reference-{base.key}-{split}.jsonl", items, base.key)
     references = {row["id"]: row["logps"] for row in stored.fill(_scorer(loader, base), _PAIRS_PER_CHUNK, title)}
-    beta = subject.recipe.get("beta")
+    beta = subject.recipe.loss.beta if subject.recipe else None
 
     def measure(chunk: list[Row]) -> list[Row]:
         if subject.weights == base:

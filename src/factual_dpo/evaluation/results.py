@@ -11,7 +11,7 @@ import pandas as pd
 
 from factual_dpo.errors import NewerFormatError, UserError
 from factual_dpo.evaluation.statistics import Estimate, estimate, paired_difference
-from factual_dpo.runs import SweepFolder, SweepRun
+from factual_dpo.runs.folders import SweepFolder, SweepRun
 from factual_dpo.storage import read_json, read_records
 
 BASE = "base"

@@ -94,7 +94,7 @@ def _verify(answers: Answers, suite: Suite, cache_dir: str | None) -> None:
 
 
 def _judge(answers: Answers, suite: Suite, cache_dir: str | None) -> None:
-    from factual_dpo.inference.chat import open_chat
+    from factual_dpo.models.chat import open_chat
 
     if settings := suite.helpfulness:
         judge = cache(partial(open_chat, settings.model, base_url=settings.base_url, cache_dir=cache_dir))

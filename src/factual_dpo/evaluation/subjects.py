@@ -1,14 +1,14 @@
 """What `eval` was pointed at (a sweep, a run or a model), as the models to measure and their result folders."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from factual_dpo.console import notice
-from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.weights import Weights, is_adapter
-from factual_dpo.runs import RunFolder, SweepFolder, SweepRun
+from factual_dpo.recipes.inputs import Inputs
+from factual_dpo.recipes.recipe import Recipe, TokenKeys
+from factual_dpo.runs.folders import RunFolder, SweepFolder, SweepRun
 from factual_dpo.storage import read_json
 
 _INPUTS = {"data": "dataset_name", "model_files": "model_name_or_path"}
@@ -19,9 +19,13 @@ class Subject:
     name: str
     weights: Weights
     folder: Path
-    recipe: dict[str, Any] = field(default_factory=dict)  # a base model has its first run's; a plain model has none
+    recipe: Recipe | None = None  # a base model has its first run's; a plain model has none
     baseline: "Subject | None" = None  # whose answers its helpfulness is judged against
     is_baseline: bool = False
+
+    @property
+    def tokens(self) -> TokenKeys:
+        return self.recipe.tokens if self.recipe else TokenKeys(max_length=None, chat_template_kwargs=None)
 
 
 @dataclass(frozen=True)
@@ -49,23 +53,25 @@ def find_target(target: str | Path, output_dir: str | Path | None) -> Target:
     return Target([[model]], model.folder, is_plain_model=True)
 
 
-def finished_run(run: RunFolder) -> tuple[dict[str, Any], Weights]:
+def finished_run(run: RunFolder) -> tuple[Recipe, Weights]:
+    from factual_dpo.recipes.reading import stored_recipe
+
     if not run.finished:
         raise UserError(f"The run in {run.path} has not finished. Start its training command again, and it resumes.")
-    recipe = read_yaml(run.recipe_file)
+    recipe = stored_recipe(run.recipe_file)
     return recipe, Weights.of_run(recipe, run.path)
 
 
-def refuse_changed_inputs(recipe: dict[str, Any], weights: Weights) -> None:
+def refuse_changed_inputs(recipe: Recipe, inputs: Inputs, weights: Weights) -> None:
     """Other data splits differently, so training pairs could pass for held-out ones; other weights void an adapter."""
-    from factual_dpo.training.identity import run_identity
+    from factual_dpo.runs.identity import run_identity
 
     if weights.trained and (file := RunFolder(weights.trained).identity_file).exists():
-        before, now = read_json(file)["content"], run_identity(recipe)["content"]
+        before, now = read_json(file)["content"], run_identity(recipe, inputs)["content"]
         for name, key in _INPUTS.items():
             if before[name] != now[name]:
                 raise UserError(
-                    f"`{key}` ({recipe[key]}) has changed since {weights.trained} was trained. "
+                    f"`{key}` ({recipe.flat()[key]}) has changed since {weights.trained} was trained. "
                     "Put it back as it was, or train again."
                 )
 
@@ -81,7 +87,7 @@ def _run_target(run: RunFolder, output: Path | None) -> Target:
     folder = output or run.eval_folder
     base = Subject("base", weights.base, folder / "base", recipe, is_baseline=True)
     trained = Subject(run.path.resolve().name, weights, folder, recipe, baseline=base)
-    return Target([[base, trained]], folder, cache_dir=recipe.get("cache_dir"))
+    return Target([[base, trained]], folder, cache_dir=recipe.operation.cache_dir)
 
 
 def _sweep_target(sweep: SweepFolder, wanted: list[SweepRun] | set[SweepRun], results: SweepFolder) -> Target:

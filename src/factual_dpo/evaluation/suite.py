@@ -19,9 +19,9 @@ from factual_dpo.bundled import bundled
 from factual_dpo.data.prompts import read_prompts
 from factual_dpo.data.tables import Row
 from factual_dpo.data.yaml_files import read_yaml
-from factual_dpo.errors import UserError, did_you_mean, require_extra
-from factual_dpo.inference.endpoint import check_base_url
-from factual_dpo.inference.fetching import fetch_model
+from factual_dpo.errors import UserError, describe_invalid, require_extra
+from factual_dpo.models.endpoint import check_base_url
+from factual_dpo.models.files import fetch_model
 from factual_dpo.verifiers.aggregation import DEFAULT_RULE, check_rule
 from factual_dpo.verifiers.base import VerifierSettings
 
@@ -159,13 +159,5 @@ def _validated(values: dict[str, Any], where: str, folder: Path) -> Suite:
     try:
         return Suite.model_validate(values, context=folder)
     except ValidationError as error:
-        problems = []
-        for problem in error.errors()[:5]:
-            key = ".".join(map(str, problem["loc"]))
-            if problem["type"] == "extra_forbidden":
-                name = str(problem["loc"][-1])
-                problems.append(f"unknown key `{key}`.{did_you_mean(name, _KEYS - {name})}")
-            else:
-                message = problem["msg"].removeprefix("Value error, ").rstrip(".")
-                problems.append(f"`{key}`: {message}." if key else f"{message}.")
-        raise UserError(f"{where}: {' '.join(problems)}") from None
+        problems = [f"{where}: {describe_invalid(problem, _KEYS)}" for problem in error.errors()[:20]]
+        raise UserError("\n".join(problems)) from None

@@ -6,7 +6,7 @@ from pathlib import Path
 from factual_dpo.evaluation.results import Arm, ModelResults, read_results
 from factual_dpo.evaluation.statistics import Estimate
 from factual_dpo.evaluation.verdict_guards import objection, tolerances_of
-from factual_dpo.runs import SweepFolder
+from factual_dpo.runs.folders import SweepFolder
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
 """Which weights are evaluated, and loading them: a base model once, then each adapter on top of it."""
 
 import gc
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from factual_dpo.inference.fingerprints import content_key, model_fingerprint
+from factual_dpo.models.files import load_tokenizer, model_fingerprint
+from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.storage import read_json
+from factual_dpo.store import content_key
 
 
 @dataclass(frozen=True)
@@ -21,16 +22,16 @@ class Weights:
     trust_remote_code: bool = field(default=False, compare=False)
 
     @classmethod
-    def of_run(cls, recipe: Mapping[str, Any], folder: Path) -> "Weights":
+    def of_run(cls, recipe: Recipe, folder: Path) -> "Weights":
         """As trained: an adapter that learnt on a 4-bit base is measured on one."""
-        four_bit = recipe.get("bnb_4bit_quant_type", "nf4"), bool(recipe.get("use_bnb_nested_quant"))
+        four_bit = recipe.model.bnb_4bit_quant_type, recipe.model.use_bnb_nested_quant
         return cls(
-            recipe["model_name_or_path"],
+            recipe.model.model_name_or_path,
             folder,
-            revision=recipe.get("model_revision"),
-            dtype="float32" if recipe.get("dtype") == "float32" else "auto",
-            four_bit=four_bit if recipe.get("load_in_4bit") else None,
-            trust_remote_code=bool(recipe.get("trust_remote_code")),
+            revision=recipe.model.model_revision,
+            dtype="float32" if recipe.model.dtype == "float32" else "auto",
+            four_bit=four_bit if recipe.model.load_in_4bit else None,
+            trust_remote_code=recipe.model.trust_remote_code,
         )
 
     @property
@@ -39,8 +40,6 @@ class Weights:
 
     def tokenizer(self) -> Any:
         """The one that a run saved, which holds the chat template that it trained with; else the base model's."""
-        from factual_dpo.inference.models import load_tokenizer
-
         name = self.start
         if self.trained and (self.trained / "tokenizer_config.json").is_file():
             name = str(self.trained)
@@ -111,7 +110,7 @@ def _only_adds_to_base(weights: Weights) -> bool:
 
 
 def _load_whole(weights: Weights) -> tuple[Any, Any]:
-    from factual_dpo.inference.models import load_causal_lm
+    from factual_dpo.models.loading import load_causal_lm
 
     return load_causal_lm(
         str(weights.trained or weights.start),

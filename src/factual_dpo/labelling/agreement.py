@@ -9,7 +9,7 @@ from typing import Any
 from factual_dpo.data.cells import as_flag
 from factual_dpo.data.tables import Row, iter_rows, missing_column, write_rows
 from factual_dpo.errors import UserError
-from factual_dpo.inference.fingerprints import content_key
+from factual_dpo.store import content_key
 from factual_dpo.verifiers.interface import text_of
 
 _SHOWN_COLUMNS = ("prompt", "evidence", "answer", "response")

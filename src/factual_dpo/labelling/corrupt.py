@@ -9,13 +9,13 @@ from typing import Any
 from factual_dpo.data.cells import as_flag
 from factual_dpo.data.prompts import read_prompts
 from factual_dpo.data.tables import Row, missing_column
-from factual_dpo.inference.backend import Conversation
-from factual_dpo.inference.chat import instructed
 from factual_dpo.labelling.pair_rows import is_factual, pair_row, prompt_columns, write_pairs
 from factual_dpo.labelling.rows import checked_output, require_needed_column
 from factual_dpo.labelling.sampling import Sampler
 from factual_dpo.labelling.score import score_rows
 from factual_dpo.labelling.thresholds import choose_threshold
+from factual_dpo.models.backend import Conversation
+from factual_dpo.models.chat import instructed
 from factual_dpo.verifiers.interface import response_of, text_of
 from factual_dpo.verifiers.settings import VerifierChoice, verifier_settings
 

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from factual_dpo.data.cells import as_number, is_blank, shown
-from factual_dpo.data.pairing import match_by_length
 from factual_dpo.data.prompts import conversation_of, read_prompts
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
-from factual_dpo.inference.fingerprints import content_key
 from factual_dpo.labelling.pair_rows import is_factual, pair_row, prompt_columns, write_pairs
+from factual_dpo.labelling.pairing import match_by_length
 from factual_dpo.labelling.rows import checked_output, read_answers, require_needed_column
 from factual_dpo.labelling.sampling import Sampler
 from factual_dpo.labelling.score import score_rows
 from factual_dpo.labelling.thresholds import choose_threshold
+from factual_dpo.store import content_key
 from factual_dpo.verifiers.aggregation import Threshold
 from factual_dpo.verifiers.interface import response_of
 from factual_dpo.verifiers.settings import VerifierChoice, verifier_settings

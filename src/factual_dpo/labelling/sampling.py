@@ -8,8 +8,8 @@ from tqdm.auto import tqdm
 
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
-from factual_dpo.inference.backend import Conversation, Reply
-from factual_dpo.inference.chat import open_chat
+from factual_dpo.models.backend import Conversation, Reply
+from factual_dpo.models.chat import open_chat
 from factual_dpo.verifiers.settings import VerifierSettings
 
 MAX_SAMPLES = 1024

@@ -7,9 +7,9 @@ from typing import Any
 
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
-from factual_dpo.inference.fetching import fetch_model
 from factual_dpo.labelling.rows import checked_output, read_answers, require_needed_column, write_output
 from factual_dpo.labelling.score_cache import count_errors, score_with_cache
+from factual_dpo.models.files import fetch_model
 from factual_dpo.verifiers.base import ScoredAnswer, VerifierSettings
 from factual_dpo.verifiers.interface import response_of
 from factual_dpo.verifiers.settings import VerifierChoice, verifier_settings

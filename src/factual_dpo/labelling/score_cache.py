@@ -12,8 +12,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from factual_dpo.console import notice
-from factual_dpo.inference.fingerprints import content_key
 from factual_dpo.storage import append_records, cache_folder, read_records
+from factual_dpo.store import content_key
 from factual_dpo.verifiers.base import ScoredAnswer, Verifier, VerifierSettings, open_verifier, score_answers
 
 Row = Mapping[str, Any]
@@ -60,7 +60,7 @@ def count_errors(errors: Sequence[str | None]) -> dict[str, int]:
 def _devices(settings: VerifierSettings) -> Sequence[str | None]:
     if not settings.loads_weights:
         return [None]
-    from factual_dpo.inference.models import visible_devices
+    from factual_dpo.models.loading import visible_devices
 
     return visible_devices()
 

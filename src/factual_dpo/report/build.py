@@ -12,7 +12,7 @@ from factual_dpo.report.page import render_page
 from factual_dpo.report.plots import save_plots
 from factual_dpo.report.tables import Table, compact_tables, interval_rows, result_rows
 from factual_dpo.report.wandb_summary import log_summary
-from factual_dpo.runs import SweepFolder
+from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import write_json, write_text
 
 

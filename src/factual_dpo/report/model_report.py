@@ -10,7 +10,7 @@ from factual_dpo.report.answers import SideBySide, side_by_side
 from factual_dpo.report.cautions import cautions_of
 from factual_dpo.report.measures import Estimates, Measure, estimate_measures, measures_of
 from factual_dpo.report.training_results import FINAL_METRICS, TrainedRun, read_trained_run
-from factual_dpo.runs import SweepFolder
+from factual_dpo.runs.folders import SweepFolder
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from factual_dpo.evaluation.results import gap_if_damaged
-from factual_dpo.runs import SweepFolder, SweepRun
+from factual_dpo.runs.folders import SweepFolder, SweepRun
 
 # At the final step, on the validation pairs whose labels differ, factual answer first: they mean the same in every arm.
 FINAL_METRICS = {

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from factual_dpo.errors import NewerFormatError, UserError
-from factual_dpo.runs import Progress, RunFolder
+from factual_dpo.runs.folders import Progress, RunFolder
 
 _LOG_TAIL_BYTES = 65536
 _ERROR_LINE = re.compile(r"\w*(?:error|exception): \S", re.IGNORECASE)

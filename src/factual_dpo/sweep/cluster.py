@@ -11,8 +11,8 @@ from factual_dpo.sweep.attempts import begin_attempt
 from factual_dpo.sweep.commands import Launch
 from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.plan import Sweep
+from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.queue import QueuedJob, call
-from factual_dpo.sweep.recipes import PlannedRun
 from factual_dpo.sweep.scripts import Resources, render
 from factual_dpo.sweep.slurm import submission
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from factual_dpo.runs import SweepFolder, SweepRun
+from factual_dpo.runs.folders import SweepFolder, SweepRun
 
 JOBS_FOLDER = "jobs"
 

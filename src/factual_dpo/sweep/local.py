@@ -15,13 +15,13 @@ from rich.progress import Progress as Bars
 
 from factual_dpo.console import notice
 from factual_dpo.errors import UserError
-from factual_dpo.runs import RunFolder, SweepFolder
+from factual_dpo.runs.folders import RunFolder, SweepFolder
 from factual_dpo.storage import is_locked
 from factual_dpo.sweep import commands, processes
 from factual_dpo.sweep.attempts import begin_attempt, describe_exit, end_attempt, read_progress
 from factual_dpo.sweep.devices import Slot
 from factual_dpo.sweep.layout import reference_log_file
-from factual_dpo.sweep.recipes import PlannedRun
+from factual_dpo.sweep.planned_runs import PlannedRun
 
 _POLL_SECONDS = 0.2
 

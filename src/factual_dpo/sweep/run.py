@@ -8,16 +8,17 @@ from pathlib import Path
 from factual_dpo.console import notice, print_table, say
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
-from factual_dpo.runs import STOPPED_EXIT_CODE
+from factual_dpo.recipes.inputs import data_source
+from factual_dpo.runs.folders import STOPPED_EXIT_CODE
 from factual_dpo.storage import is_locked, locked
-from factual_dpo.sweep import cluster, devices, recipes
+from factual_dpo.sweep import cluster, devices, planned_runs
 from factual_dpo.sweep.attempts import read_progress
 from factual_dpo.sweep.commands import Launch
 from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.local import run_locally
 from factual_dpo.sweep.plan import Sweep, read_sweep
+from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.queue import QueuedJob, cluster_has_gpus, queued_jobs, queued_runs, require_slurm
-from factual_dpo.sweep.recipes import PlannedRun
 
 _NEXT_STEP = {"pending": "train", "stopped": "resume", "killed": "resume", "failed": "retry"}
 
@@ -44,8 +45,8 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         from factual_dpo.evaluation.suite import read_suite
 
         read_suite(sweep.suite)
-    planned = recipes.check_recipes(sweep)
-    use_cpu = all(entry.recipe.get("use_cpu") for entry in planned)
+    planned = planned_runs.check_recipes(sweep)
+    use_cpu = all(entry.recipe.model.use_cpu for entry in planned)
     resources = None
     if slurm or (dry_run and "slurm" in sweep.settings.model_fields_set):
         resources = cluster.run_resources(sweep, use_cpu=use_cpu or not (dry_run or cluster_has_gpus()))
@@ -57,11 +58,11 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         # The queue is read first: a task that leaves it meanwhile has by then written how it ended.
         queued = queued_jobs(jobs)
         in_queue = queued_runs(queued)
-        recipes.refuse_changed_runs(planned)
+        planned_runs.refuse_changed_runs(planned)
         running = {entry.run.name for entry in planned if is_locked(entry.folder.path)}
         skipped = set(in_queue) | (running if slurm else set())  # here we can wait for a running one
         todo = [entry for entry in planned if not entry.folder.finished and entry.run.name not in skipped]
-        references = recipes.needing_reference(todo, planned, queued=in_queue)
+        references = planned_runs.needing_reference(todo, planned, queued=in_queue)
         _print_plan(sweep, planned, in_queue, in_full=dry_run)
 
         if dry_run:
@@ -74,7 +75,7 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
 
         slots = [] if slurm else _local_slots(todo, launch, use_cpu)
         _fetch_inputs(sweep, todo)
-        recipes.write_plan(sweep, planned, leave=in_queue)
+        planned_runs.write_plan(sweep, planned, leave=in_queue)
         if resources:
             job_ids = cluster.submit_sweep(sweep, resources, references, todo, queued)
             return SweepResult(sweep.folder.path, job_ids=job_ids)
@@ -91,7 +92,7 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
 
 
 def _local_slots(todo: Sequence[PlannedRun], launch: Launch | None, use_cpu: bool) -> list[devices.Slot]:
-    from factual_dpo.training.recipe_checks import check_machine
+    from factual_dpo.training.machine import check_machine
 
     for entry in todo:
         try:
@@ -105,10 +106,8 @@ def _local_slots(todo: Sequence[PlannedRun], launch: Launch | None, use_cpu: boo
 
 def _fetch_inputs(sweep: Sweep, todo: Sequence[PlannedRun]) -> None:
     """Compute nodes often have no network, and a gated model should be refused once, not by every run."""
-    from factual_dpo.training.inputs import fetch_inputs
-
-    for entry in recipes.one_for_each_input(todo):
-        fetch_inputs(entry.recipe)
+    for entry in planned_runs.one_for_each_input(todo):
+        entry.inputs.fetch()
     if sweep.suite:
         from factual_dpo.evaluation.suite import fetch_suite_inputs, read_suite
 
@@ -117,12 +116,10 @@ def _fetch_inputs(sweep: Sweep, todo: Sequence[PlannedRun]) -> None:
 
 def _check_local_data(planned: Sequence[PlannedRun]) -> None:
     """A dry run downloads no data set, but it reads the user's own files."""
-    from factual_dpo.training.inputs import data_source, load_recipe_splits
-
-    for entry in recipes.one_for_each_input(planned):
-        source = Path(data_source(entry.recipe))
-        if source.exists() or source.is_absolute() or len(source.parts) != 2:  # a Hub id is owner/name
-            load_recipe_splits(entry.recipe)
+    for entry in planned_runs.one_for_each_input(planned):
+        sources = [Path(data_source(name)) for name in entry.recipe.data.names]
+        if all(path.exists() or path.is_absolute() or len(path.parts) != 2 for path in sources):  # not owner/name
+            _ = entry.inputs.splits
 
 
 def _print_plan(sweep: Sweep, planned: Sequence[PlannedRun], queued: Mapping[str, QueuedJob], in_full: bool) -> None:
@@ -158,7 +155,7 @@ def _print_memory(planned: Sequence[PlannedRun]) -> None:
     firsts = {(entry.run.model, entry.run.variant): entry for entry in reversed(planned)}
     for (model, variant), entry in reversed(firsts.items()):
         try:
-            estimate = describe_memory(entry.recipe)
+            estimate = describe_memory(entry.recipe, entry.inputs.model_config)
         except UserError as error:  # the plan and the scripts are still worth seeing without a network or a login
             estimate = f"no estimate of the memory. {error}"
         say(f"\n{model}{f', variant {variant}' if variant else ''}: {estimate}")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
-from factual_dpo.errors import UserError, did_you_mean
+from factual_dpo.errors import UserError, describe_invalid
 
 MAX_RUNS = 1000  # the longest array that Slurm takes by default
 
@@ -189,30 +189,13 @@ def parse_settings(kind: type[Settings], values: object, where: str) -> Settings
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        problems = [_explain(problem, kind) for problem in error.errors()[:5]]
+        problems = [_explain(problem, kind) for problem in error.errors()[:20]]
         raise UserError("\n".join(f"{where}: {problem}" for problem in problems)) from None
 
 
 def _explain(problem: Mapping[str, Any], kind: type[BaseModel]) -> str:
-    """One of pydantic's findings in the file's own terms. It never repeats a value, which could be a secret."""
-    path = problem["loc"]
-    key = ".".join(part for part in path if isinstance(part, str) and part != "[key]")
-    match problem["type"]:
-        case "extra_forbidden":
-            known = list((SlurmSettings if len(path) > 1 else kind).model_fields)
-            home = (
-                "Other sbatch options go under `options`" if "options" in known else "Recipe keys go under `overrides`"
-            )
-            return f"unknown key `{key}`.{did_you_mean(str(path[-1]), known)} The keys are {', '.join(known)}. {home}."
-        case "missing":
-            return (
-                f"`{key}` is missing. Add it as a list, as in `{key}: [...]`."
-                if key.endswith("s")
-                else f"`{key}` is missing."
-            )
-        case "list_type":
-            return f"`{key}` must be a list. Put it in square brackets."
-        case "model_type" | "dict_type":
-            return f"`{key or 'slurm'}` must hold `key: value` lines."
-    entry = f", entry {path[-1] + 1}" if path and isinstance(path[-1], int) else ""
-    return f"`{key}`{entry}: {problem['msg'].removeprefix('Value error, ')}"
+    known = list((SlurmSettings if len(problem["loc"]) > 1 else kind).model_fields)
+    if problem["type"] != "extra_forbidden":
+        return describe_invalid(problem if problem["loc"] else {**problem, "loc": ("slurm",)})
+    home = "Other sbatch options go under `options`" if "options" in known else "Recipe keys go under `overrides`"
+    return f"{describe_invalid(problem, known)} The keys are {', '.join(known)}. {home}."

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from factual_dpo.console import notice, print_table, say
 from factual_dpo.errors import UserError
-from factual_dpo.runs import RunFolder, SweepFolder
+from factual_dpo.runs.folders import RunFolder, SweepFolder
 from factual_dpo.storage import read_json
 from factual_dpo.sweep.attempts import read_progress
 from factual_dpo.sweep.layout import jobs_folder

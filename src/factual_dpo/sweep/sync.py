@@ -12,7 +12,7 @@ from pathlib import Path
 
 from factual_dpo.console import notice, say
 from factual_dpo.errors import UserError
-from factual_dpo.runs import SweepFolder
+from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import is_locked
 from factual_dpo.sweep import processes
 from factual_dpo.sweep.layout import jobs_folder

@@ -1,6 +1,5 @@
 """Checkpoints that are whole or absent, that come on time, and a stop that all ranks make at one step."""
 
-import re
 import shutil
 import signal
 import threading
@@ -15,16 +14,10 @@ from transformers import TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import rotate_checkpoints
 
-from factual_dpo.runs import StoppedOnRequest
+from factual_dpo.runs.folders import StoppedOnRequest, checkpoints_in
 from factual_dpo.storage import publish
 
 STAGING = ".partial-checkpoint"
-
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first."""
-    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
 
 
 def last_checkpoint(folder: Path) -> Path | None:

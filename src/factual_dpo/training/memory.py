@@ -1,17 +1,15 @@
-"""Will it fit? An estimate of one device's memory from the model's shape, and the peak that was really reached."""
+"""Will it fit? An estimate of one device's memory from the model's shape."""
 
-import resource
-import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
 import torch
 
 from factual_dpo.logprobs.head import LOGITS_PER_TILE
+from factual_dpo.recipes.reading import peft_config_of
+from factual_dpo.recipes.recipe import Recipe
+from factual_dpo.training.machine import GIB, device_capacity
 
-GIB = 2**30
 CARD_SIZES = (24, 48, 80)
 USABLE_SHARE = 0.85  # the rest is for the CUDA context, fragmentation and the estimate's error
 OUT_OF_MEMORY_ADVICE = (
@@ -62,58 +60,45 @@ class Workload:
         return self.total_bytes(checkpointing=checkpointing) <= USABLE_SHARE * capacity
 
 
-def device_capacity(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total
-
-
-def peak_memory_gb(device: torch.device) -> float:
-    """Of this process, in GiB: what torch allocated on a GPU, resident memory on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / GIB
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / GIB
-
-
-def recipe_workload(recipe: Mapping[str, Any], config: Any) -> Workload:
+def recipe_workload(recipe: Recipe, config: Any) -> Workload:
     """Counts the weights of a model built on the meta device, which has shapes and no values."""
     from peft import get_peft_model
     from transformers import AutoModelForCausalLM
 
-    from factual_dpo.training.recipe import peft_config_of
-
-    half = recipe["dtype"] in ("bfloat16", "float16", "auto")
+    half = recipe.model.dtype in ("bfloat16", "float16", "auto")
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=recipe["trust_remote_code"])
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=recipe.model.trust_remote_code)
         head = model.get_output_embeddings()
         projections = sum(m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear) and m is not head)
-        if recipe["use_peft"]:
+        if recipe.adapter.use_peft:
             model = get_peft_model(model, peft_config_of(recipe), low_cpu_mem_usage=True)
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     frozen_bytes: float = (model.num_parameters() - trainable) * (2 if half else 4)
-    if recipe["load_in_4bit"]:
-        scales = 1 / 64 if recipe["use_bnb_nested_quant"] else 4 / 64  # one for each block of 64 weights
+    if recipe.model.load_in_4bit:
+        scales = 1 / 64 if recipe.model.use_bnb_nested_quant else 4 / 64  # one for each block of 64 weights
         frozen_bytes += projections * (0.5 + scales - (2 if half else 4))
-    mixed = recipe["fp16"] or recipe["bf16"] is not False
-    tokens = max(recipe["max_tokens_per_pack"], 2 * (recipe["max_length"] or 0))
-    device_type = "cpu" if recipe["use_cpu"] else "cuda"
+    mixed = recipe.model.fp16 or recipe.model.bf16 is not False
+    tokens = max(recipe.operation.max_tokens_per_pack, 2 * (recipe.tokens.max_length or 0))
+    device_type = "cpu" if recipe.model.use_cpu else "cuda"
     value_bytes = 2 if mixed or half else 4
     return Workload(
-        config.get_text_config(), frozen_bytes, trainable, tokens, value_bytes, recipe["packing"], 1, device_type
+        config.get_text_config(), frozen_bytes, trainable, tokens, value_bytes, recipe.operation.packing, 1, device_type
     )
 
 
-def describe_memory(recipe: Mapping[str, Any]) -> str:
-    from factual_dpo.training.inputs import load_model_config
-
-    workload = recipe_workload(recipe, load_model_config(recipe))
-    asked = [recipe[key] for key in ("activation_checkpointing", "gradient_checkpointing") if recipe[key] is not None]
+def describe_memory(recipe: Recipe, config: Any) -> str:
+    workload = recipe_workload(recipe, config)
+    asked = [
+        key
+        for key in (recipe.operation.activation_checkpointing, recipe.operation.gradient_checkpointing)
+        if key is not None
+    ]
     modes = asked[:1] or [False, True]
     names = {False: "without activation checkpointing", True: "with activation checkpointing"}
     sizes = ", ".join(f"{workload.total_bytes(checkpointing=mode) / GIB:.1f} GiB {names[mode]}" for mode in modes)
     lines = [f"Estimated memory for each device, unsharded, at {workload.tokens:,} tokens a pack: {sizes}."]
 
-    if recipe["use_cpu"] or torch.cuda.is_available():
+    if recipe.model.use_cpu or torch.cuda.is_available():
         capacity = device_capacity(torch.device(workload.device_type))
         devices = {f"this machine's {capacity / GIB:.0f} GiB": capacity}
     else:

@@ -12,8 +12,8 @@ from tqdm.auto import tqdm
 from trl.trainer.utils import use_adapter
 
 from factual_dpo.errors import UserError
-from factual_dpo.training.fingerprint import REFERENCE_ADAPTER
 from factual_dpo.training.reference_cache import ReferenceCache, answer_keys
+from factual_dpo.training.reference_key import REFERENCE_ADAPTER
 from factual_dpo.training.steps import Packer
 from factual_dpo.training.table import PairTable
 

@@ -1,51 +1,53 @@
 """One run, from a recipe to its adapter and `summary.json`."""
 
-import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import broadcast_object_list
-from transformers import PrinterCallback, ProgressCallback
-from trl import ModelConfig, get_quantization_config
 
 from factual_dpo.console import say
 from factual_dpo.data.tokens import TokenizedPairs
 from factual_dpo.errors import UserError
-from factual_dpo.runs import Progress, RunFolder, arm_name
+from factual_dpo.recipes.inputs import DEMO_DATA, Inputs
+from factual_dpo.recipes.reading import library_config, read_recipe
+from factual_dpo.recipes.recipe import Recipe
+from factual_dpo.recipes.trainer_config import FactualDPOConfig
+from factual_dpo.runs.claim import claimed
+from factual_dpo.runs.folders import Progress, RunFolder, arm_name
 from factual_dpo.storage import write_json
 from factual_dpo.tracking import open_wandb_run
-from factual_dpo.training import inputs
+from factual_dpo.training.build import build_trainer
 from factual_dpo.training.checkpoints import StopRequest, last_checkpoint
-from factual_dpo.training.claim import claimed
-from factual_dpo.training.config import FactualDPOConfig
-from factual_dpo.training.intake import print_account, require_labels, tokenize_for_training
+from factual_dpo.training.intake import print_account, require_labels
+from factual_dpo.training.machine import check_machine
 from factual_dpo.training.memory import OUT_OF_MEMORY_ADVICE, describe_memory
-from factual_dpo.training.recipe import Recipe, peft_config_of, read_recipe, section_of
-from factual_dpo.training.recipe_checks import check_machine
-from factual_dpo.training.records import BriefProgress, ProgressFile
+from factual_dpo.training.progress import ProgressFile
 from factual_dpo.training.set_up import pairs_per_step
 from factual_dpo.training.summary import final_validation, summarise
-from factual_dpo.training.trainer import FactualDPOTrainer
 
 
 def train_recipe(recipe_path: str | Path | None = None, **overrides: Any) -> dict[str, Any]:
     """Train, or resume, the run that a recipe describes. Returns its summary; a run that trains nothing has none."""
     recipe = _with_real_paths(read_recipe(recipe_path, overrides))
-    if recipe["dry_run"]:
-        _read_data(recipe, speak=True)
-        say(describe_memory(recipe))
+    inputs = Inputs(recipe)
+    if recipe.start.dry_run:
+        _read_data(recipe, inputs, speak=True)
+        say(describe_memory(recipe, inputs.model_config))
         return {}
     check_machine(recipe)
     # Without `use_cpu`, ranks on a machine with no GPU would each train alone.
-    args = section_of(recipe, FactualDPOConfig, use_cpu=recipe["use_cpu"] or not torch.accelerator.is_available())
-    if not recipe["reference_only"]:
-        return _train_in_folder(recipe, args)
+    args = library_config(
+        recipe, FactualDPOConfig, use_cpu=recipe.model.use_cpu or not torch.accelerator.is_available()
+    )
+    if not recipe.start.reference_only:
+        return _train_in_folder(recipe, inputs, args)
     with tempfile.TemporaryDirectory() as args.output_dir, _explaining_out_of_memory():  # transformers makes the folder
-        _build_trainer(recipe, args, *_read_data(recipe, speak=args.process_index == 0))._fill_references()
+        data = _read_data(recipe, inputs, speak=args.process_index == 0)
+        build_trainer(recipe, args, inputs.tokenizer, data)._fill_references()
     return {}
 
 
@@ -57,21 +59,22 @@ def _explaining_out_of_memory() -> Iterator[None]:
         raise UserError(f"Out of memory. Checkpoints are kept. {OUT_OF_MEMORY_ADVICE}\n{error}") from None
 
 
-def _train_in_folder(recipe: Recipe, args: FactualDPOConfig) -> dict[str, Any]:
+def _train_in_folder(recipe: Recipe, inputs: Inputs, args: FactualDPOConfig) -> dict[str, Any]:
     folder, is_main = RunFolder(args.output_dir), args.process_index == 0
     stop = StopRequest(folder.stop_file)
     with ExitStack() as held:
         held.enter_context(stop.listening())
-        _on_main_rank(args, lambda: held.enter_context(claimed(folder, recipe, pairs_per_step(args))))
+        _on_main_rank(args, lambda: held.enter_context(claimed(folder, recipe, inputs, pairs_per_step(args))))
         held.enter_context(_explaining_out_of_memory())
-        tokenizer, data = _read_data(recipe, speak=is_main)
-        trainer = _build_trainer(recipe, args, tokenizer, data)
+        data = _read_data(recipe, inputs, speak=is_main)
+        del inputs.splits  # the text is not needed again, and can be gigabytes
+        trainer = build_trainer(recipe, args, inputs.tokenizer, data)
         trainer.add_callback(stop)
         trainer.add_callback(ProgressFile(folder))
-        if is_main and "wandb" in recipe["report_to"]:
+        if is_main and "wandb" in recipe.operation.report_to:
             held.enter_context(_wandb_run(recipe, folder))
 
-        checkpoint = recipe["resume_from_checkpoint"] or _on_main_rank(args, lambda: _resume_point(folder))
+        checkpoint = recipe.start.resume_from_checkpoint or _on_main_rank(args, lambda: _resume_point(folder))
         trainer.train(checkpoint)
         validation = final_validation(trainer) if "validation" in data else {}
         trainer.save_model()
@@ -86,16 +89,21 @@ def _train_in_folder(recipe: Recipe, args: FactualDPOConfig) -> dict[str, Any]:
 
 def _with_real_paths(recipe: Recipe) -> Recipe:
     """So that the run's own copy of the recipe means the same from any folder."""
-    for key in ("model_name_or_path", "dataset_name"):
-        if (path := Path(recipe[key]).expanduser()).exists() and recipe[key] != inputs.DEMO_DATA:
-            recipe[key] = str(path.absolute())
-    model, arm = Path(recipe["model_name_or_path"]).name.lower(), _arm(recipe)
-    recipe["output_dir"] = str(Path(recipe["output_dir"] or f"runs/{model}/{arm}/seed-{recipe['seed']}").expanduser())
-    return recipe
+
+    def real(name: str) -> str:
+        return str(path.absolute()) if (path := Path(name).expanduser()).exists() and name != DEMO_DATA else name
+
+    model, sources = real(recipe.model.model_name_or_path), list(map(real, recipe.data.names))
+    usual = f"runs/{Path(model).name.lower()}/{_arm(recipe)}/seed-{recipe.schedule.seed}"
+    return recipe.with_keys(
+        model_name_or_path=model,
+        dataset_name=sources if len(sources) > 1 else sources[0],
+        output_dir=str(Path(recipe.operation.output_dir or usual).expanduser()),
+    )
 
 
 def _arm(recipe: Recipe) -> str:
-    return arm_name(recipe["factuality_lambda"], recipe["label_flipping"])
+    return arm_name(recipe.loss.factuality_lambda, recipe.loss.label_flipping)
 
 
 def _on_main_rank(args: FactualDPOConfig, action: Callable[[], Any]) -> Any:
@@ -118,58 +126,24 @@ def _resume_point(folder: RunFolder) -> str | None:
     return str(checkpoint) if checkpoint else None
 
 
-def _read_data(recipe: Recipe, *, speak: bool) -> tuple[Any, dict[str, TokenizedPairs]]:
+def _read_data(recipe: Recipe, inputs: Inputs, *, speak: bool) -> dict[str, TokenizedPairs]:
     """All that can go wrong before weights load goes wrong here."""
-    inputs.load_model_config(recipe)
-    tokenizer = inputs.load_tokenizer(recipe)
-    splits = inputs.load_recipe_splits(recipe)
-    data = {name: tokenize_for_training(splits[name], tokenizer, recipe) for name in splits if name != "test"}
+    _ = inputs.model_config
+    data = {name: inputs.tokenized(name) for name in inputs.splits if name != "test"}
     if speak:
-        print_account({name: pairs.report for name, pairs in data.items()}, label_flipping=recipe["label_flipping"])
+        print_account({name: pairs.report for name, pairs in data.items()}, label_flipping=recipe.loss.label_flipping)
     for name, pairs in data.items():
-        require_labels(pairs.dataset, recipe["factuality_lambda"], name)
-    return tokenizer, data
-
-
-def _build_trainer(
-    recipe: Recipe, args: FactualDPOConfig, tokenizer: Any, data: Mapping[str, TokenizedPairs]
-) -> FactualDPOTrainer:
-    model = section_of(recipe, ModelConfig)
-    if model.load_in_4bit and model.dtype == "auto":
-        model.dtype = "bfloat16" if args.bf16 else "float32"  # bitsandbytes needs a real type to compute in
-    if args.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true":
-        # FSDP2 shards 4-bit weights only when they are stored as floats.
-        model.bnb_4bit_quant_storage = model.bnb_4bit_quant_storage or model.dtype
-    args.model_init_kwargs = {
-        "revision": model.model_revision,
-        "attn_implementation": model.attn_implementation,
-        "dtype": model.dtype,
-        "device_map": {"": args.device.type} if model.load_in_4bit and args.device.type == "cpu" else None,
-    } | (args.model_init_kwargs or {})
-    args._n_gpu = min(args.n_gpu, 1)  # one process takes one GPU, however many it sees
-    if "validation" not in data:
-        args.eval_strategy, args.eval_on_start = "no", False
-    trainer = FactualDPOTrainer(
-        model.model_name_or_path,
-        args=args,
-        train_dataset=data["train"].dataset,
-        eval_dataset=data["validation"].dataset if "validation" in data else None,
-        processing_class=tokenizer,
-        quantization_config=get_quantization_config(model),
-        peft_config=peft_config_of(recipe),
-    )
-    trainer.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
-    trainer.add_callback(BriefProgress())
-    return trainer
+        require_labels(pairs.dataset, recipe.loss.factuality_lambda, name)
+    return data
 
 
 def _wandb_run(recipe: Recipe, folder: RunFolder) -> Any:
-    model, arm, seed = Path(recipe["model_name_or_path"]).name, _arm(recipe), recipe["seed"]
-    config = {"model": model, "arm": arm, "factuality_lambda": recipe["factuality_lambda"], "seed": seed}
+    model, arm, seed = Path(recipe.model.model_name_or_path).name, _arm(recipe), recipe.schedule.seed
+    config = {"model": model, "arm": arm, "factuality_lambda": recipe.loss.factuality_lambda, "seed": seed}
     return open_wandb_run(
         folder.path,
-        project=recipe["wandb_project"],
-        group=recipe["wandb_group"],
-        name=recipe["run_name"] or f"{model}/{arm}/seed-{seed}",
-        config=config | (recipe["wandb_config"] or {}),
+        project=recipe.operation.wandb_project,
+        group=recipe.operation.wandb_group,
+        name=recipe.operation.run_name or f"{model}/{arm}/seed-{seed}",
+        config=config | (recipe.operation.wandb_config or {}),
     )

@@ -10,8 +10,9 @@ import torch
 
 from factual_dpo.console import notice
 from factual_dpo.logprobs.forward import causal_lm_of, enable_tree, reason_against_tree
-from factual_dpo.training.config import FactualDPOConfig
-from factual_dpo.training.memory import Workload, device_capacity
+from factual_dpo.recipes.trainer_config import FactualDPOConfig
+from factual_dpo.training.machine import device_capacity
+from factual_dpo.training.memory import Workload
 from factual_dpo.training.steps import Packer
 from factual_dpo.training.table import PairTable
 

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from factual_dpo.training.unsupported import refuse
+from factual_dpo.recipes.unsupported import refuse
 
 
 def configure_fsdp(plugin: Any) -> None:

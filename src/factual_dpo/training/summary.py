@@ -4,13 +4,10 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
-import torch
-
 from factual_dpo.data.tokens import TokenizedPairs
-from factual_dpo.logprobs.cpu_linear import processor_name
-from factual_dpo.runs import arm_name
-from factual_dpo.training.memory import peak_memory_gb
-from factual_dpo.training.recipe import Recipe
+from factual_dpo.recipes.recipe import Recipe
+from factual_dpo.runs.folders import arm_name
+from factual_dpo.training.machine import hardware_name, peak_memory_gb
 from factual_dpo.training.trainer import FactualDPOTrainer
 
 _LIBRARIES = ("factual-dpo", "torch", "transformers", "trl", "peft", "accelerate")
@@ -34,9 +31,10 @@ def summarise(
     args, reference, history = trainer.args, trainer._reference, trainer.state.log_history
     steps = [row for row in history if "loss" in row]
     return {
-        "model": recipe["model_name_or_path"],
-        "arm": arm_name(recipe["factuality_lambda"], recipe["label_flipping"]),
-        **{key: recipe[key] for key in ("factuality_lambda", "label_flipping", "beta", "seed")},
+        "model": recipe.model.model_name_or_path,
+        "arm": arm_name(recipe.loss.factuality_lambda, recipe.loss.label_flipping),
+        **{key: getattr(recipe.loss, key) for key in ("factuality_lambda", "label_flipping", "beta")},
+        "seed": recipe.schedule.seed,
         "steps": trainer.state.global_step,
         "pairs_per_step": args.pairs_per_step,
         "path": "packed" if trainer._packer.packed else "plain",
@@ -55,9 +53,3 @@ def summarise(
         "versions": {library: version(library) for library in _LIBRARIES},
         "hardware": hardware_name(args.device),
     }
-
-
-def hardware_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"{processor_name()}, {torch.get_num_threads()} threads" if device.type == "cpu" else device.type

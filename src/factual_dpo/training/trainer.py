@@ -21,23 +21,23 @@ from trl.trainer.utils import create_model_from_path
 from factual_dpo.console import notice
 from factual_dpo.data.tokens import check_layout
 from factual_dpo.errors import UserError
+from factual_dpo.recipes.trainer_config import FactualDPOConfig, check_values
+from factual_dpo.recipes.unsupported import refuse, refuse_unsupported_set_up
 from factual_dpo.storage import cache_folder
 from factual_dpo.training import set_up
 from factual_dpo.training.checkpoints import CheckpointTimer
-from factual_dpo.training.config import FactualDPOConfig, check_values, loss_weight
-from factual_dpo.training.fingerprint import reference_fingerprint
 from factual_dpo.training.intake import is_tokenized, print_account, require_labels, tokenize_for_training
 from factual_dpo.training.loop import NotFinite, StepLoop
-from factual_dpo.training.memory import peak_memory_gb
+from factual_dpo.training.machine import peak_memory_gb
 from factual_dpo.training.metrics import pair_metrics, sequence_tokens
 from factual_dpo.training.objective import Objective
-from factual_dpo.training.records import MetricsFile
+from factual_dpo.training.progress import MetricsFile
 from factual_dpo.training.reference import ReferencePass, without_trained_adapter
 from factual_dpo.training.reference_cache import ReferenceCache
+from factual_dpo.training.reference_key import reference_fingerprint
 from factual_dpo.training.sharding import configure_fsdp, reshard
 from factual_dpo.training.steps import PairPack, ScoredPairs, Step, StepLoader
 from factual_dpo.training.table import PairTable
-from factual_dpo.training.unsupported import refuse, refuse_unsupported_set_up
 
 
 class FactualDPOTrainer(StepLoop):
@@ -75,7 +75,12 @@ class FactualDPOTrainer(StepLoop):
         set_up.keep_4bit_differentiable(self.model)
 
         self._objective = Objective(
-            args.beta, args.factuality_lambda, loss_weight(args, "sigmoid"), loss_weight(args, "sft")
+            args.beta,
+            args.factuality_lambda,
+            *(
+                sum(w for n, w in zip(self.loss_types, self.loss_weights, strict=True) if n == name)
+                for name in ("sigmoid", "sft")
+            ),
         )
         self._packer = reference_packer = set_up.choose_packer(self.model, args, training=True)
         if self._packer.packed and args.ddp_find_unused_parameters is None:

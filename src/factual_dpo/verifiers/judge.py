@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from factual_dpo.inference.backend import Conversation, Reply
-from factual_dpo.inference.chat import instructed, open_chat
+from factual_dpo.models.backend import Conversation, Reply
+from factual_dpo.models.chat import instructed, open_chat
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, text_of
 from factual_dpo.verifiers.settings import VerifierSettings
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
 from factual_dpo.errors import UserError
-from factual_dpo.inference.fetching import explained_loading
-from factual_dpo.inference.models import load_tokenizer, load_weights
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
+from factual_dpo.models.files import load_config, load_tokenizer
+from factual_dpo.models.loading import load_weights
 from factual_dpo.verifiers.batches import batches_by_length, right_padded
 from factual_dpo.verifiers.evidence import Evidence
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer
@@ -23,8 +23,7 @@ class NliVerifier:
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
         self.settings = settings
         name, trust = str(settings.model), settings.trust_remote_code
-        with explained_loading(name):
-            config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
+        config = load_config(name, trust_remote_code=trust)
         self._entailment = _entailment_class(config, name)
         self._tokenizer = load_tokenizer(name, trust_remote_code=trust)
         self._model = load_weights(

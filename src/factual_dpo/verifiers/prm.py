@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForTokenClassification,
     Qwen2Model,
@@ -13,9 +12,9 @@ from transformers import (
 )
 
 from factual_dpo.errors import UserError
-from factual_dpo.inference.fetching import explained_loading
-from factual_dpo.inference.models import load_tokenizer, load_weights
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
+from factual_dpo.models.files import load_config, load_tokenizer
+from factual_dpo.models.loading import load_weights
 from factual_dpo.verifiers.batches import batches_by_length, right_padded
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, text_of
 from factual_dpo.verifiers.prm_inputs import INPUT_BUILDERS, PrmInput, last_token
@@ -47,8 +46,7 @@ class PrmVerifier:
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
         self.settings = settings
         name, trust = str(settings.model), settings.trust_remote_code
-        with explained_loading(name):
-            config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
+        config = load_config(name, trust_remote_code=trust)
         self._family = _family_of(name, config) if settings.prm_family == "auto" else settings.prm_family
         if self._family == "token_classifier" and config.num_labels != 2:
             raise UserError(f"`{name}` has {config.num_labels} classes, and a PRM has two. Name a PRM.")

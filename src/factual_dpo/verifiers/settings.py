@@ -6,9 +6,10 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from factual_dpo.errors import UserError, did_you_mean
-from factual_dpo.inference.endpoint import check_base_url
-from factual_dpo.inference.fingerprints import content_key, model_fingerprint
+from factual_dpo.errors import UserError, describe_invalid
+from factual_dpo.models.endpoint import check_base_url
+from factual_dpo.models.files import model_fingerprint
+from factual_dpo.store import content_key
 
 DEFAULT_NLI_MODEL = "cross-encoder/nli-deberta-v3-small"
 
@@ -86,12 +87,8 @@ class VerifierSettings(BaseModel):
 
 def verifier_settings(choice: VerifierChoice) -> VerifierSettings:
     given = {"kind": choice} if isinstance(choice, str) else dict(choice)
-    for name in given.keys() - VerifierSettings.model_fields.keys():
-        raise UserError(f"A verifier has no setting `{name}`.{did_you_mean(name, VerifierSettings.model_fields)}")
     try:
         return VerifierSettings.model_validate(given)
     except ValidationError as error:
-        problem = error.errors()[0]
-        name = "".join(f"`{'verifier' if part == 'kind' else part}`: " for part in problem["loc"])
-        message = problem["msg"].removeprefix("Value error, ").removesuffix(".")
-        raise UserError(f"Bad verifier settings: {name}{message}.") from None
+        problems = [describe_invalid(problem, VerifierSettings.model_fields) for problem in error.errors()]
+        raise UserError(f"Bad verifier settings: {' '.join(problems).replace('`kind`', '`verifier`')}") from None

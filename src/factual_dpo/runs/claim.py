@@ -7,27 +7,27 @@ from dataclasses import replace
 from typing import Any
 
 from factual_dpo.errors import UserError
-from factual_dpo.runs import Progress, RunFolder, StoppedOnRequest
+from factual_dpo.recipes.inputs import Inputs
+from factual_dpo.recipes.recipe import Recipe, write_recipe
+from factual_dpo.runs.folders import Progress, RunFolder, StoppedOnRequest, checkpoints_in
+from factual_dpo.runs.identity import differences, run_identity
 from factual_dpo.storage import locked, read_json, write_json
-from factual_dpo.training.checkpoints import checkpoints_in
-from factual_dpo.training.identity import differences, run_identity
-from factual_dpo.training.recipe import write_recipe
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_config.json", "model*.safetensors*", "config.json")
 _WAY_OUT = "Choose another `output_dir`, or add `--overwrite_output_dir true` to discard it and start again."
 
 
 @contextmanager
-def claimed(folder: RunFolder, recipe: Mapping[str, Any], pairs_per_step: int) -> Iterator[None]:
+def claimed(folder: RunFolder, recipe: Recipe, inputs: Inputs, pairs_per_step: int) -> Iterator[None]:
     """Hold the folder, and record in it how the run ends if it does not finish."""
-    identity = run_identity(recipe)
+    identity = run_identity(recipe, inputs)
     identity["settings"]["pairs in a step, on all devices"] = pairs_per_step
     with locked(folder.path):
-        if recipe["overwrite_output_dir"] and folder.identity_file.exists():
+        if recipe.start.overwrite_output_dir and folder.identity_file.exists():
             _discard(folder)
         _refuse_other_work(folder, identity)
         write_json(folder.identity_file, identity)
-        write_recipe(folder.recipe_file, recipe)
+        write_recipe(folder.recipe_file, recipe.flat())
         folder.record(Progress("running"))
         try:
             yield

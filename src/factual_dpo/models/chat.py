@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from factual_dpo.errors import UserError
-from factual_dpo.inference.backend import Backend, Conversation, Reply, Request, Sampling
-from factual_dpo.inference.fingerprints import content_key
+from factual_dpo.models.backend import Backend, Conversation, Reply, Request, Sampling
 from factual_dpo.storage import cache_folder, read_json, write_json
+from factual_dpo.store import content_key
 
 
 def instructed(instructions: str, material: Mapping[str, Any]) -> Conversation:
@@ -85,11 +85,11 @@ def open_chat(
     """With `base_url`, `model` is served there. Without, it is loaded here, on the first reply that is not cached."""
     backend: Backend
     if base_url:
-        from factual_dpo.inference.endpoint import Endpoint
+        from factual_dpo.models.endpoint import Endpoint
 
         backend = Endpoint(model, base_url, concurrency=concurrency, timeout=timeout, retries=retries)
     else:
-        from factual_dpo.inference.local_chat import LocalModel
+        from factual_dpo.models.local_chat import LocalModel
 
         backend = LocalModel(
             model, batch_size=batch_size, dtype=dtype, device=device, trust_remote_code=trust_remote_code

@@ -7,8 +7,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from factual_dpo.errors import UserError, require_extra
-from factual_dpo.inference.backend import Reply, Request, Sampling
-from factual_dpo.inference.fingerprints import content_key
+from factual_dpo.models.backend import Reply, Request, Sampling
+from factual_dpo.store import content_key
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 MAX_FAILURES_IN_A_ROW = 25  # each after the client's own retries: by then the endpoint is down

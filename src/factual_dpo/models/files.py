@@ -1,10 +1,18 @@
-"""Getting a model's files, and saying why that failed. It needs no torch."""
+"""A model's files, short of loading its weights: the download, its config and tokenizer, and their fingerprint."""
 
+import functools
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import xxhash
 
 from factual_dpo.errors import UserError
+from factual_dpo.store import content_key
+
+_MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "*config.json", "tokenizer.json", "*.model", "*.jinja")
 
 
 def fetch_model(name: str, revision: str | None = None) -> None:
@@ -37,3 +45,37 @@ def explained_loading(name: str, called: str = "the model") -> Iterator[None]:
             cause = str(error).strip().partition("\n")[0]
             fix = f"{cause}\nGive a model's folder, or a Hub id that is reachable or already downloaded."
         raise UserError(f"Cannot load {called} `{name}`: {fix}") from None
+
+
+def load_config(name: str, called: str = "the model", **options: Any) -> Any:
+    from transformers import AutoConfig
+
+    with explained_loading(name, called):
+        return AutoConfig.from_pretrained(name, **options)
+
+
+def load_tokenizer(name: str, called: str = "the model", **options: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    with explained_loading(name, called):
+        return AutoTokenizer.from_pretrained(name, **options)
+
+
+def model_fingerprint(name: str | Path) -> str:
+    """A Hub id stands for itself. A folder's key changes with what its files hold, and not with where it lies."""
+    folder = Path(name)
+    if not folder.is_dir():
+        return str(name)
+    files = sorted({file for pattern in _MODEL_FILES for file in folder.glob(pattern)})
+    return content_key([_file_hash(*_file_stamp(file)) for file in files])
+
+
+def _file_stamp(file: Path) -> tuple[Path, int, int]:
+    """Changes whenever the file is written."""
+    return file.resolve(), file.stat().st_size, file.stat().st_ctime_ns
+
+
+@functools.cache  # all runs of a sweep ask for the same base model's files
+def _file_hash(file: Path, size: int, changed: int) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()

@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from factual_dpo.errors import UserError
-from factual_dpo.inference.backend import Reply, Request, Sampling
-from factual_dpo.inference.fingerprints import content_key, model_fingerprint
-from factual_dpo.inference.generation import generate
-from factual_dpo.inference.models import load_causal_lm
+from factual_dpo.models.backend import Reply, Request, Sampling
+from factual_dpo.models.files import model_fingerprint
+from factual_dpo.models.generation import generate
+from factual_dpo.models.loading import load_causal_lm
+from factual_dpo.store import content_key
 
 
 class LocalModel:
@@ -26,7 +27,7 @@ class LocalModel:
         return model, tokenizer
 
     def answer(self, requests: Sequence[Request], sampling: Sampling, deliver: Callable[[int, Reply], None]) -> None:
-        from factual_dpo.data.tokens import prompt_token_ids
+        from factual_dpo.models.chat_template import prompt_token_ids
 
         model, tokenizer = self._loaded
         window = getattr(model.config, "max_position_embeddings", float("inf"))

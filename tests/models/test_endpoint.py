@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from factual_dpo.errors import UserError
-from factual_dpo.inference.chat import open_chat
-from factual_dpo.inference.endpoint import MAX_FAILURES_IN_A_ROW
+from factual_dpo.models.chat import open_chat
+from factual_dpo.models.endpoint import MAX_FAILURES_IN_A_ROW
 from tests.scripted_chat import scripted_chat
 
 

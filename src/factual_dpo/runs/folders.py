@@ -1,5 +1,6 @@
 """The folders of a run and of a sweep: what each file is called, and how to read it without torch."""
 
+import re
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -21,6 +22,12 @@ def arm_name(factuality_lambda: float, label_flipping: bool) -> str:
     if label_flipping:
         return f"lambda-{factuality_lambda:g}"
     return f"lambda-{factuality_lambda:g}-unflipped" if factuality_lambda else "dpo"
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
 
 
 @dataclass(frozen=True)

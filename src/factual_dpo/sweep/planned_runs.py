@@ -1,7 +1,6 @@
 """Each run's recipe: checked, compared with what its folder already holds, and written out."""
 
-import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,19 +8,16 @@ from typing import Any
 from factual_dpo.console import notice
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
-from factual_dpo.runs import RunFolder, SweepRun
+from factual_dpo.recipes.inputs import Inputs
+from factual_dpo.recipes.recipe import Recipe, write_recipe
+from factual_dpo.runs.folders import RunFolder, SweepRun, checkpoints_in
 from factual_dpo.storage import cache_folder, read_json
+from factual_dpo.store import content_key
 from factual_dpo.sweep.attempts import read_progress
 from factual_dpo.sweep.layout import planned_recipe_file
 from factual_dpo.sweep.plan import Sweep
 from factual_dpo.tracking import project_name
 
-# The keys, by their beginnings, that choose a run's weights and tokens. Runs that agree on them share a download and
-# a reference pass. One that is missing here costs time, never correctness: the caches are keyed by content.
-_INPUT_KEYS = (
-    *("model_", "dtype", "load_in_", "bnb_", "use_bnb", "dataset_", "chat_template", "apply_chat_template"),
-    *("max_length", "max_train_pairs", "split_seed", "validation_size", "test_size", "cache_dir"),
-)
 _MOST_CONFLICTS_SHOWN = 3
 
 
@@ -31,21 +27,17 @@ class PlannedRun:
     folder: RunFolder
     recipe_file: Path  # exists after `write_plan`
     written: dict[str, Any]  # what that file says: defaults are left to the machine that trains
-    recipe: dict[str, Any]  # every key, resolved on this machine
-
-    @property
-    def inputs(self) -> str:
-        """Equal for runs that load the same weights and tokens."""
-        chosen = {key: value for key, value in self.recipe.items() if key.startswith(_INPUT_KEYS)}
-        return json.dumps(chosen, sort_keys=True, default=str)
+    recipe: Recipe  # every key, resolved on this machine
+    inputs: Inputs  # one object for all the runs that load the same weights and tokens, and share a reference pass
 
 
 def check_recipes(sweep: Sweep) -> list[PlannedRun]:
     """Every run's recipe, fully checked. Loads no weights and writes nothing."""
-    from factual_dpo.training.recipe import read_recipe
+    from factual_dpo.recipes.reading import read_recipe
 
     files = {model: read_yaml(path) for model, path in sweep.recipes.items()}
     planned = []
+    shared: dict[str, Inputs] = {}
     for run in sweep.runs:
         overrides = sweep.overrides_for(run)
         try:
@@ -55,28 +47,30 @@ def check_recipes(sweep: Sweep) -> list[PlannedRun]:
         bookkeeping = _bookkeeping(sweep, run, recipe)
         written = files[run.model] | overrides | bookkeeping
         recipe_file = planned_recipe_file(sweep.folder, run)
-        planned.append(PlannedRun(run, sweep.folder.folder_of(run), recipe_file, written, recipe | bookkeeping))
+        recipe = recipe.with_keys(**bookkeeping)
+        inputs = shared.setdefault(content_key(recipe.input_keys(), recipe.operation.cache_dir), Inputs(recipe))
+        planned.append(PlannedRun(run, sweep.folder.folder_of(run), recipe_file, written, recipe, inputs))
     return planned
 
 
-def _bookkeeping(sweep: Sweep, run: SweepRun, given: Mapping[str, Any]) -> dict[str, Any]:
+def _bookkeeping(sweep: Sweep, run: SweepRun, recipe: Recipe) -> dict[str, Any]:
     coordinates = {key: value for key, value in asdict(run).items() if value is not None}
     return {
-        "cache_dir": str(cache_folder(given.get("cache_dir")).resolve()),  # the same on every node
+        "cache_dir": str(cache_folder(recipe.operation.cache_dir).resolve()),  # the same on every node
         "run_name": run.name,
-        "wandb_group": given.get("wandb_group") or sweep.name,
-        "wandb_config": {**(given.get("wandb_config") or {}), **coordinates},
+        "wandb_group": recipe.operation.wandb_group or sweep.name,
+        "wandb_config": {**(recipe.operation.wandb_config or {}), **coordinates},
     }
 
 
 def refuse_changed_runs(planned: Sequence[PlannedRun]) -> None:
     """Work that is on disk counts only for the settings and data that made it."""
-    from factual_dpo.training.identity import differences, run_identity
+    from factual_dpo.runs.identity import differences, run_identity
 
     conflicts = []
     for entry in planned:
         if _holds_work(entry.folder):
-            lines = differences(read_json(entry.folder.identity_file), run_identity(entry.recipe))
+            lines = differences(read_json(entry.folder.identity_file), run_identity(entry.recipe, entry.inputs))
             conflicts += ["\n    ".join([f"  {entry.run.name}:", *lines])] if lines else []
     if conflicts:
         more = len(conflicts) - _MOST_CONFLICTS_SHOWN
@@ -88,8 +82,6 @@ def refuse_changed_runs(planned: Sequence[PlannedRun]) -> None:
 
 
 def _holds_work(folder: RunFolder) -> bool:
-    from factual_dpo.training.checkpoints import checkpoints_in
-
     if folder.finished and not folder.identity_file.exists():
         raise UserError(
             f"{folder.identity_file} is missing, so this run cannot be checked. Restore it, or delete the run."
@@ -99,18 +91,16 @@ def _holds_work(folder: RunFolder) -> bool:
 
 def write_plan(sweep: Sweep, planned: Sequence[PlannedRun], *, leave: Collection[str] = ()) -> None:
     """Write sweep.json, and the recipe of each unfinished run but those named in `leave`, which others are using."""
-    from factual_dpo.training.recipe import write_recipe
-
     for entry in planned:
         if not entry.folder.finished and entry.run.name not in leave:
             write_recipe(entry.recipe_file, entry.written)
 
     first = planned[0].recipe
-    tracked = [entry.recipe for entry in planned if "wandb" in entry.recipe["report_to"]]
+    tracked = [entry.recipe for entry in planned if "wandb" in entry.recipe.operation.report_to]
     settings = {
         "suite": str(sweep.suite) if sweep.suite else None,
-        "cache_dir": first["cache_dir"],
-        "wandb_project": project_name(tracked[0]["wandb_project"]) if tracked else None,
+        "cache_dir": first.operation.cache_dir,
+        "wandb_project": project_name(tracked[0].operation.wandb_project) if tracked else None,
     }
     if sweep.folder.manifest_file.exists():
         before, manifest = sweep.folder.runs(), sweep.folder.manifest()
@@ -124,7 +114,7 @@ def write_plan(sweep: Sweep, planned: Sequence[PlannedRun], *, leave: Collection
 
 
 def one_for_each_input(planned: Iterable[PlannedRun]) -> list[PlannedRun]:
-    firsts: dict[str, PlannedRun] = {}
+    firsts: dict[Inputs, PlannedRun] = {}
     for entry in planned:
         firsts.setdefault(entry.inputs, entry)
     return list(firsts.values())

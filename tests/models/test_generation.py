@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from factual_dpo.errors import UserError
-from factual_dpo.inference.chat import open_chat
-from factual_dpo.inference.generation import _pick, generate
-from factual_dpo.inference.models import load_causal_lm
+from factual_dpo.models.chat import open_chat
+from factual_dpo.models.generation import _pick, generate
+from factual_dpo.models.loading import load_causal_lm
 
 PROMPTS = [[5, 9, 200], [17, *range(40, 60)], [300], [8, 8, 8, 8, 8, 8, 31]]
 STOPS = list(range(0, 384, 5))  # many, so that rows end at different steps
@@ -62,5 +62,5 @@ def test_a_local_chat_is_cached_and_never_cuts_a_prompt(tiny_model, monkeypatch)
     conversations = [[{"role": "user", "content": text}] for text in ("Rome?", "the river " * 100)]
     first, too_long = open_chat(folder).complete(conversations, max_tokens=5)
     assert first and too_long is None
-    monkeypatch.delattr("factual_dpo.inference.local_chat.load_causal_lm")
+    monkeypatch.delattr("factual_dpo.models.local_chat.load_causal_lm")
     assert open_chat(folder).complete(conversations[:1], max_tokens=5) == [first]

@@ -6,7 +6,7 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback
 
-from factual_dpo.runs import Progress, RunFolder
+from factual_dpo.runs.folders import Progress, RunFolder
 from factual_dpo.storage import append_records, write_records
 
 

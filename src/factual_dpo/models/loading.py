@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from factual_dpo.errors import UserError
-from factual_dpo.inference.fetching import explained_loading
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
+from factual_dpo.models.files import explained_loading, load_tokenizer
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -63,13 +63,6 @@ def load_weights(model_class: Any, name: str, *, dtype: str, device: str | None,
             f"{type(model).__name__}. Name a model that was trained for this job."
         )
     return model.eval()
-
-
-def load_tokenizer(name: str, **options: Any) -> Any:
-    from transformers import AutoTokenizer
-
-    with explained_loading(name):
-        return AutoTokenizer.from_pretrained(name, **options)
 
 
 def default_device() -> str:

@@ -1,1 +1,0 @@
-"""Loading a model to run it, and getting text from a model or an endpoint."""

@@ -1,0 +1,1 @@
+"""A model's files, loading it, and sampling from it here or at an endpoint."""

@@ -1,0 +1,83 @@
+"""The model's config, the tokenizer and the data that a recipe names."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from factual_dpo.data.splits import load_splits
+from factual_dpo.data.tokens import TokenizedPairs, tokenize_pairs
+from factual_dpo.errors import UserError
+from factual_dpo.models.files import fetch_model, load_config, load_tokenizer
+from factual_dpo.recipes.recipe import Recipe
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+DEMO_DATA = "demo"
+_CALLED = "`model_name_or_path`"
+
+
+def data_source(name: str) -> str:
+    return str(Path(__file__).parents[1] / "demo_data") if name == DEMO_DATA else str(Path(name).expanduser())
+
+
+class Inputs:
+    """Each is read on first use, and only once."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._model = recipe.model.model_name_or_path
+        self._hub = {"revision": recipe.model.model_revision, "trust_remote_code": recipe.model.trust_remote_code}
+
+    @cached_property
+    def model_config(self) -> Any:
+        if (Path(self._model) / "adapter_config.json").exists():
+            raise UserError(
+                f"`model_name_or_path` is an adapter: {self._model}. Merge it first, with `factual-dpo export "
+                "--merge`; or, in Python, pass the PeftModel to FactualDPOTrainer."
+            )
+        return load_config(self._model, _CALLED, **self._hub)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self._model, _CALLED, **self._hub)
+
+    @cached_property
+    def splits(self) -> dict[str, "Dataset"]:
+        keys = self._recipe.data
+        splits = load_splits(
+            data_source(keys.names[0]),
+            split_seed=keys.split_seed,
+            config=keys.dataset_config,
+            columns=keys.dataset_columns,
+            apply_chat_template=keys.apply_chat_template,
+            train_split=keys.dataset_train_split,
+            validation_size=keys.validation_size,
+            test_size=keys.test_size,
+        )
+        if keys.max_train_pairs:
+            splits["train"] = splits["train"].take(min(keys.max_train_pairs, len(splits["train"])))
+        return splits
+
+    @cached_property
+    def data_hash(self) -> str:
+        """Of all that training reads in the splits, wherever their files lie."""
+        from factual_dpo.data.token_cache import splits_hash
+
+        return splits_hash(self.splits)
+
+    def tokenized(self, split: str) -> TokenizedPairs:
+        recipe = self._recipe
+        return tokenize_pairs(
+            self.splits[split],
+            self.tokenizer,
+            max_length=recipe.tokens.max_length,
+            chat_template_kwargs=recipe.tokens.chat_template_kwargs,
+            cache_dir=recipe.operation.cache_dir,
+            num_proc=recipe.operation.dataset_num_proc,
+        )
+
+    def fetch(self) -> None:
+        """Check and download all that the run needs, for a job that has no network."""
+        _ = self.model_config, self.tokenizer, self.splits
+        fetch_model(self._model, self._recipe.model.model_revision)

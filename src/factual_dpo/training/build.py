@@ -1,0 +1,47 @@
+"""The trainer that a recipe describes, with its model loaded."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PrinterCallback, ProgressCallback
+from trl import ModelConfig, get_quantization_config
+
+from factual_dpo.data.tokens import TokenizedPairs
+from factual_dpo.recipes.reading import library_config, peft_config_of
+from factual_dpo.recipes.recipe import Recipe
+from factual_dpo.recipes.trainer_config import FactualDPOConfig
+from factual_dpo.training.progress import BriefProgress
+from factual_dpo.training.trainer import FactualDPOTrainer
+
+
+def build_trainer(
+    recipe: Recipe, args: FactualDPOConfig, tokenizer: Any, data: Mapping[str, TokenizedPairs]
+) -> FactualDPOTrainer:
+    model = library_config(recipe, ModelConfig)
+    if model.load_in_4bit and model.dtype == "auto":
+        model.dtype = "bfloat16" if args.bf16 else "float32"  # bitsandbytes needs a real type to compute in
+    if args.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        # FSDP2 shards 4-bit weights only when they are stored as floats.
+        model.bnb_4bit_quant_storage = model.bnb_4bit_quant_storage or model.dtype
+    args.model_init_kwargs = {
+        "revision": model.model_revision,
+        "attn_implementation": model.attn_implementation,
+        "dtype": model.dtype,
+        "device_map": {"": args.device.type} if model.load_in_4bit and args.device.type == "cpu" else None,
+    } | (args.model_init_kwargs or {})
+    args._n_gpu = min(args.n_gpu, 1)  # one process takes one GPU, however many it sees
+    if "validation" not in data:
+        args.eval_strategy, args.eval_on_start = "no", False
+    trainer = FactualDPOTrainer(
+        model.model_name_or_path,
+        args=args,
+        train_dataset=data["train"].dataset,
+        eval_dataset=data["validation"].dataset if "validation" in data else None,
+        processing_class=tokenizer,
+        quantization_config=get_quantization_config(model),
+        peft_config=peft_config_of(recipe),
+    )
+    trainer.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
+    trainer.add_callback(BriefProgress())
+    return trainer
