@@ -63,34 +63,25 @@ def audit(folder: Path, model: str) -> Callable[[], Any]:
 def tokenise(folder: Path, model: str) -> Callable[[], Any]:
     from transformers import AutoTokenizer
 
-    from factual_dpo.data.pairs import load_pairs
-    from factual_dpo.data.tokens import tokenize_pairs
+    from factual_dpo.data.loading import load_pairs
+    from factual_dpo.data.tokens import tokenize_groups
 
     pairs, tokenizer = load_pairs(folder / "pairs.jsonl"), AutoTokenizer.from_pretrained(model)
-    return lambda: tokenize_pairs(pairs, tokenizer, max_length=2048, cache_dir=folder / "cache")
+    return lambda: tokenize_groups(pairs, tokenizer, max_length=2048, cache_dir=folder / "cache")
 
 
 def plan(folder: Path, model: str) -> Callable[[], Any]:
-    """An epoch's packs, 32 pairs a step on 8 ranks. Plans need only lengths, so every token is 0, at 4 characters."""
-    import numpy as np
-    import pyarrow as pa
-    from datasets import Dataset
+    """An epoch's steps as the first of 8 ranks packs them, 32 pairs a step."""
+    import torch
 
-    from factual_dpo.training.planning import draw_steps, plan_packs
-    from factual_dpo.training.table import TOKEN_COLUMNS, PairTable
+    from factual_dpo import FactualDPOConfig
+    from factual_dpo.logprobs.packer import Packer
+    from factual_dpo.recipes.recipe import LossKeys
+    from factual_dpo.training.steps import GroupTable, StepLoader
 
-    with (folder / "pairs.jsonl").open() as lines:
-        sizes = [[len(row[name]) // 4 for name in ("prompt", "chosen", "rejected")] for row in map(json.loads, lines)]
-    columns = {"h_w": np.zeros(len(sizes)), "h_l": np.ones(len(sizes))}
-    for name, lengths in zip(TOKEN_COLUMNS, np.array(sizes).T, strict=True):
-        columns[name] = pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), np.zeros(lengths.sum(), np.int32))
-    dataset = Dataset(pa.table(columns), fingerprint="lengths")
-
-    def work() -> list[Any]:
-        table = PairTable(dataset, label_flipping=True)
-        return [plan_packs(table.token_costs(rows, packed=True), 4096, 8) for rows in draw_steps(len(table), 32, 0)]
-
-    return work
+    dataset, packer = tokenise(folder, model)().dataset, Packer(True, 4096, torch.device("cpu"), ranks=8)
+    keys = LossKeys.of(FactualDPOConfig(str(folder), use_cpu=True, bf16=False))
+    return lambda: sum(1 for _ in StepLoader(GroupTable(dataset), packer, keys, 32, 0))
 
 
 def aggregate(folder: Path, model: str) -> Callable[[], Any]:

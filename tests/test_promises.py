@@ -72,8 +72,8 @@ def test_a_stored_sweep_opens_and_its_checkpoint_resumes(stored):
 def test_stored_caches_scores_and_labels_open(stored, monkeypatch):
     (file,) = sorted(stored.glob("cache/reference/*/*.npz"))[:1]
     with np.load(file) as kept:
-        found = ReferenceCache(stored / "cache", file.parent.name).look_up(kept["keys"])
-        np.testing.assert_array_equal(found, kept["logps"])
+        found = list(ReferenceCache(stored / "cache", file.parent.name).sums(kept["keys"].ravel()))
+        np.testing.assert_array_equal(found[0].logps, kept["logps"].ravel())
 
     monkeypatch.setattr(score_cache, "open_verifier", lambda *_: pytest.fail("the stored scores were not found"))
     factual_dpo.score_file("answers.jsonl", "again.jsonl", verifier={"kind": "reference", "cache_dir": "cache"})

@@ -96,3 +96,28 @@ def write_jsonl(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def make_groups(count, seed=0):
+    """Rows of two to four answers, with graded labels, ties, and false spans that follow accents and CJK."""
+    rng = random.Random(seed)
+
+    def sentence():
+        return " ".join(rng.choices(WORDS, k=rng.randint(2, 5))) + "."
+
+    def answer(h, preference):
+        opening, claim = f"Café 東京 {sentence()} ", sentence()
+        spans = [[len(opening), len(opening + claim)]] if h >= 0.5 else []
+        return {"response": f"{opening}{claim} {sentence()}", "h": h, "preference": preference, "false_spans": spans}
+
+    marks = [  # each answer's label and preference
+        [(0, 1), (1, 3), (0.5, 2), (0.25, 0)],
+        [(1, 1), (0, 1), (0, 1)],  # the raters tie
+        [(1, 2), (0, 1)],
+        [(0, 2), (1, 1), (0, 2), (1, 1)],  # two ties in both
+        [(1, 0), (1, 2), (0.75, 1)],
+    ]
+    return [
+        {"prompt": f"{sentence()} {seed}-{row}?", "answers": [answer(*each) for each in marks[row % len(marks)]]}
+        for row in range(count)
+    ]

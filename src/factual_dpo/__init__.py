@@ -7,7 +7,7 @@ from factual_dpo.hub_kernels import decline_hub_kernel
 
 if TYPE_CHECKING:
     from factual_dpo.data.audit import audit_pairs as audit_pairs
-    from factual_dpo.data.pairs import load_pairs as load_pairs
+    from factual_dpo.data.loading import load_pairs as load_pairs
     from factual_dpo.errors import UserError as UserError
     from factual_dpo.evaluation.export import export as export
     from factual_dpo.evaluation.run import evaluate as evaluate
@@ -37,7 +37,7 @@ _HOMES = {
     "evaluate": "evaluation.run",
     "export": "evaluation.export",
     "label_pairs": "labelling.label",
-    "load_pairs": "data.pairs",
+    "load_pairs": "data.loading",
     "run_sweep": "sweep.run",
     "score_file": "labelling.score",
     "sweep_status": "sweep.status",

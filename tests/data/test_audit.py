@@ -4,8 +4,8 @@ import pytest
 
 from factual_dpo.data import audit_counts
 from factual_dpo.data.audit import audit_pairs
-from factual_dpo.data.pairs import load_pairs
-from factual_dpo.data.tokens import tokenize_pairs
+from factual_dpo.data.loading import load_pairs
+from factual_dpo.data.tokens import tokenize_groups
 from tests import tiny
 
 
@@ -67,7 +67,7 @@ def test_token_figures_equal_what_training_cuts(tmp_path):
     tokenizer.save_pretrained(tmp_path / "model")
     rows = [row | {"chosen": "Z" + row["chosen"]} for row in tiny.make_pairs(100)]
     found = audit(tmp_path, rows, model=str(tmp_path / "model"), max_length=24)["tokens"]
-    report = tokenize_pairs(load_pairs(tmp_path / "pairs.jsonl"), tokenizer, max_length=24).report
+    report = tokenize_groups(load_pairs(tmp_path / "pairs.jsonl"), tokenizer, max_length=24).report
     assert found["share_truncated"] == report["truncated"] / 100 > 0
     assert found["share_without_answer"] == report["dropped"]["no answer within max_length"] / 100
 

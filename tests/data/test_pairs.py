@@ -2,9 +2,9 @@ import datasets
 import pytest
 from datasets.exceptions import DatasetNotFoundError
 
-from factual_dpo.data.pairs import load_pairs
+from factual_dpo.data.loading import load_pairs
 from factual_dpo.data.tables import write_rows
-from factual_dpo.data.tokens import tokenize_pairs
+from factual_dpo.data.tokens import tokenize_groups
 from factual_dpo.errors import UserError
 from tests import tiny
 
@@ -63,10 +63,10 @@ def test_every_layout_in_every_format_gives_the_same_pair(tmp_path, layout, suff
 
 def test_every_layout_gives_the_same_tokens_with_the_question_once(tmp_path):
     tokenizer = tiny.make_tokenizer("qwen3")
-    found = [tokenize_pairs(load(tmp_path, [row]), tokenizer, max_length=None) for row in LAYOUTS.values()]
-    assert len({pairs.fingerprint for pairs in found}) == 1
+    found = [tokenize_groups(load(tmp_path, [row]), tokenizer, max_length=None) for row in LAYOUTS.values()]
+    assert len({str(pairs.dataset.to_list()) for pairs in found}) == 1
     row = found[0].dataset[0]
-    assert tokenizer.decode(row["prompt_ids"] + row["chosen_ids"]).count(QUESTION) == 1
+    assert tokenizer.decode(row["prompt_ids"] + row["answer_ids"][0]).count(QUESTION) == 1
 
 
 def test_raw_strings_stay_raw_and_are_cut_between_words(tmp_path, capsys):

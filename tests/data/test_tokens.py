@@ -6,13 +6,12 @@ import pytest
 from datasets import Dataset
 
 from factual_dpo.data import tokens
-from factual_dpo.data.pairs import load_pairs
-from factual_dpo.data.tokens import tokenize_pairs
+from factual_dpo.data.loading import in_memory_rows, load_pairs
+from factual_dpo.data.tokens import token_groups, tokenize_groups
 from factual_dpo.errors import UserError
 from factual_dpo.models.chat_template import prompt_token_ids
 from tests import tiny
 
-ID_COLUMNS = ["prompt_ids", "chosen_ids", "rejected_ids"]
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
 PARIS = {"prompt": "the city?", "chosen": "Paris", "rejected": "Rome"}
 
@@ -23,7 +22,7 @@ def chat(row):
 
 
 def tokenize(rows, tokenizer, max_length=None, **options):
-    return tokenize_pairs(Dataset.from_list(rows), tokenizer, max_length=max_length, **options)
+    return tokenize_groups(in_memory_rows(Dataset.from_list(rows)), tokenizer, max_length=max_length, **options)
 
 
 @pytest.fixture
@@ -47,9 +46,11 @@ def test_tokens_equal_those_in_stock_trls_batch(tmp_path, tiny_model, family, co
     # The last two make tokens merge across the end of the prompt.
     rows = [*tiny.make_pairs(8), PARIS | {"prompt": "the Par", "chosen": "is"}, PARIS | {"chosen": "\n\nParis "}]
     rows = [{"h_w": 0, "h_l": 0} | row for row in rows]
+    with_tools = None if family == "llama" else 1  # Llama 3's template has no place for them
     if conversational:
         rows = [
-            chat(row) | {"tools": json.dumps(TOOLS * (n == 1)), "chat_template_kwargs": {"enable_thinking": n == 2}}
+            chat(row)
+            | {"tools": json.dumps(TOOLS * (n == with_tools)), "chat_template_kwargs": {"enable_thinking": n == 2}}
             for n, row in enumerate(rows)
         ]
         rows[3]["prompt"] = [*rows[4]["prompt"], *rows[4]["chosen"], *rows[3]["prompt"]]
@@ -64,10 +65,10 @@ def test_tokens_equal_those_in_stock_trls_batch(tmp_path, tiny_model, family, co
     assert len(ours.dataset) == len(trainer.train_dataset)
     for mine, theirs in zip(ours.dataset, trainer.train_dataset, strict=True):
         batch = trainer.data_collator([theirs])
-        for side, name in enumerate(["chosen_ids", "rejected_ids"]):
+        for side, answer in enumerate(mine["answer_ids"]):
             ids = batch["input_ids"][side]
-            assert mine["prompt_ids"] + mine[name] == ids[batch["attention_mask"][side] == 1].tolist()
-            assert mine[name] == ids[batch["completion_mask"][side] == 1].tolist()
+            assert mine["prompt_ids"] + answer == ids[batch["attention_mask"][side] == 1].tolist()
+            assert answer == ids[batch["completion_mask"][side] == 1].tolist()
 
 
 @pytest.mark.parametrize(("family", "starts"), [("llama", 1), ("qwen2", 0), ("qwen3", 0)])
@@ -78,13 +79,13 @@ def test_one_bos_for_llama_and_one_scored_end_of_turn(family, starts):
     for row in (PARIS, formatted, chat(PARIS), chat(ended)):
         ids = tokenize([row], tokenizer).dataset[0]
         assert ids["prompt_ids"].count(tokenizer.bos_token_id) == starts
-        assert [ids[name].count(tokenizer.eos_token_id) for name in ID_COLUMNS[1:]] == [1, 1]
+        assert [answer.count(tokenizer.eos_token_id) for answer in ids["answer_ids"]] == [1, 1]
 
 
 def test_qwen3_scores_no_think_block_unless_asked(qwen3):
-    assert qwen3.decode(tokenize([chat(PARIS)], qwen3).dataset[0]["chosen_ids"]) == "Paris<|im_end|>\n"
+    assert qwen3.decode(tokenize([chat(PARIS)], qwen3).dataset[0]["answer_ids"][0]) == "Paris<|im_end|>\n"
     thinking = tokenize([chat(PARIS)], qwen3, chat_template_kwargs={"enable_thinking": True})
-    assert qwen3.decode(thinking.dataset[0]["chosen_ids"]).startswith("<think>")
+    assert qwen3.decode(thinking.dataset[0]["answer_ids"][0]).startswith("<think>")
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama"])
@@ -111,21 +112,30 @@ def test_useless_pairs_are_dropped_and_counted(qwen3):
     assert found.report["dropped"] == dict.fromkeys(reasons, 1)
     assert [found.report[name] for name in ("read", "kept", "truncated", "unlabelled")] == [7, 2, 1, 2]
     assert list(found.dataset["row"]) == [5, 6]
-    assert len(found.dataset[0]["prompt_ids"] + found.dataset[0]["chosen_ids"]) == 12
-    assert math.isnan(found.dataset[0]["h_w"])
+    assert len(found.dataset[0]["prompt_ids"] + found.dataset[0]["answer_ids"][0]) == 12
+    assert math.isnan(found.dataset[0]["h"][0])
 
 
 def test_nothing_left_is_an_error(qwen3):
-    with pytest.raises(UserError, match=r"None of the 1 pairs is left.*Raise `max_length`, now 2"):
+    with pytest.raises(UserError, match=r"None of the 1 rows is left.*Raise `max_length`, now 2"):
         tokenize([PARIS], qwen3, max_length=2)
+
+
+def as_raters_ordered(found):
+    groups = token_groups(found.dataset, range(len(found.dataset)))
+    return [
+        [(group.answer_ids[index].tolist(), group.h[index]) for index in group.comparisons(flipping=False)[0]]
+        for group in groups
+    ]
 
 
 def test_rows_stored_as_flipped_are_put_back(qwen3):
     original = [PARIS | {"h_w": 0.9, "h_l": 0.2}, PARIS | {"h_w": 0.0, "h_l": 1.0}]
     swapped = PARIS | {"chosen": "Rome", "rejected": "Paris", "h_w": 0.2, "h_l": 0.9, "flipped": True}
     restored, expected = tokenize([swapped, original[1] | {"flipped": False}], qwen3), tokenize(original, qwen3)
-    assert restored.dataset.to_list() == expected.dataset.to_list()
-    assert restored.fingerprint == expected.fingerprint != tokenize(original[::-1], qwen3).fingerprint
+    assert (
+        as_raters_ordered(restored) == as_raters_ordered(expected) != as_raters_ordered(tokenize(original[::-1], qwen3))
+    )
     assert (restored.report["stored_flipped"], restored.report["would_flip"]) == (1, 1)
     assert restored.report["labels"] == {"0,0": 0, "0,1": 1, "1,0": 1, "1,1": 0}
 
@@ -133,11 +143,9 @@ def test_rows_stored_as_flipped_are_put_back(qwen3):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"chosen": "a", "rejected": "b"}], "no `prompt` column.*load_pairs"),
-        ([chat(PARIS) | {"prompt": "the city?"}], "all strings.*load_pairs"),
-        ([chat(PARIS | {"chosen": [{"type": "text", "text": "a"}]})], "a string as content.*load_pairs"),
-        ([chat(PARIS) | {"chosen": chat(PARIS)["prompt"] + chat(PARIS)["chosen"]}], "whole conversation"),
-        ([PARIS | {"images": ["a.png"]}], "images are not supported"),
+        ([{"chosen": "a", "rejected": "b"}], "Row 0 .*`prompt`"),
+        ([chat(PARIS) | {"rejected": [{"role": "user", "content": "Rome"}]}], "Row 0 .*a turn of the assistant's"),
+        ([PARIS | {"images": ["a.png"]}], "Row 0 .*`images`.* not supported"),
         ([PARIS | {"h_w": 0, "h_l": 1}, PARIS | {"h_w": 0, "h_l": None}], "Row 1 .* `h_l` is missing"),
         ([chat(PARIS) | {"tools": "{"}], "Row 0 .* `tools` must be a JSON list"),
         ([], "is empty"),
@@ -148,13 +156,13 @@ def test_other_data_is_refused_by_name(qwen3, rows, message):
         tokenize(rows, qwen3)
 
 
-def test_a_stream_is_refused(qwen3):
+def test_a_stream_is_refused():
     with pytest.raises(UserError, match="streams are not supported"):
-        tokenize_pairs(Dataset.from_list([PARIS]).to_iterable_dataset(), qwen3, max_length=None)
+        in_memory_rows(Dataset.from_list([PARIS]).to_iterable_dataset())
 
 
 def test_template_faults_name_the_row_or_the_fix(qwen3):
-    qwen3.chat_template = "{{ raise_exception('No kings') if 'king' in messages[0].content else messages }}"
+    qwen3.chat_template = "{{ raise_exception('No kings') if 'king' in messages[0].content }}" + qwen3.chat_template
     with pytest.raises(UserError, match=r"Row 1 .*No kings"):
         tokenize([chat(PARIS), chat(PARIS | {"prompt": "king"})], qwen3)
     qwen3.chat_template = None
@@ -193,10 +201,10 @@ def test_jobs_that_start_together_tokenise_once(passes):
     tokenizers = [tiny.make_tokenizer("qwen3") for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(lambda tokenizer: tokenize(tiny.make_pairs(300), tokenizer), tokenizers))
-    assert len({pairs.fingerprint for pairs in found}) == len(passes) == 1
+    assert len({str(pairs.dataset.to_list()) for pairs in found}) == len(passes) == 1
 
 
 def test_several_processes_give_one_processs_result(tmp_path, qwen3):
     pairs = load_pairs(tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.make_pairs(300))).select(range(299, 0, -1))
-    one, two = (tokenize_pairs(pairs, qwen3, max_length=50, cache_dir=tmp_path / str(n), num_proc=n) for n in (1, 2))
-    assert (one.dataset.to_list(), one.report, one.fingerprint) == (two.dataset.to_list(), two.report, two.fingerprint)
+    one, two = (tokenize_groups(pairs, qwen3, max_length=50, cache_dir=tmp_path / str(n), num_proc=n) for n in (1, 2))
+    assert (one.dataset.to_list(), one.report) == (two.dataset.to_list(), two.report)

@@ -2,7 +2,7 @@ import pytest
 from typer.testing import CliRunner
 
 from factual_dpo.cli.app import app
-from factual_dpo.data.pairs import load_pairs
+from factual_dpo.data.loading import load_pairs
 from factual_dpo.data.tables import read_rows, write_rows
 from factual_dpo.errors import UserError
 from factual_dpo.labelling.label import label_pairs

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from factual_dpo.logprobs import head
 from factual_dpo.logprobs.forward import enable_tree, reason_against_tree, run_pack
 from factual_dpo.logprobs.pack import Pack
-from factual_dpo.logprobs.scorer import ScoredSequence, score_sequences
+from factual_dpo.logprobs.packer import ScoredSequence, score_sequences
 
 PROMPT = [5, 6, 7, 8, 9]
 AWKWARD = [
@@ -63,11 +63,12 @@ def assert_pack_equals_separate_passes(model, packed=True, tolerance=1e-5):
     expected_gradient = gradient(model, expected[0])
     assert reason_against_tree(model, training=True) is None
     enable_tree(model)
-    totals = run_pack(model, Pack(AWKWARD, packed=packed).to(model.device))
-    assert totals.logps.dtype == torch.float32
-    torch.testing.assert_close(totals.logps, expected[0], rtol=tolerance, atol=0)
-    assert relative_error(torch.stack(totals[1:]), expected[1:]) < tolerance
-    assert relative_error(gradient(model, totals.logps), expected_gradient) < 3 * tolerance
+    scores = run_pack(model, Pack(AWKWARD, packed=packed).to(model.device))
+    assert scores.dtype == torch.float32
+    totals = torch.stack([own.sum(0) for own in scores.split([len(ids) - start for ids, start in AWKWARD])], dim=1)
+    torch.testing.assert_close(totals[head.LOGP], expected[0], rtol=tolerance, atol=0)
+    assert relative_error(totals[1:], expected[1:]) < tolerance
+    assert relative_error(gradient(model, totals[head.LOGP]), expected_gradient) < 3 * tolerance
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "smollm2"])
@@ -108,7 +109,7 @@ def test_a_confident_tokens_gradient_survives_bf16():
     weight = torch.randn(50, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
     hidden = weight[7:8].clone().requires_grad_()
     targets = Pack([ScoredSequence([0, 7], 1)], packed=True).targets
-    (found,) = torch.autograd.grad(head.totals_from_hidden(hidden, weight, None, targets).logps, hidden)
+    (found,) = torch.autograd.grad(head.scores_from_hidden(hidden, weight, None, targets)[0, head.LOGP], hidden)
     logp = (hidden @ weight.T).float().log_softmax(-1)[0, 7]
     assert logp > -0.01
     assert relative_error(found.float(), torch.autograd.grad(logp, hidden)[0].float()) < 2**-6

@@ -18,6 +18,12 @@ def pairs_computed(trainer):
     return trainer._reference.computed
 
 
+def references_by_row(trainer):
+    table = trainer._table(trainer.train_dataset)
+    rows = np.split(trainer._reference.logps(table).numpy(), table.first_tokens[table.first_answers[1:-1]])
+    return [row.tolist() for row in rows]
+
+
 def adapted(folder, seed, **options):
     set_seed(seed)
     return get_peft_model(AutoModelForCausalLM.from_pretrained(folder), lora(**options))
@@ -36,7 +42,7 @@ def test_it_hits_whatever_does_not_change_the_reference(tiny_model, tmp_path):
     assert pairs_computed(ours(adapted(tiny_model(), 3), tmp_path, peft=None)) == 0  # a fresh adapter is no adapter
     backwards = ours(tiny_model(), tmp_path, ROWS[::-1])
     assert pairs_computed(backwards) == 0
-    np.testing.assert_array_equal(*(t._table(t.train_dataset).reference[::n] for t, n in ((first, 1), (backwards, -1))))
+    assert references_by_row(first) == references_by_row(backwards)[::-1]
 
 
 def test_it_misses_whatever_does(tmp_path):
@@ -62,23 +68,27 @@ def test_it_misses_whatever_does(tmp_path):
 )
 def test_a_torn_file_is_computed_again(tiny_model, tmp_path, private_cache, damage):
     pairs_computed(ours(tiny_model(), tmp_path))
-    (file,) = private_cache.glob("reference/*/*.npz")
+    (file,) = private_cache.glob("reference/*/tokens/*.npz")
     file.write_bytes(damage(file.read_bytes()))
     assert [pairs_computed(ours(tiny_model(), tmp_path)) for _ in range(2)] == [8, 0]
 
 
 def test_jobs_may_write_at_once(tmp_path):
-    keys = np.arange(400, dtype=np.uint64).reshape(-1, 2)
+    keys, cache = np.arange(200, dtype=np.uint64), ReferenceCache(tmp_path, "model")
+    logps = -np.arange(400, dtype=np.float32).reshape(200, 2)
 
     def job(offset):
         for start in range(offset, 200, 10):  # two jobs share each offset
-            ReferenceCache(tmp_path, "model").add(keys[start : start + 5], -keys[start : start + 5].astype(np.float32))
-            ReferenceCache(tmp_path, "model").look_up(keys)
+            cache.add(keys[start : start + 5], np.full(5, 2), logps[start : start + 5].ravel())
+            list(cache.tokens(keys))
 
     jobs = [threading.Thread(target=job, args=(offset,)) for offset in (0, 0, 5, 5)]
     [thread.start() for thread in jobs]
     [thread.join() for thread in jobs]
-    np.testing.assert_array_equal(ReferenceCache(tmp_path, "model").look_up(keys), -keys.astype(np.float32))
+    read = np.zeros_like(logps)
+    for found in cache.tokens(keys):
+        read[found.answers] = found.logps.reshape(-1, 2)
+    np.testing.assert_array_equal(read, logps)
 
 
 @pytest.mark.parametrize("kind", ["lora", "full", "continued"])

@@ -10,10 +10,10 @@ from trl import DPOConfig
 
 from factual_dpo import FactualDPOConfig, FactualDPOTrainer
 from factual_dpo.errors import UserError
+from factual_dpo.logprobs.packer import Packer
 from factual_dpo.recipes.unsupported import REFUSED
 from factual_dpo.runs.folders import RunFolder
 from factual_dpo.training import set_up
-from factual_dpo.training.loss import factual_dpo_loss
 from tests import tiny
 from tests.training.trainers import SETTINGS, assert_same, chat, lora, ours, update, weights
 
@@ -44,20 +44,13 @@ def test_the_first_loss_is_softplus_of_the_margin(tiny_model, tmp_path, label_fl
     assert first["computed_tokens"] < first["num_tokens"] / 1.5
 
 
-def test_huge_log_ratios_stay_finite():
-    chosen = torch.tensor([1e4, -1e4], requires_grad=True)
-    losses = factual_dpo_loss(chosen, -chosen.detach(), torch.ones(2), beta=0.1, factuality_lambda=100)
-    assert losses.tolist() == pytest.approx([0, 2010])
-    assert torch.autograd.grad(losses.sum(), chosen)[0].tolist() == pytest.approx([0, -0.1])
-
-
 def test_the_gradient_does_not_depend_on_the_packs(tiny_model, tmp_path, monkeypatch):
-    from factual_dpo.training import steps
-
     def step_with(plan):
         job = {"factuality_lambda": 5.0, "pairs_per_step": 8, "loss_type": ["sigmoid", "sft"]}
         trainer = ours(tiny_model(), tmp_path, **job)
-        monkeypatch.setattr(steps, "plan_packs", lambda *_: [plan])
+        trainer._fill_references()
+        packs = [[2 * pair + side for pair in pack for side in (0, 1)] for pack in plan]
+        monkeypatch.setattr(Packer, "plan", lambda _, sequences, units: [packs if units else []])
         return update(trainer)
 
     whole = step_with([list(range(8))])
@@ -178,9 +171,12 @@ def test_activations_are_checkpointed_only_where_memory_needs_it(tiny_model, tmp
         ("factuality_lambda", -1.0),
         ("factuality_lambda", math.nan),
         ("pairs_per_step", 0),
-        ("loss_type", ["ipo"]),
-        ("loss_type", ["sft"]),
-        ("loss_type", "hinge"),
+        ("loss_type", ["aot"]),
+        ("loss_type", "aot_unpaired"),
+        ("loss_type", "hing"),
+        ("loss_weights", [-1.0]),
+        ("weight_decay", math.nan),
+        ("seed", -1),
         ("truncation_mode", "keep_end"),
         ("router_aux_loss_coef", 0.1),
         ("train_sampling_strategy", "group_by_length"),
@@ -195,6 +191,7 @@ def test_what_is_not_honoured_is_refused_by_name(tmp_path, key, value):
 def test_every_option_of_trls_own_has_been_decided_on():
     honoured = {"beta", "loss_type", "loss_weights", "max_length", "disable_dropout", "router_aux_loss_coef"}
     honoured |= {"model_init_kwargs", "trust_remote_code", "dataset_num_proc", "activation_offloading", "pad_token"}
+    honoured |= {"label_smoothing", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef", "discopop_tau"}
     without_effect_on_results = {"padding_free", "pad_to_multiple_of", "precompute_ref_log_probs"}
     without_effect_on_results |= {"precompute_ref_batch_size"}
     names = {field.name for field in dataclasses.fields(DPOConfig)}
@@ -214,9 +211,9 @@ def test_bad_data_is_refused_by_name(tiny_model, tmp_path):
     for dataset, named in [
         (chat(ROWS).to_iterable_dataset(), "stream"),
         (chat(ROWS).add_column("image", ["x"] * 8), "image"),
-        (chat(ROWS).remove_columns("prompt"), "load_pairs"),
+        (chat(ROWS).remove_columns("prompt"), "`prompt`"),
     ]:
         with pytest.raises(UserError, match=named):
             FactualDPOTrainer(str(tmp_path / "absent"), args=args, train_dataset=dataset)
-    with pytest.raises(UserError, match=r"1 of the 8 train pairs have no `h_w` and `h_l`; the first is row 7"):
+    with pytest.raises(UserError, match=r"1 of the 8 train rows have no `h_w` and `h_l`, or `h`; the first is row 7"):
         ours(tiny_model(), tmp_path, [*ROWS[:7], ROWS[7] | {"h_w": None, "h_l": None}], factuality_lambda=1.0)

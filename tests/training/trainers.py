@@ -26,7 +26,7 @@ SETTINGS = {
 def chat(rows):
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
     return Dataset.from_list(
-        [row | {name: [{"role": role, "content": row[name]}] for name, role in roles.items()} for row in rows]
+        [row | {name: [{"role": roles[name], "content": row[name]}] for name in roles.keys() & row} for row in rows]
     )
 
 

@@ -30,7 +30,7 @@ def audit(
     columns: Columns = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Check pairs before training on them: labels, faults, leaks and lengths."""
+    """Check pairs or groups before training on them: labels, faults, leaks and lengths."""
     from factual_dpo.data.audit import audit_pairs
 
     result = audit_pairs(
@@ -72,7 +72,9 @@ def aggregate(
 
 
 def _audit_rows(audit: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "pairs", f"{audit['pairs']:,}"
+    yield "rows", f"{audit['rows']:,}"
+    yield "answers", f"{audit['answers']:,}, of which {audit['answers_with_spans']:,} have false spans"
+    yield "pairs to compare", f"{audit['pairs']:,}"
     yield "prompts", ", ".join(f"{count:,} in {name}" for name, count in audit["prompts"].items())
     for splits, count in audit["shared_prompts"].items():
         yield f"prompts in both {splits.replace(',', ' and ')}", f"{count:,}"
@@ -90,7 +92,7 @@ def _audit_rows(audit: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield name.replace("_", " "), f"{fault['count']:,}"
     tokens = audit["tokens"]
     method = tokens["tokenizer"] or "estimated (--model counts them)"
-    yield "tokens", f"{method}, on {tokens['sampled_pairs']:,} pairs"
+    yield "tokens", f"{method}, on {tokens['sampled_pairs']:,} rows"
     for part in ("prompt", "answer", "prompt_and_longer_answer"):
         yield f"  {part.replace('_', ' ')}", ", ".join(f"{name} {count:,}" for name, count in tokens[part].items())
     yield f"  cut at {tokens['max_length']}", f"{tokens['share_truncated']:.1%}"

@@ -44,13 +44,29 @@ def parquet_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
                     raise too_large(str(path))  # known before anything is unpacked
             schema = file.schema_arrow
             with_json = {field.name: field.type for field in schema if "arrow.json" in str(field.type)}
+            padded = padded_columns(schema)
             rows = (row for batch in file.iter_batches(64) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 row |= {name: _decoded(row[name], kind) for name, kind in with_json.items()}
+                row |= {name: without_padding(row[name], kind) for name, kind in padded.items()}
                 check_row(row, where := f"{path}, row {number}")
                 yield where, row
     except (pa.ArrowException, OSError, json.JSONDecodeError) as error:
         raise UserError(f"{path} is not a readable Parquet file ({error}). Copy or write it again.") from None
+
+
+def padded_columns(schema: pa.Schema) -> dict[str, pa.DataType]:
+    """Those with tool calls or tools in structs, which give each call every argument that any call has."""
+    names = [name for name in schema.names if "arguments: struct" in str(schema.field(name).type) or name == "tools"]
+    return {name: schema.field(name).type for name in names}
+
+
+def without_padding(value: Any, kind: pa.DataType) -> Any:
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [without_padding(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: without_padding(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    return value
 
 
 def _decoded(value: Any, kind: pa.DataType) -> Any:

@@ -1,7 +1,9 @@
 """`factual-dpo audit`: is this data worth GPU hours? It loads no weights."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,16 +11,17 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from factual_dpo.data.audit_counts import Tally, tally_pairs
+from factual_dpo.data.audit_counts import Fault, Tally, tally_rows
 from factual_dpo.data.audit_warnings import audit_warnings
+from factual_dpo.data.groups import answers_of, label_counts
+from factual_dpo.data.loading import checked_rows
 from factual_dpo.data.messages import text_of
-from factual_dpo.data.pairs import checked_pairs
 from factual_dpo.data.sources import open_source
 from factual_dpo.data.splits import prompt_key, stored_names
-from factual_dpo.data.tables import Row
-from factual_dpo.data.token_ids import encode_pairs
-from factual_dpo.data.tokens import label_counts
+from factual_dpo.data.tables import PlacedRows, Row
+from factual_dpo.data.tokens import encoded_groups, rendered_row
 from factual_dpo.errors import UserError
+from factual_dpo.models.chat_template import TemplateFault
 from factual_dpo.models.files import load_tokenizer
 
 _CHARACTERS_PER_TOKEN = 4
@@ -33,7 +36,7 @@ def audit_pairs(
     config: str | None = None,
     columns: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Describe the pairs that `load_pairs` would read, with `warnings` that say what to do.
+    """Describe the pairs or groups that `load_pairs` would read, with `warnings` that say what to do.
 
     Tokens are counted with the tokenizer of `model`, and estimated from characters without one.
     """
@@ -42,15 +45,19 @@ def audit_pairs(
     stored = open_source(source, config, columns)
     names = stored_names(stored, split, source)
     tokenizer = load_tokenizer(model, trust_remote_code=False) if model else None
-    pairs = checked_pairs(stored[names.pop("train")]())
-    tally = tally_pairs(tqdm(pairs, "Auditing", unit=" pairs", disable=None))
+    remarks: list[str] = []
+    refused = Fault()
+    rows = checked_rows(stored[names.pop("train")](), warn=remarks.append)
+    tally = tally_rows(tqdm(_shown_whole(rows, tokenizer, refused, remarks), "Auditing", unit=" rows", disable=None))
+    if not tally.labels:
+        raise UserError(f"No row of {source} has two answers that differ in `preference` or `h`. Give them either.")
     prompts = {"train": tally.prompts} | {
-        ours: {prompt_key(pair["prompt"]) for _, pair in checked_pairs(stored[theirs]())}
-        for ours, theirs in names.items()
+        ours: {prompt_key(row["prompt"]) for _, row in checked_rows(stored[theirs]())} for ours, theirs in names.items()
     }
     splits = list(prompts)
     audit = {
         "pairs": len(tally.labels),
+        **{name: getattr(tally, name) for name in ("rows", "answers", "answers_with_spans")},
         "prompts": {name: len(keys) for name, keys in prompts.items()},
         "shared_prompts": {
             f"{first},{second}": len(prompts[first] & prompts[second])
@@ -59,10 +66,24 @@ def audit_pairs(
         },
         **_label_figures(tally),
         **{name: asdict(fault) for name, fault in tally.faults.items()},
+        "refused_by_template": asdict(refused),
         "length": _length_figures(tally),
         "tokens": {"tokenizer": model, **_token_figures(tally.sample, tokenizer, max_length)},
     }
-    return audit | {"warnings": audit_warnings(audit)}
+    return audit | {"warnings": [*remarks, *audit_warnings(audit)]}
+
+
+def _shown_whole(rows: PlacedRows, tokenizer: Any, refused: Fault, remarks: list[str]) -> PlacedRows:
+    """Pass the rows on, noting those of which the model's chat template would lose a part."""
+    counts: Counter[str] = Counter()
+    for where, row in rows:
+        try:
+            counts.update(rendered_row(row, where, tokenizer, None).prompt.remarks if tokenizer else ())
+        except TemplateFault as fault:
+            remarks += [] if refused.count else [str(fault)]
+            refused.add(where)
+        yield where, row
+    remarks += [f"In {count:,} rows, {remark}." for remark, count in counts.items()]
 
 
 def _label_figures(tally: Tally) -> dict[str, Any]:
@@ -94,17 +115,21 @@ def _length_figures(tally: Tally) -> dict[str, Any]:
 
 
 def _token_figures(sample: list[tuple[str, Row]], tokenizer: Any, max_length: int) -> dict[str, Any]:
-    if tokenizer is None:
-        texts = [[text_of(pair[part]) for part in ("prompt", "chosen", "rejected")] for _, pair in sample]
-        counts = np.array([[math.ceil(len(text) / _CHARACTERS_PER_TOKEN) for text in row] for row in texts])
+    shown = []
+    for where, row in sample if tokenizer else ():
+        with suppress(TemplateFault):  # counted already
+            shown.append((rendered_row(row, where, tokenizer, None), where))
+    if shown:
+        groups = encoded_groups(tokenizer, [row for row, _ in shown], [where for _, where in shown])
+        counts = [list(map(len, [group.prompt_ids, *group.answer_ids])) for group in groups]
     else:
-        encoded = []
-        for start in range(0, len(sample), 256):
-            places, rows = zip(*sample[start : start + 256], strict=True)
-            encoded += [list(map(len, ids)) for ids in encode_pairs(tokenizer, rows, places, None)]
-        counts = np.array(encoded)
-    prompt, answers = counts[:, 0], counts[:, 1:]
-    longest = prompt + answers.max(axis=1)
+        texts = [[text_of(row["prompt"]), *(text_of(each.response) for each in answers_of(row))] for _, row in sample]
+        counts = [[math.ceil(len(text) / _CHARACTERS_PER_TOKEN) for text in own] for own in texts]
+    prompt, answers = (
+        np.array([own[0] for own in counts]),
+        np.array([count for own in counts for count in own[1:] or [0]]),
+    )
+    longest = prompt + np.array([max(own[1:], default=0) for own in counts])
     return {
         "sampled_pairs": len(sample),
         "max_length": max_length,

@@ -1,6 +1,5 @@
-"""One pass over the pairs, keeping only hashes, lengths and a sample, so that any size fits in memory."""
+"""One pass over the rows, keeping only hashes, lengths and a sample, so that any size fits in memory."""
 
-import math
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,7 +7,8 @@ from typing import Any
 
 import xxhash
 
-from factual_dpo.data.messages import is_empty, text_of
+from factual_dpo.data.groups import HALLUCINATED_FROM, answers_of, as_rated, comparisons, marks_of
+from factual_dpo.data.messages import is_empty
 from factual_dpo.data.splits import prompt_key
 from factual_dpo.data.tables import Row
 
@@ -20,6 +20,7 @@ _FAULTS = (
     "empty_answers",
     "empty_prompts",
     "contradictory_labels",
+    "without_comparison",
 )
 _EXAMPLES = 3
 
@@ -37,49 +38,55 @@ class Fault:
 
 @dataclass
 class Tally:
-    """Labels and lengths are (chosen, rejected), in the raters' original order."""
+    """Labels and lengths are of each comparison's two answers, in the raters' original order."""
 
     labels: list[tuple[float, float]] = field(default_factory=list)
     characters: list[tuple[int, int]] = field(default_factory=list)
+    rows: int = 0
+    answers: int = 0
+    answers_with_spans: int = 0
     stored_flipped: int = 0
     prompts: set[str] = field(default_factory=set)
     faults: dict[str, Fault] = field(default_factory=lambda: {name: Fault() for name in _FAULTS})
     sample: list[tuple[str, Row]] = field(default_factory=list)
 
 
-def tally_pairs(pairs: Iterable[tuple[str, Row]]) -> Tally:
+def tally_rows(rows: Iterable[tuple[str, Row]]) -> Tally:
     tally = Tally()
-    seen_pairs: set[tuple[int, int]] = set()
+    seen: set[tuple[int, int]] = set()
     first_labels: dict[int, bool] = {}
     draw = random.Random(0)
-    for number, (where, pair) in enumerate(pairs):
-        answers, labels = (pair["chosen"], pair["rejected"]), (pair.get("h_w", math.nan), pair.get("h_l", math.nan))
-        if pair.get("flipped"):
-            answers, labels = answers[::-1], labels[::-1]
-            tally.stored_flipped += 1
-        prompt = prompt_key(pair["prompt"])
-        first, second = (_answer_key(prompt, answer) for answer in answers)
+    for where, row in rows:
+        answers, prompt = answers_of(row), prompt_key(row["prompt"])
+        labels, preference = marks_of(answers)
+        keys = [_answer_key(prompt, answer.response) for answer in answers]
+        compared = as_rated(comparisons(labels, preference, flipping=True), preference)
+        pairs = [(keys[first], keys[second]) for first, second in compared]
+        rounded = [label >= HALLUCINATED_FROM for label in labels]
         found = {
-            "duplicates": (first, second) in seen_pairs,
-            "opposite_preferences": first != second and (second, first) in seen_pairs,
-            "identical_answers": first == second,
-            "empty_answers": any(map(is_empty, answers)),
-            "empty_prompts": is_empty(pair["prompt"]),
+            "duplicates": bool(pairs) and seen.issuperset(pairs),
+            "opposite_preferences": any(first != second and (second, first) in seen for first, second in pairs),
+            "identical_answers": any(first == second for first, second in pairs),
+            "empty_answers": any(is_empty(answer.response) for answer in answers),
+            "empty_prompts": is_empty(row["prompt"]),
+            "contradictory_labels": list(map(first_labels.setdefault, keys, rounded)) != rounded,
+            "without_comparison": not pairs,
         }
-        rounded = [(key, label >= 0.5) for key, label in zip((first, second), labels, strict=True)]
-        earlier = [(key, first_labels.setdefault(key, label)) for key, label in rounded]
-        found["contradictory_labels"] = earlier != rounded
         for name, is_found in found.items():
             if is_found:
                 tally.faults[name].add(where)
-        seen_pairs.add((first, second))
+        seen.update(pairs)
+        tally.rows += 1
+        tally.answers += len(answers)
+        tally.answers_with_spans += sum(bool(answer.false_spans) for answer in answers)
+        tally.stored_flipped += bool(row.get("flipped"))
         tally.prompts.add(prompt)
-        tally.labels.append(labels)
-        tally.characters.append((len(text_of(answers[0])), len(text_of(answers[1]))))
-        if number < SAMPLE_SIZE:
-            tally.sample.append((where, pair))
-        elif (slot := draw.randrange(number + 1)) < SAMPLE_SIZE:  # every row has the same chance
-            tally.sample[slot] = (where, pair)
+        tally.labels += [(labels[first], labels[second]) for first, second in compared]
+        tally.characters += [(len(answers[first].text), len(answers[second].text)) for first, second in compared]
+        if tally.rows <= SAMPLE_SIZE:
+            tally.sample.append((where, row))
+        elif (slot := draw.randrange(tally.rows)) < SAMPLE_SIZE:  # every row has the same chance
+            tally.sample[slot] = (where, row)
     return tally
 
 

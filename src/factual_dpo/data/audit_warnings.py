@@ -9,12 +9,14 @@ _GIVE_AWAY = 0.2  # how far from 0.5 a length figure may lie
 _MUCH_CUT = 0.01
 
 _FAULT_ADVICE = {
-    "duplicates": "Pairs that repeat an earlier one: {}. They weigh double; remove them unless you mean that.",
-    "opposite_preferences": "Pairs that repeat an earlier one with the other answer chosen: {}. Keep one of each.",
-    "identical_answers": "Pairs with identical answers: {}. Training drops them; check how they were exported.",
-    "empty_answers": "Pairs with an empty answer: {}. Training drops them; fill them in or remove them.",
-    "empty_prompts": "Pairs with an empty prompt: {}. Training drops them; fill them in or remove them.",
-    "contradictory_labels": "Pairs with an answer that is labelled both factual and hallucinated: {}. Relabel them.",
+    "duplicates": "Rows that repeat an earlier one: {}. They weigh double; remove them unless you mean that.",
+    "opposite_preferences": "Rows that repeat an earlier one with the other answer chosen: {}. Keep one of each.",
+    "identical_answers": "Rows with identical answers: {}. Training drops them; check how they were exported.",
+    "empty_answers": "Rows with an empty answer: {}. Training drops them; fill them in or remove them.",
+    "empty_prompts": "Rows with an empty prompt: {}. Training drops them; fill them in or remove them.",
+    "contradictory_labels": "Rows with an answer that is labelled both factual and hallucinated: {}. Relabel them.",
+    "without_comparison": "Groups whose answers all have one rank and label: {}. Training drops them.",
+    "refused_by_template": "Rows that the model's chat template cannot show whole: {}. Training refuses them.",
 }
 
 
@@ -36,8 +38,8 @@ def audit_warnings(audit: Mapping[str, Any]) -> list[str]:
 def _about_labels(audit: Mapping[str, Any]) -> Iterator[str]:
     if not audit["labelled"]:
         yield (
-            "The pairs have no `h_w` and `h_l`, so they train as plain DPO only. Add labels with `factual-dpo label`, "
-            "or map yours with `--columns h_w=YOURS --columns h_l=YOURS`."
+            "The rows have no `h_w` and `h_l`, or `h`, so they train as plain DPO only. Add labels with "
+            "`factual-dpo label`, or map yours with `--columns h_w=YOURS --columns h_l=YOURS`."
         )
     elif audit["share_lambda_acts_on"] < _FEW_DIFFER:
         yield (

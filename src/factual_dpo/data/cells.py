@@ -1,6 +1,9 @@
 """One value of a user's row, as the type that we need, however it was saved."""
 
+import ast
+import json
 import math
+from contextlib import suppress
 from typing import Any
 
 from factual_dpo.errors import UserError
@@ -61,3 +64,33 @@ def as_flag(value: Any, column: str, where: str) -> bool | None:
     if number not in (0, 1):
         raise UserError(f"{where}: `{column}` is {shown(value)}. Write true or false, or 1 or 0.")
     return bool(number)
+
+
+def structured(value: Any) -> Any:
+    """A list or an object that was stored as text, in JSON's spelling or Python's, which pandas writes."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value
+
+
+def as_spans(value: Any, text: str, column: str, where: str) -> list[list[int]]:
+    """Stretches of `text`, each a start and an end in characters. They may overlap."""
+    given = [] if is_blank(value) else structured(value)
+    if isinstance(given, list):
+        given = [[span.get("start"), span.get("end")] if isinstance(span, dict) else span for span in given]
+    if not isinstance(given, list) or not all(_is_span(span) for span in given):
+        raise UserError(f"{where}: `{column}` is {shown(value)}. Write a list of [start, end], as in [[9, 19]].")
+    for start, end in given:
+        if not 0 <= start < end <= len(text):
+            raise UserError(
+                f"{where}: the span [{start}, {end}] of `{column}` is not a stretch of its answer, which has "
+                f"{len(text)} characters. Count characters, not bytes, from 0 at the start of the answer."
+            )
+    return [[int(start), int(end)] for start, end in given]
+
+
+def _is_span(span: Any) -> bool:
+    is_pair = isinstance(span, list | tuple) and len(span) == 2
+    return is_pair and all(type(end) is int or (type(end) is float and end.is_integer()) for end in span)

@@ -1,117 +1,267 @@
-"""One row in any of the common preference layouts, as `prompt`, `chosen` and `rejected`."""
+"""Rows in the layouts of other trainers, as standard rows: a `prompt`, with `chosen` and `rejected` or `answers`."""
 
-import re
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from factual_dpo.data.columns import missing_column
-from factual_dpo.data.messages import Message, as_messages, message, with_system
-from factual_dpo.data.token_ids import Text, common_prefix_length
+from factual_dpo.data.cells import as_flag, as_label, as_labels, as_number, as_spans, is_blank, shown, structured
+from factual_dpo.data.columns import missing_column, plain_name
+from factual_dpo.data.conversations import split_off_prompt
+from factual_dpo.data.messages import Message, Text, answer_text, as_messages, as_text, decoded, message, text_of
+from factual_dpo.data.tables import PlacedRows, Row
 from factual_dpo.errors import UserError
+from factual_dpo.store import content_key
 
-_PROMPT_COLUMNS = ("prompt", "conversations")
+# The first that a row has is its prompt. `instruction` is Alpaca's, and `query` ms-swift's.
+_PROMPT_COLUMNS = ("prompt", "conversations", "messages", "instruction", "query")
 # With one of these beside plain answers, a shared opening such as "It is" must not be taken for the prompt.
 _UNMAPPED_PROMPTS = {"question", "instruction", "input", "query", "problem"}
-_TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
-# Where a shared opening is cut, best first: after a question or a line, after a sentence, after a word.
-_PROMPT_ENDS = [re.compile(pattern) for pattern in (r"\?(?=\s)|？|\S(?= *\n)", r"[.!:](?=\s)|[。！]", r"\S(?=\s)")]
+_ANSWER_LISTS = ("answers", "responses", "completions")
+_RESPONSE_KEYS = ("response", "completion", "answer", "text", "content")
+_PREFERENCE_SIGNS = {"preference": 1, "rank": -1, "score": 1, "overall_score": 1, "rating": 1, "reward": 1}
+_MARKS = ("h", "false_spans", *_PREFERENCE_SIGNS)
+_SIDES = {"chosen": "h_w", "rejected": "h_l"}
 
 
 def has_prompt(row: Mapping[str, Any]) -> bool:
     """Whether the row says where its prompt ends. If not, it is what two strings have in common."""
-    return any(name in row for name in (*_PROMPT_COLUMNS, "preferred_output")) or not isinstance(row.get("chosen"), str)
+    return any(name in row for name in _PROMPT_COLUMNS) or not isinstance(decoded(row.get("chosen")), str)
 
 
-def standard_pair(row: Mapping[str, Any], where: str, apply_chat_template: bool = True) -> dict[str, Any]:
-    """The row with its three texts as message lists, or as raw strings if they were and no template is wanted."""
-    rest = _from_openai(row, where) if "preferred_output" in row else dict(row)
-    for name in ("chosen", "rejected"):
-        if name not in rest:
-            raise missing_column(name, row, where)
-    prompt_column = next((name for name in _PROMPT_COLUMNS if name in rest), None)
-    chosen, rejected = (_as_text(rest.pop(name), name, where) for name in ("chosen", "rejected"))
-    prompt: Text | None = None
-    if prompt_column and (rest[prompt_column] is not None or isinstance(chosen, str)):
-        prompt = _as_text(rest[prompt_column], prompt_column, where)
-    rest.pop(prompt_column or "prompt", None)
+def standard_rows(rows: Iterable[tuple[str, Row]], apply_chat_template: bool = True) -> PlacedRows:
+    """Texts become lists of messages, unless all of a row's are strings and no template is wanted.
 
-    if prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
-        if apply_chat_template and chosen.lstrip().startswith("Human:") and rejected.lstrip().startswith("Human:"):
-            chosen, rejected = _from_transcript(chosen), _from_transcript(rejected)
+    Rows of one answer each are gathered by their prompt, and come last, each at the place of its first answer.
+    """
+    gathered: dict[str, list[tuple[str, Row]]] = {}
+    for where, row in rows:
+        own = _in_our_names(row, where)
+        if _is_one_answer(own):
+            shared = [_take_prompt(dict(own), where), *map(own.get, ("system", "tools", "chat_template_kwargs"))]
+            gathered.setdefault(content_key(shared, own.get("evidence")), []).append((where, own))
         else:
-            cut = _prompt_end(chosen, rejected)
-            if not cut or not _UNMAPPED_PROMPTS.isdisjoint(name.lower() for name in rest):
-                raise missing_column("prompt", row, where)
-            prompt, chosen, rejected = chosen[:cut], chosen[cut:], rejected[cut:]
-            if apply_chat_template:
-                chosen, rejected = chosen.lstrip(), rejected.lstrip()
-    if apply_chat_template or not all(isinstance(text, str) for text in (prompt, chosen, rejected)):
-        prompt, chosen, rejected = _as_conversation(prompt, chosen, rejected, where)
-        if not prompt:
-            raise missing_column("prompt", row, where)
-        prompt = with_system(prompt, rest.get("system"))
-    return {"prompt": prompt, "chosen": chosen, "rejected": rejected} | rest
+            yield where, _standard(own, where, apply_chat_template)
+    for members in gathered.values():
+        yield members[0][0], _gathered_group(members, apply_chat_template)
 
 
-def _as_text(value: Any, column: str, where: str) -> Text:
-    if isinstance(value, str):
-        return value
-    if value is None:
-        raise UserError(f"{where}: `{column}` has no value. Fill it in, or remove the row.")
-    # A whole number is spelled one way only; `1.50` has already lost its zero.
-    return str(value) if type(value) is int else as_messages(value, column, where)
-
-
-def _from_openai(row: Mapping[str, Any], where: str) -> dict[str, Any]:
-    for name in ("input", "non_preferred_output"):
+def _standard(row: Row, where: str, apply_chat_template: bool) -> Row:
+    listed = next((name for name in _ANSWER_LISTS if not is_blank(row.get(name))), None)
+    if listed and is_blank(row.get("chosen")) and is_blank(row.get("rejected")):
+        entries = _listed_answers(row, listed, where)
+        places = [f"{where}, answer {number}" for number in range(1, len(entries) + 1)]
+        return _group(row, entries, where, places, apply_chat_template)
+    for name in _SIDES:
         if name not in row:
             raise missing_column(name, row, where)
+    sides = {side: _alternatives(row[side]) for side in _SIDES}
+    if all(len(answers) == 1 for answers in sides.values()):
+        return _pair(row | {side: answers[0] for side, answers in sides.items()}, where, apply_chat_template)
+    entries = _answers_of_sides(row, sides, where)
+    return _group(row, entries, where, [where] * len(entries), apply_chat_template)
+
+
+def _pair(row: Row, where: str, apply_chat_template: bool) -> Row:
     rest = dict(row)
-    request = rest.pop("input")
-    if isinstance(request, dict) and "messages" in request:
-        rest |= {"tools": request["tools"]} if request.get("tools") else {}
-        request = request["messages"]
-    answers = {"chosen": rest.pop("preferred_output"), "rejected": rest.pop("non_preferred_output")}
-    return rest | {"prompt": request} | answers
+    answers = [as_text(rest.pop(side), side, where) for side in _SIDES]
+    prompt, answers = _texts(rest, answers, row, where, apply_chat_template)
+    if labels := as_labels(_only(rest.pop("h_w", None)), _only(rest.pop("h_l", None)), where):
+        rest["h_w"], rest["h_l"] = labels
+    if "flipped" in rest:
+        rest["flipped"] = bool(as_flag(rest["flipped"], "flipped", where))
+    for side, answer in zip(_SIDES, answers, strict=True):
+        if (column := f"{side}_false_spans") in rest:
+            rest[column] = as_spans(rest[column], answer_text(answer), column, where)
+    return {"prompt": prompt, "chosen": answers[0], "rejected": answers[1]} | rest
 
 
-def _from_transcript(text: str) -> list[Message]:
-    """The `Human: ... Assistant: ...` strings of Anthropic's hh-rlhf."""
-    _, *parts = _TRANSCRIPT_TURN.split(text.lstrip())
-    turns = zip(parts[::2], parts[1::2], strict=True)
-    return [message("user" if speaker == "Human" else "assistant", content) for speaker, content in turns]
-
-
-def _prompt_end(chosen: str, rejected: str) -> int:
-    shared = chosen[: common_prefix_length(chosen, rejected)]
-    for pattern in _PROMPT_ENDS:
-        if ends := [match.end() for match in pattern.finditer(shared)]:
-            return ends[-1]
-    return 0
-
-
-def _as_conversation(
-    prompt: Text | None, chosen: Text, rejected: Text, where: str
-) -> tuple[list[Message], list[Message], list[Message]]:
-    """The answers may be whole conversations, with or without a copy of the question in `prompt`."""
-    first, second = ([message("assistant", text)] if isinstance(text, str) else text for text in (chosen, rejected))
-    given = [message("user", prompt)] if isinstance(prompt, str) else prompt or []
-    if given and first[0]["role"] == second[0]["role"] == "assistant" and first[: len(given)] != given:
-        return given, first, second
-    start = min(common_prefix_length(first, second), len(first) - 1, len(second) - 1)
-    while start >= 0 and not first[start]["role"] == second[start]["role"] == "assistant":
-        start -= 1
-    if start < 0:
+def _group(row: Row, entries: list[Row], where: str, places: list[str], apply_chat_template: bool) -> Row:
+    if len(entries) < 2:
         raise UserError(
-            f"{where}: `chosen` and `rejected` must be the same conversation up to a turn of the assistant's. "
-            "Give both one question, or remove the row."
+            f"{where}: a group needs at least two answers to compare, and this prompt has {len(entries)}. "
+            "Add an answer, or remove the row."
         )
-    shared = first[:start]
-    if not isinstance(prompt, str) and shared[: len(given)] != given:
-        if given[-len(shared) :] == shared:
-            shared = given
-        elif all(turn["role"] == "system" for turn in given):
-            shared = given + shared
-        else:
-            raise UserError(f"{where}: `prompt` differs from the question inside `chosen`. Keep only one of them.")
-    return shared, first[start:], second[start:]
+    rest = {name: value for name, value in row.items() if name not in (*_SIDES, "answers")}
+    responses = [_take_response(entry, place) for entry, place in zip(entries, places, strict=True)]
+    prompt, responses = _texts(rest, responses, row, where, apply_chat_template)
+    answers = [_marked(*each) for each in zip(responses, entries, places, strict=True)]
+    for mark, fix in (("h", "Label every answer of the group"), ("preference", "Rank every answer of the group")):
+        lacking = [place for answer, place in zip(answers, places, strict=True) if mark not in answer]
+        if 0 < len(lacking) < len(answers):
+            raise UserError(f"{lacking[0]}: `{mark}` is missing, though other answers have it. {fix}, or none.")
+    return {"prompt": prompt, "answers": answers} | rest
+
+
+def _texts(rest: Row, answers: list[Text], row: Row, where: str, apply_chat_template: bool) -> tuple[Text, list[Text]]:
+    """The prompt, which it takes out of `rest`, and the answers without it."""
+    plain = all(isinstance(answer, str) for answer in answers)
+    # Whole conversations bring their own question, and any other column beside them is at most a copy of it.
+    are_whole = not plain and all(isinstance(answer, list) and answer[0]["role"] != "assistant" for answer in answers)
+    given = _take_prompt(rest, where, _PROMPT_COLUMNS[:2] if are_whole else _PROMPT_COLUMNS, required=plain)
+    if given is None and plain and ("chosen" not in row or not _UNMAPPED_PROMPTS.isdisjoint(map(str.lower, rest))):
+        raise missing_column("prompt", row, where)
+    prompt, answers = split_off_prompt(given, answers, rest.get("system"), where, apply_chat_template)
+    if prompt is None:
+        raise missing_column("prompt", row, where)
+    if are_whole and isinstance(given, str) and given.strip() not in text_of(prompt):
+        rest["ignored_prompt"] = given  # so that it is named, and not lost
+    return prompt, answers
+
+
+def _take_prompt(
+    rest: Row, where: str, columns: Iterable[str] = _PROMPT_COLUMNS, *, required: bool = True
+) -> Text | None:
+    present = [name for name in columns if name in rest]
+    column = next((name for name in present if rest[name] is not None), present[0] if present and required else None)
+    if column is None:
+        rest.pop("prompt", None)
+        return None
+    prompt = as_text(rest.pop(column), column, where)
+    rest.pop("prompt", None)
+    if isinstance(prompt, str) and column == "instruction" and not is_blank(rest.get("input")):
+        prompt = "\n".join(filter(None, [prompt, str(rest.pop("input"))]))
+    if isinstance(prompt, str) and (history := _history(rest.get("history"), column, where)):
+        del rest["history"]
+        return [*history, message("user", prompt)]
+    return prompt
+
+
+def _history(value: Any, beside: str, where: str) -> list[Message]:
+    """Earlier turns, as [question, answer] lists or as messages. Beside a `prompt`, the name may mean anything."""
+    turns = [] if is_blank(value) else structured(value)
+    if isinstance(turns, list) and all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in turns):
+        return [
+            message(role, str(said)) for turn in turns for role, said in zip(("user", "assistant"), turn, strict=True)
+        ]
+    return [] if beside == "prompt" else as_messages(turns, "history", where)
+
+
+def _in_our_names(row: Row, where: str) -> Row:
+    """The answers of OpenAI's, ms-swift's and LLaMA-Factory's old layout, as `chosen` and `rejected`."""
+    rest = dict(row)
+    if rest.get("preferred_output") is not None:
+        for name in ("input", "non_preferred_output"):
+            if name not in row:
+                raise missing_column(name, row, where)
+        request = structured(rest.pop("input"))
+        if isinstance(request, dict) and "messages" in request:
+            rest |= {"tools": request["tools"]} if request.get("tools") else {}
+            request = request["messages"]
+        answers = {"chosen": rest.pop("preferred_output"), "rejected": rest.pop("non_preferred_output")}
+        return rest | {"prompt": request} | answers
+    if rest.get("chosen") is not None:
+        return rest
+    if rest.get("rejected_messages") is not None and "messages" in rest:
+        return _swap_in(rest, chosen="messages", rejected="rejected_messages")
+    if rest.get("rejected_response") is not None:
+        if holder := next((name for name in ("response", "chosen_response") if rest.get(name) is not None), None):
+            return _swap_in(rest, chosen=holder, rejected="rejected_response")
+        if holder := next((name for name in ("messages", "conversations") if rest.get(name) is not None), None):
+            *asked, last = as_messages(decoded(rest.pop(holder)), holder, where)
+            if not asked or last["role"] != "assistant":
+                raise UserError(f"{where}: beside `rejected_response`, `{holder}` must end with the chosen answer.")
+            return _swap_in(rest, rejected="rejected_response") | {"prompt": asked, "chosen": [last]}
+    if "chosen" not in rest and isinstance(output := structured(rest.get("output")), list) and len(output) == 2:
+        del rest["output"]
+        return rest | dict(zip(_SIDES, output, strict=True))
+    return rest
+
+
+def _swap_in(row: Row, **columns: str) -> Row:
+    kept = {name: value for name, value in row.items() if name not in columns.values()}
+    return kept | {ours: row[theirs] for ours, theirs in columns.items()}
+
+
+def _alternatives(value: Any) -> list[Any]:
+    """Several answers in one column: strings, conversations, or turns of the assistant's that nothing lies between."""
+    items = decoded(value)
+    if not isinstance(items, list) or not items:
+        return [value]
+    if all(isinstance(item, str | list) for item in items) or (len(items) > 1 and all(map(_is_lone_reply, items))):
+        return items
+    return [items]
+
+
+def _is_lone_reply(item: Any) -> bool:
+    speaker = isinstance(item, dict) and str(item.get("role") or item.get("from")).lower()
+    return speaker in ("assistant", "gpt") and not item.get("tool_calls")
+
+
+def _only(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _answers_of_sides(row: Row, sides: Mapping[str, list[Any]], where: str) -> list[Row]:
+    """It takes their labels and spans out of `row`: one label for all of a side's answers, or one for each."""
+    flipped = bool(as_flag(row.pop("flipped", None), "flipped", where))
+    entries = []
+    for side, answers in sides.items():
+        labels, spans = (structured(row.pop(name, None)) for name in (_SIDES[side], f"{side}_false_spans"))
+        labels = labels if isinstance(labels, list) else [labels] * len(answers)
+        spans = spans if len(answers) > 1 and not is_blank(spans) and spans != [] else [spans] * len(answers)
+        for name, values in ((_SIDES[side], labels), (f"{side}_false_spans", spans)):
+            if not isinstance(values, list) or len(values) != len(answers):
+                raise UserError(f"{where}: `{name}` needs one entry for each of the {len(answers)} `{side}` answers.")
+        entries += [
+            {"response": answer, "h": label, "preference": int((side == "chosen") != flipped), "false_spans": own}
+            for answer, label, own in zip(answers, labels, spans, strict=True)
+        ]
+    return entries
+
+
+def _listed_answers(row: Row, column: str, where: str) -> list[Row]:
+    """It takes them out of `row`, with any lists beside them that have an entry for each, such as `scores`."""
+    items = structured(row.pop(column))
+    if not isinstance(items, list):
+        raise UserError(f'{where}: `{column}` is {shown(items)}. Write a list, as in [{{"response": "…", "h": 0}}, …].')
+    entries = [dict(item) if isinstance(item, dict) else {"response": item} for item in items]
+    for mark in _MARKS:
+        for name in (mark, f"{mark}s"):
+            if isinstance(values := structured(row.get(name)), list):
+                if len(values) != len(entries):
+                    raise UserError(f"{where}: `{name}` needs one entry for each of the {len(entries)} answers.")
+                entries = [{mark: value} | entry for entry, value in zip(entries, values, strict=True)]
+                del row[name]
+    return entries
+
+
+def _is_one_answer(row: Row) -> bool:
+    names = {plain_name(name) for name in row}
+    holds_several = any(not is_blank(row.get(name)) for name in (*_SIDES, *_ANSWER_LISTS))
+    return not holds_several and not names.isdisjoint(_RESPONSE_KEYS[:3]) and not names.isdisjoint(_MARKS)
+
+
+def _gathered_group(members: list[tuple[str, Row]], apply_chat_template: bool) -> Row:
+    """A column stays with the group if all of its rows agree on it, and with each answer if not."""
+    where, first = members[0]
+    response = next(name for key in _RESPONSE_KEYS for name in first if plain_name(name) == key)
+    own = {name for name in first if name == response or plain_name(name) in _MARKS}
+    shared = {
+        name: first[name]
+        for name in first
+        if name not in own and all(row.get(name) == first[name] for _, row in members)
+    }
+    entries = [
+        {plain_name(name) if name in own else name: value for name, value in row.items() if name not in shared}
+        for _, row in members
+    ]
+    return _group(shared, entries, where, [place for place, _ in members], apply_chat_template)
+
+
+def _take_response(entry: Row, where: str) -> Text:
+    key = next((key for key in _RESPONSE_KEYS if entry.get(key) is not None), "response")
+    return as_text(entry.pop(key, None), key, where)
+
+
+def _marked(response: Text, entry: Row, where: str) -> Row:
+    answer: Row = {"response": response}
+    if (label := as_label(entry.pop("h", None), "h", where)) is not None:
+        answer["h"] = label
+    if key := next((key for key in _PREFERENCE_SIGNS if not is_blank(entry.get(key))), None):
+        if not math.isfinite(number := as_number(entry[key])):
+            raise UserError(f"{where}: `{key}` is {shown(entry[key])}. It must be a number.")
+        answer["preference"] = _PREFERENCE_SIGNS[key] * number
+    entry.pop("preference", None)
+    if (spans := entry.pop("false_spans", None)) is not None:
+        answer["false_spans"] = as_spans(spans, answer_text(response), "false_spans", where)
+    return answer | entry

@@ -6,7 +6,7 @@ from typing import Any
 
 from factual_dpo.data.cells import is_blank
 from factual_dpo.data.columns import missing_column
-from factual_dpo.data.messages import Message, as_messages, message, with_system
+from factual_dpo.data.messages import Message, as_text, message, with_system
 from factual_dpo.data.tables import Row, iter_rows
 from factual_dpo.errors import UserError
 
@@ -31,4 +31,4 @@ def _with_prompt(row: Row, where: str) -> Row:
     prompt = row[column]
     if is_blank(prompt):
         raise UserError(f"{where}: `{column}` is empty. Fill it in, or remove the row.")
-    return row | {"prompt": str(prompt) if isinstance(prompt, str | int) else as_messages(prompt, column, where)}
+    return row | {"prompt": as_text(prompt, column, where)}

@@ -3,10 +3,13 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import count
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from factual_dpo.data.columns import plain_name
 from factual_dpo.data.limits import check_row
 from factual_dpo.data.tables import PlacedRows, iter_rows, table_suffix, tidy_rows
 from factual_dpo.errors import UserError
@@ -22,8 +25,36 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}.*|(?<=train)[-_.]\d+$")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def open_source(source: str | Path, config: str | None, columns: Mapping[str, str] | None) -> Splits:
-    """A single file is the split `train`."""
+def open_source(source: Any, config: str | None, columns: Mapping[str, str] | None) -> Splits:
+    """A single file, or a `Dataset` in memory, is the split `train`."""
+    if not isinstance(source, str | PathLike):
+        return _memory_splits(source, columns)
+    splits = _stored_splits(source, config, columns)
+    if plain_name(str((columns or {}).get("prompt"))) != "instruction":
+        return splits
+    return {name: functools.partial(_as_alpaca, rows) for name, rows in splits.items()}
+
+
+def _as_alpaca(rows: Callable[[], PlacedRows]) -> PlacedRows:
+    """An `instruction` that is mapped to `prompt` still takes its `input` along."""
+    for where, row in rows():
+        yield where, {"instruction" if name == "prompt" else name: value for name, value in row.items()}
+
+
+def _memory_splits(source: Any, columns: Mapping[str, str] | None) -> Splits:
+    from datasets import Dataset, DatasetDict
+
+    if isinstance(source, DatasetDict):
+        return _dataset_splits(source, "the data set", columns)
+    if not isinstance(source, Dataset):
+        raise UserError(
+            f"The data must be a `datasets.Dataset`, not {type(source).__name__}; streams are not supported."
+        )
+    places = (f"Row {index} of the data set (counting from 0)" for index in range(len(source)))
+    return {"train": lambda: tidy_rows(_dataset_rows(source, places), columns, "The data set")}
+
+
+def _stored_splits(source: Any, config: str | None, columns: Mapping[str, str] | None) -> Splits:
     path = Path(source).expanduser()
     if path.is_dir():
         return _folder_splits(path / config if config else path, columns)
@@ -45,7 +76,7 @@ def find_split(splits: Splits, wanted: str) -> str | None:
     return partial[0] if len(partial) == 1 else None
 
 
-def require_split(splits: Splits, wanted: str, source: str | Path) -> str:
+def require_split(splits: Splits, wanted: str, source: object) -> str:
     name = find_split(splits, wanted)
     if name is None:
         raise UserError(
@@ -99,12 +130,17 @@ def _from_hub(name: str, config: str | None) -> Mapping[str, Any]:
 
 
 def _dataset_splits(datasets: Mapping[str, Any], name: str, columns: Mapping[str, str] | None) -> Splits:
-    def checked_rows(split: str) -> PlacedRows:
-        for number, row in enumerate(datasets[split], 1):
-            check_row(row, where := f"{name}, split {split}, row {number}")
-            yield where, row
-
     def rows(split: str) -> PlacedRows:
-        return tidy_rows(checked_rows(split), columns, f"The split {split} of {name}")
+        places = (f"{name}, split {split}, row {number}" for number in count(1))
+        return tidy_rows(_dataset_rows(datasets[split], places), columns, f"The split {split} of {name}")
 
     return {str(split): functools.partial(rows, split) for split in datasets}
+
+
+def _dataset_rows(dataset: Any, places: Iterable[str]) -> PlacedRows:
+    from factual_dpo.data.arrow_rows import padded_columns, without_padding
+
+    padded = padded_columns(dataset.data.schema)
+    for row, where in zip(dataset.with_format(None), places, strict=False):
+        check_row(row, where)
+        yield where, row | {name: without_padding(row[name], kind) for name, kind in padded.items()}

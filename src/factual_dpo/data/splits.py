@@ -2,20 +2,32 @@
 
 import unicodedata
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
 
-from factual_dpo.data.pairs import to_dataset
+from factual_dpo.console import notice
+from factual_dpo.data.columns import plain_name
+from factual_dpo.data.groups import answers_of
+from factual_dpo.data.loading import PLACE_COLUMN, checked_rows, to_dataset
 from factual_dpo.data.sources import Splits, find_split, open_source, require_split
+from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 HELD_OUT = ("validation", "test")
+SPLITS = ("train", *HELD_OUT)
+
+
+class _Origin(NamedTuple):
+    source: int
+    prompt: str
+    labelled: bool
 
 
 def prompt_key(prompt: str | list[dict[str, Any]]) -> str:
@@ -26,7 +38,7 @@ def prompt_key(prompt: str | list[dict[str, Any]]) -> str:
 
 
 def load_splits(
-    source: str | Path,
+    source: str | Path | Sequence[str | Path],
     *,
     split_seed: int = 0,
     config: str | None = None,
@@ -36,18 +48,44 @@ def load_splits(
     validation_size: float = 0.05,
     test_size: float = 0.05,
 ) -> dict[str, "Dataset"]:
-    """A size below 1 is a share of the prompts, and any other a number of prompts. An empty split is left out."""
+    """A size below 1 is a share of the prompts, and any other a number of prompts. An empty split is left out.
+
+    Several sources follow one another, and those that lack a split give it their prompts as one file would.
+    """
     sizes = {"validation": validation_size, "test": test_size}
     for name, size in sizes.items():
         if not (0 <= size < 1 or (size >= 1 and float(size).is_integer())):
             raise UserError(f"`{name}_size` is {size}. Give a share of the prompts below 1, or a number of prompts.")
-    stored = open_source(source, config, columns)
-    names = stored_names(stored, train_split, source)
-    splits = {ours: to_dataset(stored[theirs](), apply_chat_template) for ours, theirs in names.items()}
-    if "validation" not in splits:
-        wanted = {name: size for name, size in sizes.items() if name not in splits and size}
-        splits |= _hold_out(splits["train"], wanted, split_seed) if wanted else {}
-    return {name: splits[name] for name in ("train", *HELD_OUT) if name in splits}
+    names = [source] if isinstance(source, str | Path) else list(source)
+    sources = _open_sources(names, config, columns, train_split)
+    origins: dict[str, list[_Origin]] = {split: [] for split in SPLITS if any(split in each for each in sources)}
+
+    def rows(split: str) -> Iterator[Row]:
+        for number, own in enumerate(sources):
+            for where, row in checked_rows(own[split](), apply_chat_template) if split in own else ():
+                origins[split].append(_Origin(number, prompt_key(row["prompt"]), answers_of(row)[0].h is not None))
+                yield row | {PLACE_COLUMN: where}
+
+    stored = {split: to_dataset(rows(split)) for split in origins}
+    if len(sources) > 1:
+        _refuse_half_labelled(names, origins)
+    homes = _homes(origins, sources, sizes, split_seed)
+    train = stored.pop("train")
+    parts = {split: [dataset] for split, dataset in stored.items()}
+    for split in SPLITS:
+        if indices := [index for index, home in enumerate(homes) if home == split]:
+            whole = len(indices) == len(train)
+            parts.setdefault(split, []).append(
+                train if whole else train.select(indices, new_fingerprint=uuid.uuid4().hex[:16])
+            )
+    if "train" not in parts:
+        prompts = len({origin.prompt for origin in origins["train"]})
+        raise UserError(
+            f"`validation_size` and `test_size` leave none of the {prompts} prompts to train on. Lower them."
+        )
+    return {
+        split: own[0] if len(own) == 1 else to_dataset(chain(*own)) for split in SPLITS if (own := parts.get(split))
+    }
 
 
 def stored_names(stored: Splits, train_split: str, source: str | Path) -> dict[str, str]:
@@ -61,20 +99,61 @@ def stored_names(stored: Splits, train_split: str, source: str | Path) -> dict[s
     return names
 
 
-def _hold_out(pairs: "Dataset", sizes: Mapping[str, float], seed: int) -> dict[str, "Dataset"]:
-    batches = pairs.select_columns("prompt").iter(1000)
-    keys = [prompt_key(prompt) for batch in batches for prompt in batch["prompt"]]
-    # Ordered by a hash, the split depends on neither the order of the rows nor any library's random numbers.
-    order = sorted(set(keys), key=lambda key: xxhash.xxh3_128_digest(f"{seed} {key}".encode()))
+def _open_sources(
+    names: Sequence[str | Path], config: str | None, columns: Mapping[str, str] | None, train_split: str
+) -> list[Splits]:
+    """Each source's splits under our names. In a list, `columns` and `train_split` apply where they can."""
+    sources, unused = [], dict(columns or {})
+    for name in names:
+        own_columns, own_split = columns, train_split
+        if len(names) > 1:
+            unmapped = open_source(name, config, None)
+            own_split = "train" if list(unmapped) == ["train"] else train_split
+        if len(names) > 1 and columns:
+            _, first = next(unmapped[require_split(unmapped, own_split, name)]())
+            present = set(map(plain_name, first))
+            own_columns = {ours: theirs for ours, theirs in columns.items() if plain_name(str(theirs)) in present}
+        unused = {ours: theirs for ours, theirs in unused.items() if ours not in (own_columns or {})}
+        stored = open_source(name, config, own_columns)
+        sources.append({ours: stored[theirs] for ours, theirs in stored_names(stored, own_split, name).items()})
+    for ours, theirs in unused.items():
+        raise UserError(f"No source has a column `{theirs}` to read as `{ours}`. Correct `dataset_columns`.")
+    return sources
+
+
+def _refuse_half_labelled(names: Sequence[str | Path], origins: Mapping[str, list[_Origin]]) -> None:
+    found = {(origin.source, origin.labelled): split for split, own in origins.items() for origin in own}
+    for number, name in enumerate(names):
+        if (number, True) in found and (number, False) in found:
+            raise UserError(
+                f"{name} has labels in its {found[number, True]} split and none in its {found[number, False]} split. "
+                "Label that one too, with `factual-dpo label`."
+            )
+
+
+def _homes(
+    origins: Mapping[str, list[_Origin]], sources: Sequence[Splits], sizes: Mapping[str, float], seed: int
+) -> list[str | None]:
+    """Where each training row goes. One whose prompt another source holds out goes nowhere."""
+    holders: dict[str, set[int]] = {}
+    for origin in (origin for split in HELD_OUT for origin in origins.get(split, ())):
+        holders.setdefault(origin.prompt, set()).add(origin.source)
+    leaks = [bool(holders.get(origin.prompt, set()) - {origin.source}) for origin in origins["train"]]
+    if any(leaks):
+        notice(f"{sum(leaks):,} training rows are left out, because another source holds their prompts out.")
     homes: dict[str, str] = {}
-    for name, size in sizes.items():
-        count = int(size * len(order) + 1e-9) if size < 1 else int(size)
-        homes |= dict.fromkeys(order[len(homes) : len(homes) + count], name)
-    if len(homes) == len(order):
-        raise UserError(
-            f"`validation_size` and `test_size` leave none of the {len(order)} prompts to train on. Lower them."
-        )
-    rows: dict[str, list[int]] = {}
-    for index, key in enumerate(keys):
-        rows.setdefault(homes.get(key, "train"), []).append(index)
-    return {name: pairs.select(indices, new_fingerprint=uuid.uuid4().hex[:16]) for name, indices in rows.items()}
+    for split, size in sizes.items():
+        lacking = [split not in own and "validation" not in own for own in sources]
+        keys = {
+            origin.prompt
+            for origin, leak in zip(origins["train"], leaks, strict=True)
+            if lacking[origin.source] and not leak
+        }
+        count = int(size * len(keys) + 1e-9) if size < 1 else int(size)
+        # Ordered by a hash, the split depends on neither the order of the rows nor any library's random numbers.
+        order = sorted(keys - homes.keys(), key=lambda key: xxhash.xxh3_128_digest(f"{seed} {key}".encode()))
+        homes |= dict.fromkeys(order[:count], split)
+    return [
+        None if leak else homes.get(origin.prompt, "train")
+        for origin, leak in zip(origins["train"], leaks, strict=True)
+    ]

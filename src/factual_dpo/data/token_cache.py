@@ -1,8 +1,8 @@
-"""Tokenised pairs on disk, found by the content that they were made from."""
+"""Tokenised groups on disk, found by the content that they were made from."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,16 +15,26 @@ from factual_dpo.errors import UserError
 if TYPE_CHECKING:
     from datasets import Dataset
 
-TRAINING_COLUMNS = ("prompt", "chosen", "rejected", "h_w", "h_l", "flipped", "tools", "chat_template_kwargs")
-_RULES_VERSION = 1  # raise it whenever the same text would get other tokens
+UNLIKE_TRL = "tokenised unlike TRL, so that only the assistant's words count, after the generation prompt"
+_PAIR_COLUMNS = ("prompt", "chosen", "rejected", "h_w", "h_l", "flipped", "tools", "chat_template_kwargs")
+_RULES_VERSION = 2  # raise it whenever the same text would get other tokens
 
 
-def content_hash(dataset: "Dataset", columns: Iterable[str]) -> str:
-    """A hash of the values in those of the columns that the data set has, wherever they came from."""
+def training_columns(dataset: "Dataset") -> list[str]:
+    """All that training reads, but for a pair's spans. Beside pairs alone, `answers` is just a column of the user's."""
+    only_pairs = "chosen" in dataset.column_names and not dataset.data.column("chosen").null_count
+    return [name for name in (*_PAIR_COLUMNS, *([] if only_pairs else ["answers"])) if name in dataset.column_names]
+
+
+def span_columns(dataset: "Dataset") -> list[str]:
+    return [name for name in ("chosen_false_spans", "rejected_false_spans") if name in dataset.column_names]
+
+
+def content_hash(dataset: "Dataset", columns: Sequence[str]) -> str:
+    """A hash of the values in these columns, wherever they came from."""
     digest = xxhash.xxh3_128()
-    present = [name for name in columns if name in dataset.column_names]
-    for batch in dataset.with_format(None).select_columns(present).iter(1000):
-        digest.update(json.dumps([[name, batch[name]] for name in present], default=str).encode())
+    for batch in dataset.with_format(None).select_columns(columns).iter(1000) if columns else ():
+        digest.update(json.dumps([[name, batch[name]] for name in columns], default=str).encode())
     return digest.hexdigest()
 
 
@@ -61,6 +71,6 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
-def splits_hash(splits: Mapping[str, "Dataset"]) -> str:
-    hashes = {name: content_hash(split, TRAINING_COLUMNS) for name, split in splits.items()}
+def splits_hash(splits: Mapping[str, "Dataset"], columns_of: Callable[["Dataset"], list[str]]) -> str:
+    hashes = {name: content_hash(split, columns_of(split)) for name, split in splits.items()}
     return xxhash.xxh3_128_hexdigest(repr(hashes).encode())

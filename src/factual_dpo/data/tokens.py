@@ -1,52 +1,114 @@
-"""Pairs as token ids: TRL's tokens, truncated, with an account of every row, and cached by content."""
+"""Groups as token ids: TRL's tokens, truncated, with what each token is, and an account of every row."""
 
-import math
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from os.path import commonprefix
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 from filelock import FileLock
 
 from factual_dpo import storage
 from factual_dpo.console import notice
 from factual_dpo.data import token_cache
-from factual_dpo.data.cells import as_flag, as_labels, shown
-from factual_dpo.data.messages import is_empty, text_of
-from factual_dpo.data.token_ids import PairIds, Text, encode_pairs
+from factual_dpo.data.groups import Answer, Comparison, answers_of, as_rated, comparisons, label_counts, marks_of
+from factual_dpo.data.loading import PLACE_COLUMN
+from factual_dpo.data.messages import Text, is_empty, text_of
 from factual_dpo.errors import UserError
-from factual_dpo.models.chat_template import template_options
+from factual_dpo.models.chat_template import (
+    RenderedAnswer,
+    RenderedPrompt,
+    Span,
+    TemplateFault,
+    encode,
+    template_options,
+)
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
-TEXT_COLUMNS = ("prompt", "chosen", "rejected")
-# Everything in a row that training depends on.
-TRAINING_COLUMNS = (*TEXT_COLUMNS, "h_w", "h_l", "flipped", "tools", "chat_template_kwargs")
-LABEL_COMBINATIONS = ("0,0", "0,1", "1,0", "1,1")
 
-_ID_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
-_KEPT = pa.schema(
-    dict.fromkeys(_ID_COLUMNS, pa.list_(pa.int32())) | {"h_w": pa.float64(), "h_l": pa.float64(), "row": pa.int64()}
+class Kind(IntEnum):
+    """What a token of an answer is."""
+
+    OTHER_TURN = 0  # the user's or a tool's, or a header: it never counts
+    TEXT = 1
+    FALSE = 2  # it overlaps a false span
+    ENDING = 3  # it closes a turn. Told from text only in an answer with false spans, where that matters
+
+
+KEPT = pa.schema(
+    {
+        "prompt_ids": pa.list_(pa.int32()),
+        "answer_ids": pa.list_(pa.list_(pa.int32())),
+        "kinds": pa.list_(pa.list_(pa.uint8())),
+        "h": pa.list_(pa.float64()),  # NaN without labels, and so for preferences
+        "preference": pa.list_(pa.float64()),
+        "has_spans": pa.list_(pa.bool_()),  # also where `max_length` has cut them off
+        "needs_flipping": pa.bool_(),  # to have any comparison
+        "row": pa.int64(),  # its index in the input
+    }
 )
-_EVERY_ROW = pa.schema([*_KEPT, ("dropped", pa.string()), ("truncated", pa.bool_()), ("stored_flipped", pa.bool_())])
-_USE_LOAD_PAIRS = "Read the data with `factual_dpo.load_pairs`, which converts other layouts."
+_ACCOUNT = {
+    "dropped": pa.string(),
+    "remarks": pa.list_(pa.string()),
+    "truncated": pa.bool_(),
+    "stored_flipped": pa.bool_(),
+    "would_flip": pa.int64(),
+    "rated_labels": pa.list_(pa.float64()),  # two for each comparison
+}
+_EVERY_ROW = pa.schema([*KEPT, *_ACCOUNT.items()])
+NO_COMPARISON = "no two answers differ in preference or label"
 
 
 @dataclass(frozen=True)
-class TokenizedPairs:
-    dataset: "Dataset"  # the kept pairs, in the raters' original order; `row` is the index in the input
-    report: dict[str, Any]  # `truncated` and the counts after it are of the kept pairs
-    fingerprint: str  # of the kept tokens and labels
+class TokenGroup:
+    prompt_ids: np.ndarray
+    answer_ids: list[np.ndarray]
+    kinds: list[np.ndarray]
+    h: Sequence[float]
+    preference: Sequence[float]
+    has_spans: Sequence[bool]
+
+    def comparisons(self, *, flipping: bool) -> list[Comparison]:
+        """An answer is not compared with its own copy."""
+        texts = [ids.tobytes() for ids in self.answer_ids]
+        return [(a, b) for a, b in comparisons(self.h, self.preference, flipping=flipping) if texts[a] != texts[b]]
 
 
-def tokenize_pairs(
+@dataclass(frozen=True)
+class TokenizedGroups:
+    dataset: "Dataset"  # the kept rows, in the columns of `KEPT`
+    report: dict[str, Any]  # `truncated` and the counts after it are of the kept rows
+
+    def compared(self, *, flipping: bool) -> "TokenizedGroups":
+        """Without the groups that only flipping gives a comparison, where it is off."""
+        idle = self.dataset.data.column("needs_flipping").to_numpy() & (not flipping)
+        if not idle.any():
+            return self
+        dropped = Counter(self.report["dropped"]) + Counter({"no preference, and flipping is off": int(idle.sum())})
+        report = _with_rows_left(self.report | {"kept": int((~idle).sum()), "dropped": dict(dropped)}, None)
+        return TokenizedGroups(self.dataset.select(np.flatnonzero(~idle), keep_in_memory=True), report)
+
+
+def token_groups(dataset: "Dataset", rows: Sequence[int]) -> list[TokenGroup]:
+    """Of a `TokenizedGroups.dataset`."""
+    columns = dataset.with_format("arrow")[list(rows)]
+    marks = zip(*(columns[name].to_pylist() for name in ("h", "preference", "has_spans")), strict=True)
+    tokens = zip(*(columns[name].to_numpy() for name in ("prompt_ids", "answer_ids", "kinds")), strict=True)
+    return [
+        TokenGroup(prompt, list(answers), list(kinds), *own)
+        for (prompt, answers, kinds), own in zip(tokens, marks, strict=True)
+    ]
+
+
+def tokenize_groups(
     dataset: "Dataset",
     tokenizer: Any,
     *,
@@ -54,12 +116,13 @@ def tokenize_pairs(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     cache_dir: str | Path | None = None,
     num_proc: int | None = None,
-) -> TokenizedPairs:
+) -> TokenizedGroups:
+    """`dataset` holds standard rows. The result is cached by content."""
     from datasets import Dataset
 
-    check_layout(dataset)
     _warn_if_formatted(dataset.with_format(None)[0]["prompt"], tokenizer)
-    data_hash = token_cache.content_hash(dataset, TRAINING_COLUMNS)
+    used = token_cache.training_columns(dataset) + token_cache.span_columns(dataset)
+    data_hash = token_cache.content_hash(dataset, used)
     key = token_cache.cache_key(data_hash, tokenizer, [max_length, template_options(chat_template_kwargs, {})])
     file = storage.cache_folder(cache_dir) / "tokens" / f"{key}.arrow"
     entry = token_cache.read_entry(file)
@@ -68,41 +131,101 @@ def tokenize_pairs(
         with FileLock(file.with_suffix(".lock")):  # of several ranks or jobs, one works and the others wait
             entry = token_cache.read_entry(file)
             if entry is None:
+                text = dataset.select_columns([name for name in dataset.column_names if name in (*used, PLACE_COLUMN)])
                 settings = {"tokenizer": tokenizer, "max_length": max_length, "shared": chat_template_kwargs}
-                entry = _tokenize_into(file, dataset, settings, num_proc)
+                entry = {"report": _tokenize_into(file, text.with_format(None), settings, num_proc)}
                 token_cache.write_entry(file, entry)
-    report = entry["report"]
+    report = _with_rows_left(entry["report"], max_length)
+    return TokenizedGroups(Dataset.from_file(str(file)), report)
+
+
+@dataclass(frozen=True)
+class RenderedRow:
+    prompt: RenderedPrompt
+    answers: list[Answer]  # those that are not empty
+    renderings: list[RenderedAnswer]
+
+
+def rendered_row(row: Mapping[str, Any], where: str, tokenizer: Any, shared: Mapping[str, Any] | None) -> RenderedRow:
+    """The one check, for `train` and `audit`, that all of a row reaches the model."""
+    answers = [answer for answer in answers_of(row) if not is_empty(answer.response)]
+    try:
+        prompt = RenderedPrompt(tokenizer, row["prompt"], template_options(shared, row))
+        return RenderedRow(prompt, answers, [prompt.answer(answer.response) for answer in answers])
+    except TemplateFault as fault:
+        raise TemplateFault(f"{where}: {fault}") from None
+
+
+def encoded_groups(tokenizer: Any, rows: Sequence[RenderedRow], places: Sequence[str]) -> list[TokenGroup]:
+    """Whole, before any is cut. All texts of a kind go to the tokenizer in one call."""
+    wanted: dict[tuple[bool, bool], dict[str, None]] = {}
+    for row in rows:
+        for way, text in _texts_to_encode(row):
+            wanted.setdefault(way, {})[text] = None
+    encoded = {}
+    for (raw, offsets), texts in wanted.items():
+        ids, characters = encode(tokenizer, list(texts), raw=raw, offsets=offsets)
+        for number, text in enumerate(texts):
+            encoded[(raw, offsets), text] = ids[number], characters[number] if offsets else None
+    return [
+        _group(row, [encoded[key] for key in _texts_to_encode(row)], where)
+        for row, where in zip(rows, places, strict=True)
+    ]
+
+
+def _texts_to_encode(row: RenderedRow) -> Iterator[tuple[tuple[bool, bool], str]]:
+    """The prompt, then each whole conversation; with whether it is raw text, and needs its tokens' characters."""
+    yield (row.prompt.is_raw, False), row.prompt.text
+    for answer, rendering in zip(row.answers, row.renderings, strict=True):
+        several_turns = not isinstance(answer.response, str) and len(answer.response) > 1
+        yield (row.prompt.is_raw, several_turns or bool(answer.false_spans)), rendering.text
+
+
+def _group(row: RenderedRow, encoded: list[tuple[list[int], list[Span] | None]], where: str) -> TokenGroup:
+    (prompt, *wholes), (_, *offsets) = map(list, zip(*encoded, strict=True))
+    if sanitized := row.prompt.sanitized_ids():
+        for number, (answer, rendering) in enumerate(zip(row.answers, row.renderings, strict=True)):
+            own = row.prompt.sanitized_ids(answer.response) if rendering.as_given else wholes[number]
+            if (own != wholes[number] or sanitized != prompt) and (offsets[number] or not rendering.as_given):
+                raise UserError(f"{where}: its text holds a control token, which hides where its parts lie. Remove it.")
+            wholes[number] = own
+        prompt = sanitized
+    # Tokens may merge across the end of the prompt; the answers then begin where the ids part.
+    start = min(
+        (len(prompt) if ids[: len(prompt)] == prompt else len(commonprefix([prompt, ids])) for ids in wholes),
+        default=len(prompt),
+    )
+    kinds = [
+        _kinds(np.array(characters[start:]).reshape(-1, 2), answer, rendering)
+        if characters
+        else np.full(len(ids) - start, Kind.TEXT, np.uint8)
+        for ids, characters, answer, rendering in zip(wholes, offsets, row.answers, row.renderings, strict=True)
+    ]
+    answer_ids = [np.array(ids[start:], np.int32) for ids in wholes]
+    has_spans = [bool(answer.false_spans) for answer in row.answers]
+    return TokenGroup(np.array(prompt[:start], np.int32), answer_ids, kinds, *marks_of(row.answers), has_spans)
+
+
+def _kinds(offsets: np.ndarray, answer: Answer, rendering: RenderedAnswer) -> np.ndarray:
+    starts, ends = offsets.T
+    kinds = np.full(len(offsets), Kind.OTHER_TURN, np.uint8)
+    for start, end in rendering.turns:  # some tokenizers give white space no width
+        kinds[(starts < end) & (np.maximum(ends, starts + 1) > start)] = Kind.TEXT
+    if answer.false_spans:
+        for start, end in rendering.endings:
+            kinds[(starts >= start) & (starts < end)] = Kind.ENDING
+        for start, end in rendering.places(answer.false_spans):
+            kinds[(starts < end) & (ends > start)] = Kind.FALSE
+    return kinds
+
+
+def _with_rows_left(report: dict[str, Any], max_length: int | None) -> dict[str, Any]:
     if not report["kept"]:
         reasons = ", ".join(f"{reason}: {count}" for reason, count in report["dropped"].items())
-        fix = f"Raise `max_length`, now {max_length}." if "max_length" in reasons else "Check the data's columns."
-        raise UserError(f"None of the {report['read']} pairs is left ({reasons}). {fix}")
-    return TokenizedPairs(Dataset.from_file(str(file)), report, entry["fingerprint"])
-
-
-def label_counts(h_w: np.ndarray, h_l: np.ndarray) -> dict[str, int]:
-    """Pairs by their labels, graded ones rounded. Unlabelled pairs (NaN) are left out."""
-    combination = (2 * (h_w >= 0.5) + (h_l >= 0.5))[~np.isnan(h_w)]
-    return dict(zip(LABEL_COMBINATIONS, np.bincount(combination, minlength=4).tolist(), strict=True))
-
-
-def check_layout(dataset: Any) -> None:
-    from datasets import Dataset
-
-    if not isinstance(dataset, Dataset):
-        raise UserError(
-            f"The pairs must be one `datasets.Dataset`, not {type(dataset).__name__}; streams are not supported. "
-            + _USE_LOAD_PAIRS
-        )
-    if not len(dataset):
-        raise UserError("The data set is empty: it has no pairs.")
-    for name in ("image", "images"):
-        if name in dataset.column_names:
-            raise UserError(f"The data has the column `{name}`, and images are not supported. Use text-only pairs.")
-    for name in TEXT_COLUMNS:
-        if name not in dataset.column_names:
-            raise UserError(f"The data has no `{name}` column, only {dataset.column_names}. {_USE_LOAD_PAIRS}")
-    prompt = dataset.with_format(None)[0]["prompt"]
-    _check_text(prompt, "prompt", isinstance(prompt, str), _place(0))
+        fix = "Check the data's columns: a group's answers need `h` or `preference`, with values that differ."
+        fix = f"Raise `max_length`, now {max_length}." if max_length and "max_length" in reasons else fix
+        raise UserError(f"None of the {report['read']} rows is left ({reasons}). {fix}")
+    return report
 
 
 def _warn_if_formatted(prompt: Text, tokenizer: Any) -> None:
@@ -113,40 +236,18 @@ def _warn_if_formatted(prompt: Text, tokenizer: Any) -> None:
         )
 
 
-def _place(index: int) -> str:
-    return f"Row {index} of the data set (counting from 0)"
-
-
-def _check_text(value: Any, column: str, is_string: bool, where: str) -> None:
-    if is_string:
-        fits = isinstance(value, str)
-    else:
-        fits = isinstance(value, list) and bool(value) and all(map(_is_text_message, value))
-    if not fits:
-        raise UserError(
-            f"{where}: `{column}` is {shown(value)}, but prompt and answers must be all strings, "
-            f"or all lists of messages with a role and a string as content. {_USE_LOAD_PAIRS}"
-        )
-
-
-def _is_text_message(turn: Any) -> bool:
-    return isinstance(turn, dict) and "role" in turn and isinstance(turn.get("content") or "", str)
-
-
-def _tokenize_into(file: Path, dataset: "Dataset", settings: dict[str, Any], num_proc: int | None) -> dict[str, Any]:
+def _tokenize_into(file: Path, text: "Dataset", settings: dict[str, Any], num_proc: int | None) -> dict[str, Any]:
     """Rows pass through files a batch at a time, so memory does not grow with the data."""
     from datasets import Features
 
-    used = [name for name in TRAINING_COLUMNS if name in dataset.column_names]
-    text = dataset.with_format(None).select_columns(used)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=file.parent, ignore_cleanup_errors=True) as folder:
         every_row = text.map(
             _tokenize_batch,
-            fn_kwargs=settings | {"is_string": isinstance(text[0]["prompt"], str)},
+            fn_kwargs=settings,
             batched=True,
             batch_size=256,
             with_indices=True,
-            remove_columns=used,
+            remove_columns=text.column_names,
             features=Features.from_arrow_schema(_EVERY_ROW),
             num_proc=num_proc if num_proc and num_proc > 1 else None,
             cache_file_name=str(Path(folder) / "rows.arrow"),
@@ -163,65 +264,77 @@ def _tokenize_batch(
     tokenizer: Any,
     max_length: int | None,
     shared: Mapping[str, Any] | None,
-    is_string: bool,
 ) -> pa.Table:
     rows = [dict(zip(batch, values, strict=True)) for values in zip(*(batch[name] for name in batch), strict=True)]
-    places = [_place(index) for index in indices]
-    for row, where in zip(rows, places, strict=True):
-        for column in TEXT_COLUMNS:
-            _check_text(row[column], column, is_string, where)
-        if not is_string and row["chosen"][0]["role"] in ("system", "user"):
-            raise UserError(f"{where}: `chosen` is a whole conversation, not an answer. {_USE_LOAD_PAIRS}")
-    records = []
-    for index, where, row, ids in zip(
-        indices, places, rows, encode_pairs(tokenizer, rows, places, shared), strict=True
-    ):
-        h_w, h_l = as_labels(row.get("h_w"), row.get("h_l"), where) or (math.nan, math.nan)
-        flipped = bool(as_flag(row.get("flipped"), "flipped", where))
-        if flipped:
-            ids, h_w, h_l = PairIds(ids.prompt, ids.rejected, ids.chosen), h_l, h_w
-        room = None if max_length is None else max(max_length - len(ids.prompt), 0)
-        cut = PairIds(ids.prompt, ids.chosen[:room], ids.rejected[:room])
-        values = [*cut, h_w, h_l, index, _reason_to_drop(row, ids, cut), cut != ids, flipped]
-        records.append(dict(zip(_EVERY_ROW.names, values, strict=True)))
+    places = [
+        row.get(PLACE_COLUMN) or f"Row {n} of the data set (counting from 0)"
+        for row, n in zip(rows, indices, strict=True)
+    ]
+    rendered = [rendered_row(row, where, tokenizer, shared) for row, where in zip(rows, places, strict=True)]
+    records = [
+        _record(row, text, whole, max_length) | {"row": index}
+        for row, text, whole, index in zip(
+            rows, rendered, encoded_groups(tokenizer, rendered, places), indices, strict=True
+        )
+    ]
     return pa.Table.from_pylist(records, _EVERY_ROW)
 
 
-def _reason_to_drop(row: Mapping[str, Any], whole: PairIds, cut: PairIds) -> str | None:
-    if is_empty(row["prompt"]) or not whole.prompt:
+def _record(row: Mapping[str, Any], rendered: RenderedRow, whole: TokenGroup, max_length: int | None) -> dict[str, Any]:
+    room = None if max_length is None else max(max_length - len(whole.prompt_ids), 0)
+    cut = replace(whole, answer_ids=[ids[:room] for ids in whole.answer_ids], kinds=[own[:room] for own in whole.kinds])
+    flipped, unflipped = cut.comparisons(flipping=True), cut.comparisons(flipping=False)
+    remarks = {
+        **dict.fromkeys(rendered.prompt.remarks, True),
+        "an empty answer is left out of its group": len(rendered.answers) < len(answers_of(row)),
+        "all of an answer's false spans are cut off or blank": any(
+            has_spans and Kind.FALSE not in kinds for has_spans, kinds in zip(cut.has_spans, cut.kinds, strict=True)
+        ),
+        token_cache.UNLIKE_TRL: not all(
+            rendering.as_given and len(rendering.turns) == 1 for rendering in rendered.renderings
+        ),
+    }
+    return vars(cut) | {
+        "needs_flipping": not unflipped,
+        "dropped": None
+        if flipped and len(whole.prompt_ids) and not is_empty(row["prompt"])
+        else _reason_to_drop(row, whole, room),
+        "remarks": [remark for remark, applies in remarks.items() if applies],
+        "truncated": room is not None and any(len(ids) > room for ids in whole.answer_ids),
+        "stored_flipped": bool(row.get("flipped")),
+        "would_flip": len(set(flipped) - set(unflipped)),
+        "rated_labels": [cut.h[index] for pair in as_rated(flipped, cut.preference) for index in pair],
+    }
+
+
+def _reason_to_drop(row: Mapping[str, Any], whole: TokenGroup, room: int | None) -> str:
+    if is_empty(row["prompt"]) or not len(whole.prompt_ids):
         return "empty prompt"
-    if is_empty(row["chosen"]) or is_empty(row["rejected"]) or not whole.chosen or not whole.rejected:
+    if len(whole.answer_ids) < 2:
         return "empty answer"
-    if whole.chosen == whole.rejected:
+    if not comparisons(whole.h, whole.preference, flipping=True):
+        return NO_COMPARISON
+    if not whole.comparisons(flipping=True):
         return "identical answers"
-    if not cut.chosen:
-        return "no answer within max_length"
-    if cut.chosen == cut.rejected:
-        return "identical within max_length"
-    return None
+    return "identical within max_length" if room else "no answer within max_length"
 
 
 def _write_kept(every_row: pa.Table, file: Path) -> dict[str, Any]:
-    digests = {name: (xxhash.xxh3_128(), xxhash.xxh3_128()) for name in _ID_COLUMNS}
-    with storage.atomic(file) as scratch, scratch.open("wb") as stream, pa.ipc.new_stream(stream, _KEPT) as writer:
+    with storage.atomic(file) as scratch, scratch.open("wb") as stream, pa.ipc.new_stream(stream, KEPT) as writer:
         for batch in every_row.to_batches():
-            kept = batch.filter(pc.is_null(batch["dropped"])).select(_KEPT.names).cast(_KEPT)
-            if kept.num_rows:
+            if (kept := batch.filter(pc.is_null(batch["dropped"])).select(KEPT.names).cast(KEPT)).num_rows:
                 writer.write_batch(kept)
-            for name, (lengths, ids) in digests.items():  # apart, so that batch sizes leave no trace
-                lengths.update(kept[name].value_lengths().to_numpy().tobytes())
-                ids.update(kept[name].flatten().to_numpy().tobytes())
-    facts = every_row.drop_columns(list(_ID_COLUMNS)).filter(pc.is_null(every_row["dropped"]))
-    h_w, h_l = facts["h_w"].to_numpy(), facts["h_l"].to_numpy()
-    report = {
+    facts = every_row.select([*_ACCOUNT, "h", "has_spans"]).filter(pc.is_null(every_row["dropped"]))
+    h_w, h_l = pc.list_flatten(facts["rated_labels"]).to_numpy().reshape(-1, 2).T
+    return {
         "read": every_row.num_rows,
         "kept": facts.num_rows,
         "dropped": dict(Counter(every_row["dropped"].drop_null().to_pylist())),
-        "truncated": int(facts["truncated"].to_numpy().sum()),
-        "stored_flipped": int(facts["stored_flipped"].to_numpy().sum()),
-        "would_flip": int((h_w > h_l).sum()),
-        "unlabelled": int(np.isnan(h_w).sum()),
+        **{name: int(facts[name].to_numpy().sum()) for name in ("truncated", "stored_flipped", "would_flip")},
+        "unlabelled": int(np.isnan(pc.list_element(facts["h"], 0).to_numpy()).sum()),
         "labels": label_counts(h_w, h_l),
+        "answers": len(pc.list_flatten(facts["h"])),
+        "answers_with_spans": int(pc.list_flatten(facts["has_spans"]).to_numpy().sum()),
+        "comparisons": len(h_w),
+        "remarks": dict(Counter(pc.list_flatten(facts["remarks"]).to_pylist())),
     }
-    parts = [digest.digest() for pair in digests.values() for digest in pair] + [h_w.tobytes(), h_l.tobytes()]
-    return {"report": report, "fingerprint": xxhash.xxh3_128_hexdigest(b"".join(parts))}

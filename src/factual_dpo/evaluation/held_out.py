@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from factual_dpo.data.prompts import conversation_of
 from factual_dpo.data.splits import prompt_key
 from factual_dpo.evaluation.journal import Row
@@ -66,28 +68,34 @@ def prompt_items(rows: Iterable[Mapping[str, Any]], as_chat: bool, limit: int | 
     return list(items.values())
 
 
-def pair_items(rows: Any, tokenizer: Any, keys: TokenKeys, cache_dir: str | None, limit: int | None) -> list[Row]:
-    """The pairs whose labels differ, factual answer first. Data with no labels gives every pair, chosen first."""
-    from factual_dpo.data.tokens import tokenize_pairs
+def pair_items(
+    rows: Any, tokenizer: Any, keys: TokenKeys, cache_dir: str | None, limit: int | None, *, any_labels: bool = False
+) -> list[Row]:
+    """The comparisons whose labels differ, factual answer first. Data with no labels gives all, preferred first."""
+    from factual_dpo.data.tokens import Kind, token_groups, tokenize_groups
 
-    tokenized = tokenize_pairs(
+    tokenized = tokenize_groups(
         rows,
         tokenizer,
         max_length=keys.max_length,
         chat_template_kwargs=keys.chat_template_kwargs,
         cache_dir=cache_dir,
     )
-    unlabelled = tokenized.report["unlabelled"] == tokenized.report["kept"]
+    unlabelled = any_labels or tokenized.report["unlabelled"] == tokenized.report["kept"]
     prompts = rows["prompt"][:]
     items = []
-    for pair in tokenized.dataset.to_list():
-        if unlabelled or pair["h_w"] < pair["h_l"]:
-            factual, hallucinated = pair["chosen_ids"], pair["rejected_ids"]
-        elif pair["h_w"] > pair["h_l"]:
-            factual, hallucinated = pair["rejected_ids"], pair["chosen_ids"]
-        else:
-            continue
-        key = prompt_key(prompts[pair["row"]])
-        tokens = {"prompt_ids": pair["prompt_ids"], "factual_ids": factual, "hallucinated_ids": hallucinated}
-        items.append({"id": f"{key}-{pair['row']}", "prompt_id": key, **tokens})
+    for index, row in enumerate(tokenized.dataset["row"][:]):
+        (group,), key = token_groups(tokenized.dataset, [index]), prompt_key(prompts[row])
+        for first, second in group.comparisons(flipping=True):
+            if not (unlabelled or group.h[first] < group.h[second]):
+                continue
+            name = f"{key}-{row}" + (f"-{first}-{second}" if len(group.h) > 2 else "")
+            item = {"id": name, "prompt_id": key, "prompt_ids": group.prompt_ids.tolist()}
+            for side, answer in (("factual", first), ("hallucinated", second)):
+                item[f"{side}_ids"] = group.answer_ids[answer].tolist()
+                if others := np.flatnonzero(group.kinds[answer] == Kind.OTHER_TURN).tolist():
+                    item[f"{side}_others"] = others  # the tokens that are not the assistant's
+            items.append(item)
+        if limit is not None and len(items) >= limit:
+            break
     return items[:limit]

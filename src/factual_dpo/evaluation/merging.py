@@ -84,5 +84,5 @@ def _probes(weights: Weights, recipe: Recipe) -> tuple[list[Row], str]:
         rows, source = splits[split].select(range(min(_PROBE_PAIRS, len(splits[split])))), f"{split} pairs"
     except (UserError, OSError):
         rows, source = Dataset.from_list([_FIXED_PROBE]), "a fixed pair, since the run's data is not at hand"
-    rows = rows.remove_columns([name for name in ("h_w", "h_l", "flipped") if name in rows.column_names])
-    return pair_items(rows, weights.tokenizer(), recipe.tokens, recipe.operation.cache_dir, None), source
+    tokenizer, cache_dir = weights.tokenizer(), recipe.operation.cache_dir
+    return pair_items(rows, tokenizer, recipe.tokens, cache_dir, _PROBE_PAIRS, any_labels=True), source

@@ -3,8 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from factual_dpo.evaluation.journal import Journal, Row
 from factual_dpo.evaluation.subjects import Subject
@@ -37,14 +40,19 @@ def score_pairs(subject: Subject, items: Sequence[Row], split: str, loader: Load
 
 def answer_logps(model: Any, items: Sequence[Row]) -> Any:
     """An array with a row for each pair: the log-probs of its factual and its hallucinated answer."""
-    from factual_dpo.logprobs.scorer import ScoredSequence, score_sequences
+    from factual_dpo.logprobs.packer import ScoredSequence, score_sequences
 
-    sequences = [
-        ScoredSequence(item["prompt_ids"] + item[answer], len(item["prompt_ids"]))
-        for item in items
-        for answer in ("factual_ids", "hallucinated_ids")
+    sides = [(item, side) for item in items for side in ("factual", "hallucinated")]
+    sequences = [(tuple(item["prompt_ids"] + item[f"{side}_ids"]), len(item["prompt_ids"])) for item, side in sides]
+    distinct = list(dict.fromkeys(sequences))  # a group's answer is in several comparisons
+    logps = dict(
+        zip(distinct, score_sequences(model, list(starmap(ScoredSequence, distinct))).token_logps, strict=True)
+    )
+    own = [
+        np.delete(logps[sequence], item.get(f"{side}_others", [])).sum()
+        for sequence, (item, side) in zip(sequences, sides, strict=True)
     ]
-    return score_sequences(model, sequences).logps.reshape(-1, 2)
+    return np.reshape(own, (-1, 2))
 
 
 def _scorer(loader: Loader, weights: Weights) -> Callable[[list[Row]], list[Row]]:
@@ -54,7 +62,10 @@ def _scorer(loader: Loader, weights: Weights) -> Callable[[list[Row]], list[Row]
 
 def _metrics(item: Row, own: list[float], reference: list[float], beta: float | None) -> dict[str, float | None]:
     factual, hallucinated = own
-    per_token = factual / len(item["factual_ids"]), hallucinated / len(item["hallucinated_ids"])
+    per_token = [
+        logp / (len(item[f"{side}_ids"]) - len(item.get(f"{side}_others", ())))
+        for side, logp in zip(("factual", "hallucinated"), own, strict=True)
+    ]
     metrics = {"accuracy": float(factual > hallucinated), "accuracy_per_token": float(per_token[0] > per_token[1])}
     if beta is not None:  # a plain model has no reference to drift from
         ratios = factual - reference[0], hallucinated - reference[1]

@@ -8,7 +8,7 @@ from lm_eval.models.utils import resolve_max_length
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from factual_dpo.errors import UserError
-from factual_dpo.logprobs.scorer import ScoredSequence, score_sequences
+from factual_dpo.logprobs.packer import ScoredSequence, score_sequences
 
 
 class TreeLM(TemplateLM):

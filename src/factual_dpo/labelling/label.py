@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from factual_dpo.data.cells import as_labels
-from factual_dpo.data.layouts import standard_pair
+from factual_dpo.data.groups import label_counts
+from factual_dpo.data.layouts import standard_rows
 from factual_dpo.data.sources import open_source, require_split
 from factual_dpo.data.tables import Row
-from factual_dpo.data.tokens import label_counts
 from factual_dpo.errors import UserError
 from factual_dpo.labelling.agreement import LabelledAnswer, agreement, agreement_with_marks, read_marks, write_review
 from factual_dpo.labelling.rows import checked_output, require_needed_column, set_aside, write_output
@@ -105,7 +105,7 @@ def graded_labels(chosen_score: float, rejected_score: float, *, gap: float) -> 
 
 def _both_answers(row: Row, where: str) -> list[Row]:
     """All that a verifier sees: never the labels, nor which answer was chosen."""
-    pair = standard_pair(row, where)
+    ((_, pair),) = standard_rows([(where, row)])
     shared = {name: pair.get(name) for name in ("prompt", "evidence", "answer")}
     return [shared | {"response": text_of(pair[side])} for side in ("chosen", "rejected")]
 

@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 
 from factual_dpo.logprobs.attention import tree_attention
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
-from factual_dpo.logprobs.head import Totals, totals_from_hidden, totals_from_logits
+from factual_dpo.logprobs.head import scores_from_hidden, scores_from_logits
 from factual_dpo.logprobs.lora import fuse_lora_updates
 from factual_dpo.logprobs.pack import Pack, Targets
 
@@ -70,13 +70,13 @@ def enable_tree(model: Any) -> None:
         layer.self_attn.register_forward_pre_hook(_choose_attention, with_kwargs=True)
 
 
-def run_pack(model: Module, pack: Pack) -> Totals:
+def run_pack(model: Module, pack: Pack) -> Tensor:
     """One call of `model`, which may be wrapped by PEFT, DDP or FSDP: reaching past those skips their hooks."""
     if pack.segments is not None:
-        return Totals(*model(input_ids=pack.input_ids, pack=pack))
+        return model(input_ids=pack.input_ids, pack=pack)
     logits = model(input_ids=pack.input_ids, attention_mask=pack.attention_mask, use_cache=False).logits
     logits = logits[:, -pack.input_ids.shape[1] :]  # prompt tuning puts virtual tokens first
-    return totals_from_logits(logits.flatten(0, 1)[pack.targets.places], pack.targets)
+    return scores_from_logits(logits.flatten(0, 1)[pack.targets.places], pack.targets)
 
 
 def _forward(lm: Any, *args: Any, pack: Pack | None = None, **kwargs: Any) -> Any:
@@ -97,7 +97,7 @@ def _forward(lm: Any, *args: Any, pack: Pack | None = None, **kwargs: Any) -> An
 def _head_forward(head: Any, hidden: Tensor, targets: Targets | None = None) -> Any:
     if targets is None:
         return head.forward_without_targets(hidden)
-    return totals_from_hidden(hidden, head.weight, head.bias, targets)
+    return scores_from_hidden(hidden, head.weight, head.bias, targets)
 
 
 def _choose_attention(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

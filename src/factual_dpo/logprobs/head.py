@@ -1,7 +1,7 @@
 """The LM head on scored tokens only, a tile of rows at a time: tokens × vocabulary logits never exist at once."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,16 +14,11 @@ from factual_dpo.logprobs.pack import Targets
 LOGITS_PER_TILE = {"cpu": 2**23, "accelerator": 2**27}
 
 
-class Totals(NamedTuple):
-    """Float32 sums over each sequence's scored tokens. Only `logps` carries a gradient."""
-
-    logps: Tensor
-    entropy: Tensor
-    mean_logit: Tensor
-    greedy_tokens: Tensor  # how many of them were the model's first choice
+# The head gives a float32 row for each scored token, sequence by sequence. Only its first column carries a gradient.
+LOGP, ENTROPY, MEAN_LOGIT, GREEDY = range(4)  # the last: whether the token was the model's first choice
 
 
-def totals_from_hidden(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Totals:
+def scores_from_hidden(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
     """`hidden` has one row for each of `targets.places`."""
     if torch.is_autocast_enabled(hidden.device.type):  # once, not in every tile
         dtype = torch.get_autocast_dtype(hidden.device.type)
@@ -37,13 +32,13 @@ def totals_from_hidden(hidden: Tensor, weight: Tensor, bias: Tensor | None, targ
             tiles.append(_FrozenHeadTile.apply(states, weight, bias, rows, tokens))
         else:
             tiles.append(_score_tile(states, weight, bias, rows, tokens))
-    return _sum_by_sequence(tiles, targets)
+    return torch.cat(tiles).index_select(0, targets.by_sequence)
 
 
-def totals_from_logits(logits: Tensor, targets: Targets) -> Totals:
+def scores_from_logits(logits: Tensor, targets: Targets) -> Tensor:
     """The plain path's end: `logits` has one row for each of `targets.places`."""
     tiles = [_read_logits(*tile)[0] for tile in _tiles(logits, targets, logits.shape[1])]
-    return _sum_by_sequence(tiles, targets)
+    return torch.cat(tiles).index_select(0, targets.by_sequence)
 
 
 def _tiles(states: Tensor, targets: Targets, vocabulary: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -56,7 +51,7 @@ def _tiles(states: Tensor, targets: Targets, vocabulary: int) -> Iterator[tuple[
 
 
 def _read_logits(logits: Tensor, rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A line of `Totals`' four values for each scored token; and each row's probabilities and likeliest token."""
+    """A row of the four values for each scored token; and each row's probabilities and likeliest token."""
     logits = logits.float()
     log_probs = logits.log_softmax(-1)
     logps = log_probs[rows, tokens]
@@ -90,9 +85,3 @@ class _FrozenHeadTile(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         slopes, rows = ctx.saved_tensors
         return slopes.new_zeros(ctx.shape).index_add_(0, rows, slopes * gradients[0][:, :1]), None, None, None, None
-
-
-def _sum_by_sequence(tiles: list[Tensor], targets: Targets) -> Totals:
-    values = torch.cat(tiles)
-    sums = values.new_zeros(targets.sequence_count, values.shape[1]).index_add(0, targets.owners, values)
-    return Totals(sums[:, 0], *sums[:, 1:].detach().unbind(1))

@@ -43,14 +43,12 @@ class Targets(TensorBundle):
 
     def __init__(self, predictors: Sequence[Indices], tokens: Sequence[Indices]) -> None:
         places, rows = np.unique(np.concatenate(predictors), return_inverse=True)
-        owners = np.repeat(np.arange(len(tokens)), [len(scored) for scored in tokens])
         order = np.argsort(rows, kind="stable")
-        self.sequence_count = len(tokens)
         self.places = torch.from_numpy(places)  # for each row of the head, its hidden state's place in the pack
         self.host_rows = rows[order]
         self.rows = torch.from_numpy(self.host_rows)  # for each scored token, its row of the head
         self.tokens = torch.from_numpy(np.concatenate(tokens)[order])
-        self.owners = torch.from_numpy(owners[order])  # and its sequence
+        self.by_sequence = torch.from_numpy(np.argsort(order))  # puts the scored tokens back in their order
 
 
 class Pack(TensorBundle):

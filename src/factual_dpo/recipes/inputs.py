@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from factual_dpo.data.splits import load_splits
-from factual_dpo.data.tokens import TokenizedPairs, tokenize_pairs
+from factual_dpo.data.token_cache import span_columns, splits_hash, training_columns
+from factual_dpo.data.tokens import TokenizedGroups, tokenize_groups
 from factual_dpo.errors import UserError
 from factual_dpo.models.files import fetch_model, load_config, load_tokenizer
 from factual_dpo.recipes.recipe import Recipe
@@ -46,7 +47,7 @@ class Inputs:
     def splits(self) -> dict[str, "Dataset"]:
         keys = self._recipe.data
         splits = load_splits(
-            data_source(keys.names[0]),
+            list(map(data_source, keys.names)),
             split_seed=keys.split_seed,
             config=keys.dataset_config,
             columns=keys.dataset_columns,
@@ -62,13 +63,16 @@ class Inputs:
     @cached_property
     def data_hash(self) -> str:
         """Of all that training reads in the splits, wherever their files lie."""
-        from factual_dpo.data.token_cache import splits_hash
+        return splits_hash(self.splits, training_columns)
 
-        return splits_hash(self.splits)
+    @cached_property
+    def spans_hash(self) -> str:
+        """Apart, because a pair's spans change a run only where it masks."""
+        return splits_hash(self.splits, span_columns)
 
-    def tokenized(self, split: str) -> TokenizedPairs:
+    def tokenized(self, split: str) -> TokenizedGroups:
         recipe = self._recipe
-        return tokenize_pairs(
+        return tokenize_groups(
             self.splits[split],
             self.tokenizer,
             max_length=recipe.tokens.max_length,

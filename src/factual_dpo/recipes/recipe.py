@@ -95,6 +95,14 @@ class LossKeys:
     f_alpha_divergence_coef: float
     discopop_tau: float
 
+    @classmethod
+    def of(cls, config: Any) -> "LossKeys":
+        """From a `FactualDPOConfig`."""
+        values = {key.name: getattr(config, key.name) for key in fields(cls)}
+        if isinstance(config.loss_type, str):
+            values["loss_type"] = [config.loss_type]
+        return cls(**values)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleKeys:

@@ -17,6 +17,7 @@ def run_identity(recipe: Recipe, inputs: Inputs) -> dict[str, Any]:
     # Files count by what they hold, so that a folder can move.
     content = {"data": inputs.data_hash, "model_files": None}
     del settings["dataset_name"]
+    settings["the false spans"] = inputs.spans_hash if recipe.loss.factuality_mask else None
     if (model := Path(recipe.model.model_name_or_path)).is_dir():
         content["model_files"] = model_fingerprint(model)
         settings["model_name_or_path"] = "(a folder)"

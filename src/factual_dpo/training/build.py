@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PrinterCallback, ProgressCallback
 from trl import ModelConfig, get_quantization_config
 
-from factual_dpo.data.tokens import TokenizedPairs
+from factual_dpo.data.tokens import TokenizedGroups
 from factual_dpo.recipes.reading import library_config, peft_config_of
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.recipes.trainer_config import FactualDPOConfig
@@ -16,7 +16,7 @@ from factual_dpo.training.trainer import FactualDPOTrainer
 
 
 def build_trainer(
-    recipe: Recipe, args: FactualDPOConfig, tokenizer: Any, data: Mapping[str, TokenizedPairs]
+    recipe: Recipe, args: FactualDPOConfig, tokenizer: Any, data: Mapping[str, TokenizedGroups]
 ) -> FactualDPOTrainer:
     model = library_config(recipe, ModelConfig)
     if model.load_in_4bit and model.dtype == "auto":

@@ -10,7 +10,7 @@ import torch
 from accelerate.utils import broadcast_object_list
 
 from factual_dpo.console import say
-from factual_dpo.data.tokens import TokenizedPairs
+from factual_dpo.data.tokens import TokenizedGroups
 from factual_dpo.errors import UserError
 from factual_dpo.recipes.inputs import DEMO_DATA, Inputs
 from factual_dpo.recipes.reading import library_config, read_recipe
@@ -22,7 +22,7 @@ from factual_dpo.storage import write_json
 from factual_dpo.tracking import open_wandb_run
 from factual_dpo.training.build import build_trainer
 from factual_dpo.training.checkpoints import StopRequest, last_checkpoint
-from factual_dpo.training.intake import print_account, require_labels
+from factual_dpo.training.data_account import print_account, require_labels
 from factual_dpo.training.machine import check_machine
 from factual_dpo.training.memory import OUT_OF_MEMORY_ADVICE, describe_memory
 from factual_dpo.training.progress import ProgressFile
@@ -126,14 +126,14 @@ def _resume_point(folder: RunFolder) -> str | None:
     return str(checkpoint) if checkpoint else None
 
 
-def _read_data(recipe: Recipe, inputs: Inputs, *, speak: bool) -> dict[str, TokenizedPairs]:
+def _read_data(recipe: Recipe, inputs: Inputs, *, speak: bool) -> dict[str, TokenizedGroups]:
     """All that can go wrong before weights load goes wrong here."""
     _ = inputs.model_config
-    data = {name: inputs.tokenized(name) for name in inputs.splits if name != "test"}
+    flipping = recipe.loss.label_flipping
+    data = {name: inputs.tokenized(name).compared(flipping=flipping) for name in inputs.splits if name != "test"}
     if speak:
-        print_account({name: pairs.report for name, pairs in data.items()}, label_flipping=recipe.loss.label_flipping)
-    for name, pairs in data.items():
-        require_labels(pairs.dataset, recipe.loss.factuality_lambda, name)
+        print_account(data, recipe.loss, inputs.tokenizer)
+    require_labels(data, recipe.loss, mixed=len(recipe.data.names) > 1)
     return data
 
 

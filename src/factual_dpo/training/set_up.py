@@ -10,11 +10,11 @@ import torch
 
 from factual_dpo.console import notice
 from factual_dpo.logprobs.forward import causal_lm_of, enable_tree, reason_against_tree
+from factual_dpo.logprobs.packer import Packer
 from factual_dpo.recipes.trainer_config import FactualDPOConfig
 from factual_dpo.training.machine import device_capacity
 from factual_dpo.training.memory import Workload
-from factual_dpo.training.steps import Packer
-from factual_dpo.training.table import PairTable
+from factual_dpo.training.steps import GroupTable
 
 
 def pairs_per_step(args: FactualDPOConfig) -> int:
@@ -67,14 +67,14 @@ def choose_packer(model: Any, args: FactualDPOConfig, *, training: bool) -> Pack
         enable_tree(model)
     elif training and args.process_index == 0:
         notice(f"Taking the plain, padded path: {reason}.")
-    return Packer(reason is None, args.max_tokens_per_pack, args.process_index, args.world_size, args.device)
+    return Packer(reason is None, args.max_tokens_per_pack, args.device, args.process_index, args.world_size)
 
 
-def fits_without_checkpointing(model: Any, table: PairTable, packer: Packer, args: Any, *, sharded: bool) -> bool:
+def fits_without_checkpointing(model: Any, table: GroupTable, packer: Packer, args: Any, *, sharded: bool) -> bool:
     config = causal_lm_of(model).config.get_text_config()
     if not all(hasattr(config, key) for key in ("hidden_size", "num_attention_heads", "num_hidden_layers")):
         return False  # the estimate knows only transformers' usual shape
-    longest_pair = int((table.prompt_lengths + table.answer_lengths.max(1)).max()) * 2
+    longest_pair = 2 * table.longest_sequence()  # a pair is never split
     parameters = list(model.parameters())
     workload = Workload(
         config,

@@ -1,128 +1,140 @@
-"""A step is one item of the loader: this rank's share of the step's pairs, already packed."""
+"""A step is one item of the loader: its groups, their comparisons, and this rank's share of them, already packed."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
+import pyarrow.compute as pc
 import torch
-from torch import Tensor
+import xxhash
+from datasets import Dataset
 
-from factual_dpo.logprobs.forward import run_pack
-from factual_dpo.logprobs.head import Totals
-from factual_dpo.logprobs.pack import Pack, TensorBundle
+from factual_dpo.data.tokens import TokenGroup, token_groups
+from factual_dpo.logprobs.packer import Packer, PlacedPack
 from factual_dpo.logprobs.tree import Indices, ScoredSequence
-from factual_dpo.training.planning import draw_steps, plan_packs
-from factual_dpo.training.table import PairTable
+from factual_dpo.recipes.recipe import LossKeys
+from factual_dpo.training.objective import Comparisons
 
-# A rank with no pair left runs this and keeps nothing of it, so that it takes part in FSDP's and DDP's collectives.
-_FILLER = [ScoredSequence([0, 0], 1)] * 2
-
-
-class PairPack(TensorBundle):
-    def __init__(self, table: PairTable, step_rows: Indices, places: list[int], *, packed: bool) -> None:
-        rows = step_rows[places]
-        self.pack = Pack(table.sequences(rows) if places else _FILLER, packed=packed)
-        self.places = torch.tensor(places, dtype=torch.int64)  # of its pairs in the step
-        self.reference = torch.from_numpy(table.reference[rows])
-        self.delta_h = torch.from_numpy(table.delta_h[rows]).float()
-
-    def score(self, model: torch.nn.Module) -> Tensor:
-        """(pairs, 2 answers, the values of `Totals`)."""
-        return torch.stack(run_pack(model, self.pack), dim=-1).unflatten(0, (-1, 2))[: len(self.places)]
+_PACKS_IN_A_CHUNK = 8  # on each rank, when scoring
 
 
-@dataclass(frozen=True)
-class ScoredPairs:
-    """The model's totals for pairs of a table, from all ranks."""
+class GroupTable:
+    """Tokenised groups. Their answers are numbered in one run, and so are those answers' tokens."""
 
-    table: PairTable
-    rows: Indices
-    totals: np.ndarray  # (pairs, 2 answers, the values of `Totals`)
-    computed_tokens: int
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+        columns = dataset.select_columns(["prompt_ids", "answer_ids"]).with_format("arrow")[:]
+        self.prompt_lengths = pc.list_value_length(columns["prompt_ids"]).to_numpy().astype(np.int64)
+        self.answer_lengths = pc.list_value_length(pc.list_flatten(columns["answer_ids"])).to_numpy().astype(np.int64)
+        self.first_answers = np.append(0, pc.list_value_length(columns["answer_ids"]).to_numpy().cumsum())
+        self.first_tokens = np.append(0, self.answer_lengths.cumsum())  # of each answer
 
-    @staticmethod
-    def join(parts: Sequence["ScoredPairs"]) -> "ScoredPairs":
-        rows, totals = np.concatenate([part.rows for part in parts]), np.concatenate([part.totals for part in parts])
-        return ScoredPairs(parts[0].table, rows, totals, sum(part.computed_tokens for part in parts))
+    def __len__(self) -> int:
+        return len(self.dataset)
 
-    def total(self, name: str) -> np.ndarray:
-        return self.totals[..., Totals._fields.index(name)].astype(np.float64)
+    def groups(self, rows: Indices) -> list[TokenGroup]:
+        return token_groups(self.dataset, rows.tolist())
+
+    def answers_of(self, rows: Indices) -> Indices:
+        return ranges(self.first_answers[rows], self.first_answers[rows + 1])
+
+    def tokens_of(self, answers: Indices) -> Indices:
+        return ranges(self.first_tokens[answers], self.first_tokens[answers + 1])
+
+    def longest_sequence(self) -> int:
+        return int((self.prompt_lengths + np.maximum.reduceat(self.answer_lengths, self.first_answers[:-1])).max())
+
+    def chunks(self, rows: Indices, packer: Packer) -> list[Indices]:
+        """For scoring, where the order is free: a few packs' worth at a time, with the rows of one prompt together."""
+        prompts = self.dataset.select_columns("prompt_ids").select(rows, keep_in_memory=True).with_format("arrow")
+        keys = [xxhash.xxh3_64_intdigest(ids.data) for batch in prompts.iter(4096) for ids in batch[0].to_numpy()]
+        rows = rows[np.argsort(np.array(keys, dtype=np.uint64), kind="stable")]
+        answers = np.diff(self.first_tokens[self.first_answers])[rows]
+        numbers = (self.prompt_lengths[rows] + answers).cumsum() // (
+            _PACKS_IN_A_CHUNK * packer.max_tokens * packer.ranks
+        )
+        return np.split(rows, np.flatnonzero(np.diff(numbers)) + 1)
 
 
-@dataclass(frozen=True)
+def ranges(starts: Indices, ends: Indices) -> Indices:
+    """The numbers from each start up to its end, in one array."""
+    lengths = ends - starts
+    return np.arange(lengths.sum()) + np.repeat(ends - lengths.cumsum(), lengths)
+
+
+def sequences_of(groups: Sequence[TokenGroup]) -> list[ScoredSequence]:
+    return [
+        ScoredSequence(np.concatenate([group.prompt_ids, ids], dtype=np.int64), len(group.prompt_ids))
+        for group in groups
+        for ids in group.answer_ids
+    ]
+
+
 class Step:
-    table: PairTable
-    rows: Indices  # the whole step's, on all ranks
-    packs: list[PairPack]
-    ranks: int
+    """A group that is too long for one pack is in `parts`, an answer at a time. A pair always stays whole."""
 
-    def collect(self, scores: Sequence[Tensor]) -> ScoredPairs:
-        """Join the packs' scores with the other ranks': the step's one collective, and its one wait for the device."""
-        places = torch.cat([pack.places for pack in self.packs]).to(scores[0].device)
-        own = torch.cat(list(scores)).detach()
-        # The extra row carries the token count.
-        shared = own.new_zeros(len(self.rows) + 1, *own.shape[1:]).index_copy(0, places, own)
-        shared[-1] = sum(pack.pack.computed_tokens for pack in self.packs)
-        if self.ranks > 1:
-            torch.distributed.all_reduce(shared)
-        totals = shared.cpu().numpy()
-        return ScoredPairs(self.table, self.rows, totals[:-1], int(totals[-1, 0, 0]))
+    def __init__(self, table: GroupTable, rows: Indices, packer: Packer, keys: LossKeys) -> None:
+        groups = table.groups(rows)
+        sequences = sequences_of(groups)
+        self.table = table
+        self.tokens = table.tokens_of(table.answers_of(rows))  # the whole step's, on all ranks
+        self.comparisons = Comparisons(groups, keys)
+        starts = list(accumulate((len(group.answer_ids) for group in groups), initial=0))
+        self._group_of = np.repeat(np.arange(len(groups)), np.diff(starts))
+        whole, alone = [], []
+        for members in map(range, starts, starts[1:]):
+            if len(members) == 2 or packer.fits(sequences[members.start : members.stop]):
+                whole.append(members)
+            else:
+                alone += [[index] for index in members]
+        self.parts = packer.packs(sequences, alone)
+        self.packs = self.parts + packer.packs(sequences, whole)
+
+    def comparisons_in(self, pack: PlacedPack) -> torch.Tensor:
+        """Those of the groups that have an answer in the pack."""
+        groups, firsts = np.unique(self._group_of[pack.members]), np.array(self.comparisons.first_of_group)
+        return torch.from_numpy(ranges(firsts[groups], firsts[groups + 1]))
 
 
-@dataclass(frozen=True)
-class Packer:
-    packed: bool
-    max_tokens: int
-    rank: int
-    ranks: int
-    device: torch.device
+def packed_ahead(table: GroupTable, batches: Sequence[Indices], packer: Packer, keys: LossKeys) -> Iterator[Step]:
+    """Each step is packed while the device works on the one before."""
+    with ThreadPoolExecutor(max_workers=1) as packing:
+        ahead = [packing.submit(Step, table, rows, packer, keys) for rows in batches[:1]]
+        for number in range(len(batches)):
+            ahead += [packing.submit(Step, table, rows, packer, keys) for rows in batches[number + 1 : number + 2]]
+            yield ahead.pop(0).result()
 
-    def step(self, table: PairTable, rows: Indices) -> Step:
-        plan = plan_packs(table.token_costs(rows, packed=self.packed), self.max_tokens, self.ranks)
-        packs = [PairPack(table, rows, places, packed=self.packed) for places in plan[self.rank]]
-        if self.device.type == "cuda":
-            with torch.cuda.device(self.device):  # a new thread would start on device 0
-                packs = [pack.map(Tensor.pin_memory) for pack in packs]
-        return Step(table, rows, packs, self.ranks)
 
-    def steps(self, table: PairTable, groups: Sequence[Indices]) -> Iterator[Step]:
-        """Each is packed while the device works on the one before."""
-        with ThreadPoolExecutor(max_workers=1) as packing:
-            ahead = [packing.submit(self.step, table, rows) for rows in groups[:1]]
-            for number in range(len(groups)):
-                ahead += [packing.submit(self.step, table, rows) for rows in groups[number + 1 : number + 2]]
-                yield ahead.pop(0).result()
-
-    def score(self, model: torch.nn.Module, table: PairTable, rows: Indices) -> Iterator[ScoredPairs]:
-        """Score pairs without gradients, a few packs at a time."""
-        if not len(rows):
-            return
-        pair_tokens = np.mean(table.token_costs(rows, packed=True))
-        group = max(int(8 * self.max_tokens / pair_tokens), 1) * self.ranks
-        for step in self.steps(table, [rows[start : start + group] for start in range(0, len(rows), group)]):
-            with torch.no_grad():
-                scored = step.collect([pack.to(self.device).score(model) for pack in step.packs])
-            yield scored
+def draw_steps(row_count: int, rows_per_step: int, seed: int | None) -> list[Indices]:
+    """One epoch's steps, in the order that TRL draws for this seed; without a seed, in the data's order."""
+    if seed is None:
+        order = np.arange(row_count)
+    else:
+        order = torch.randperm(row_count, generator=torch.Generator().manual_seed(seed)).numpy()
+    return [order[start : start + rows_per_step] for start in range(0, row_count, rows_per_step)]
 
 
 @dataclass
 class StepLoader:
     """Stands where transformers expects a DataLoader. Accelerate's sharding would repeat rows to fill a batch."""
 
-    dataset: PairTable
+    dataset: GroupTable
     packer: Packer
-    pairs_per_step: int
+    keys: LossKeys
+    rows_per_step: int
     seed: int | None
     epoch: int = 0
     skipped: int = 0
 
     def __len__(self) -> int:
-        return -(-len(self.dataset) // self.pairs_per_step)
+        return -(-len(self.dataset) // self.rows_per_step)
 
     def __iter__(self) -> Iterator[Step]:
         seed = None if self.seed is None else self.seed + self.epoch
-        return self.packer.steps(self.dataset, draw_steps(len(self.dataset), self.pairs_per_step, seed)[self.skipped :])
+        batches = draw_steps(len(self.dataset), self.rows_per_step, seed)[self.skipped :]
+        return packed_ahead(self.dataset, batches, self.packer, self.keys)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch

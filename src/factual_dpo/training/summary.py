@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
-from factual_dpo.data.tokens import TokenizedPairs
+from factual_dpo.data.tokens import TokenizedGroups
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.runs.folders import arm_name
 from factual_dpo.training.machine import hardware_name, peak_memory_gb
@@ -26,7 +26,7 @@ def final_validation(trainer: FactualDPOTrainer) -> dict[str, float]:
 
 
 def summarise(
-    recipe: Recipe, trainer: FactualDPOTrainer, data: Mapping[str, TokenizedPairs], validation: Mapping[str, float]
+    recipe: Recipe, trainer: FactualDPOTrainer, data: Mapping[str, TokenizedGroups], validation: Mapping[str, float]
 ) -> dict[str, Any]:
     args, reference, history = trainer.args, trainer._reference, trainer.state.log_history
     steps = [row for row in history if "loss" in row]

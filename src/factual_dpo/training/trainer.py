@@ -14,34 +14,38 @@ from accelerate.utils import broadcast_object_list
 from datasets import Dataset
 from peft import PeftModel
 from peft.helpers import disable_input_dtype_casting
+from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput
 from trl import DPOTrainer
 from trl.trainer.utils import create_model_from_path
 
 from factual_dpo.console import notice
-from factual_dpo.data.tokens import check_layout
+from factual_dpo.data.loading import in_memory_rows
+from factual_dpo.data.tokens import KEPT, tokenize_groups
 from factual_dpo.errors import UserError
+from factual_dpo.logprobs.head import LOGP
+from factual_dpo.logprobs.packer import PlacedPack
+from factual_dpo.recipes.recipe import LossKeys
 from factual_dpo.recipes.trainer_config import FactualDPOConfig, check_values
 from factual_dpo.recipes.unsupported import refuse, refuse_unsupported_set_up
 from factual_dpo.storage import cache_folder
 from factual_dpo.training import set_up
 from factual_dpo.training.checkpoints import CheckpointTimer
-from factual_dpo.training.intake import is_tokenized, print_account, require_labels, tokenize_for_training
+from factual_dpo.training.data_account import print_account, require_labels
 from factual_dpo.training.loop import NotFinite, StepLoop
 from factual_dpo.training.machine import peak_memory_gb
-from factual_dpo.training.metrics import pair_metrics, sequence_tokens
-from factual_dpo.training.objective import Objective
+from factual_dpo.training.metrics import Tally
+from factual_dpo.training.objective import Comparisons
 from factual_dpo.training.progress import MetricsFile
-from factual_dpo.training.reference import ReferencePass, without_trained_adapter
+from factual_dpo.training.reference import Reference, without_trained_adapter
 from factual_dpo.training.reference_cache import ReferenceCache
 from factual_dpo.training.reference_key import reference_fingerprint
 from factual_dpo.training.sharding import configure_fsdp, reshard
-from factual_dpo.training.steps import PairPack, ScoredPairs, Step, StepLoader
-from factual_dpo.training.table import PairTable
+from factual_dpo.training.steps import GroupTable, Step, StepLoader, packed_ahead
 
 
 class FactualDPOTrainer(StepLoop):
-    """Takes `DPOTrainer`'s arguments, with a `FactualDPOConfig` and data that has `h_w` and `h_l` columns."""
+    """Takes `DPOTrainer`'s arguments, with a `FactualDPOConfig` and labelled pairs or groups."""
 
     def __init__(
         self, model: Any, ref_model: Any = None, args: FactualDPOConfig | None = None, *more: Any, **options: Any
@@ -53,11 +57,12 @@ class FactualDPOTrainer(StepLoop):
         given = inspect.signature(DPOTrainer.__init__).bind(self, model, ref_model, args, *more, **options).arguments
         for name in ("data_collator", "compute_metrics"):
             if given.get(name) is not None:
-                raise refuse(name, "pairs are packed by the trainer, and their logits are never whole")
+                raise refuse(name, "rows are packed by the trainer, and their logits are never whole")
         check_values(args)  # again, for options assigned since the config was made
         refuse_unsupported_set_up(args, given.get("peft_config"))
-        if not is_tokenized(pairs := given.get("train_dataset")):
-            check_layout(pairs)  # before any weights load
+        self._keys = LossKeys.of(args)
+        self._train_rows = given["train_dataset"] = _standard(given.get("train_dataset"))  # before any weights load
+        options = {name: value for name, value in given.items() if name not in ("self", "model", "ref_model", "args")}
 
         args = set_up.resolved_arguments(args, model_by_name=isinstance(model, str))
         precision = f"{args.mixed_precision}, tf32 {bool(args.tf32)}"
@@ -65,7 +70,8 @@ class FactualDPOTrainer(StepLoop):
         fingerprint = reference_fingerprint(ref_model, precision=precision) if ref_model is not None else None
         full_fine_tuning = ref_model is None and given.get("peft_config") is None and not isinstance(model, PeftModel)
         with set_up.steering_trl(args, full_fine_tuning=full_fine_tuning):
-            super().__init__(model, ref_model, args, *more, **options)
+            super().__init__(model, ref_model, args, **options)
+        del self._train_rows
         self.precompute_ref_logps = False
         if self.aux_loss_enabled:
             raise refuse("router_aux_loss_coef", "this model's config asks for a router loss; set the key to 0")
@@ -74,14 +80,6 @@ class FactualDPOTrainer(StepLoop):
         set_up.train_in_float32(self.model)
         set_up.keep_4bit_differentiable(self.model)
 
-        self._objective = Objective(
-            args.beta,
-            args.factuality_lambda,
-            *(
-                sum(w for n, w in zip(self.loss_types, self.loss_weights, strict=True) if n == name)
-                for name in ("sigmoid", "sft")
-            ),
-        )
         self._packer = reference_packer = set_up.choose_packer(self.model, args, training=True)
         if self._packer.packed and args.ddp_find_unused_parameters is None:
             self.accelerator.ddp_handler.find_unused_parameters = False  # a search of the graph after every pack
@@ -90,14 +88,18 @@ class FactualDPOTrainer(StepLoop):
         elif args.process_index == 0:
             fingerprint = reference_fingerprint(self.model, precision=precision)
         self._fingerprint, self._precision = broadcast_object_list([fingerprint])[0], precision
-        self._reference = ReferencePass(
+        self._reference = Reference(
             ReferenceCache(cache_folder(args.cache_dir), self._fingerprint),
             reference_packer,
+            self._starting_model,
             show_progress=args.process_index == 0 and not args.disable_tqdm,
+            sums_suffice=args.ld_alpha is None,
+            rounding=1e-5
+            if args.mixed_precision == "no" and self.model.dtype == torch.float32 and not args.tf32
+            else 2**-8,
         )
-        self._tables: dict[int, PairTable] = {}
-        self._unlogged: list[ScoredPairs] = []
-        self._unlogged_seconds = 0.0
+        self._tables: dict[int, GroupTable] = {}
+        self._unlogged, self._unlogged_seconds = Tally(), 0.0
         self._decide_on_checkpointing()
         self.add_callback(MetricsFile())
         self.add_callback(CheckpointTimer())
@@ -114,26 +116,32 @@ class FactualDPOTrainer(StepLoop):
     # Data
 
     def _prepare_dataset(self, dataset: Dataset, processing_class: Any, args: Any, dataset_name: str) -> Dataset:
-        if not is_tokenized(dataset):
-            pairs = tokenize_for_training(dataset, self._tokenizer, vars(args))
-            if args.process_index == 0:
-                print_account({dataset_name: pairs.report}, label_flipping=args.label_flipping)
-            dataset = pairs.dataset
-        require_labels(dataset, args.factuality_lambda, dataset_name)
-        return dataset
+        if _is_tokenized(dataset):
+            return dataset
+        groups = tokenize_groups(
+            dataset if dataset is getattr(self, "_train_rows", None) else _standard(dataset),
+            self._tokenizer,
+            max_length=args.max_length,
+            chat_template_kwargs=args.chat_template_kwargs,
+            cache_dir=args.cache_dir,
+            num_proc=args.dataset_num_proc,
+        ).compared(flipping=args.label_flipping)
+        if args.process_index == 0:
+            print_account({dataset_name: groups}, self._keys, self._tokenizer)
+        require_labels({dataset_name: groups}, self._keys)
+        return groups.dataset
 
-    def _table(self, dataset: Dataset) -> PairTable:
+    def _table(self, dataset: Dataset) -> GroupTable:
         if id(dataset) not in self._tables:  # the table keeps the dataset alive, and so its id
-            self._tables[id(dataset)] = PairTable(dataset, label_flipping=self.args.label_flipping)
+            self._tables[id(dataset)] = GroupTable(dataset)
         return self._tables[id(dataset)]
 
     def get_train_dataloader(self) -> StepLoader:
         args = self.args
         seed = args.seed if args.data_seed is None else args.data_seed
         shuffled = args.train_sampling_strategy == "random"
-        return StepLoader(
-            self._table(self.train_dataset), self._packer, args.pairs_per_step, seed if shuffled else None
-        )
+        table = self._table(self.train_dataset)
+        return StepLoader(table, self._packer, self._keys, args.pairs_per_step, seed if shuffled else None)
 
     def get_eval_dataloader(self, eval_dataset: Dataset | str | None = None) -> StepLoader:
         if isinstance(eval_dataset, str):
@@ -142,7 +150,7 @@ class FactualDPOTrainer(StepLoop):
         if dataset is None:
             raise UserError("There is nothing to evaluate: give an `eval_dataset`.")
         dataset = self._prepare_dataset(dataset, self.processing_class, self.args, "eval")
-        return StepLoader(self._table(dataset), self._packer, self.args.pairs_per_step, None)
+        return StepLoader(self._table(dataset), self._packer, self._keys, self.args.pairs_per_step, None)
 
     # The reference
 
@@ -151,7 +159,7 @@ class FactualDPOTrainer(StepLoop):
         evaluated = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         for dataset in (self.train_dataset, *evaluated):
             if dataset is not None:
-                self._reference.fill(self._table(dataset), self._starting_model)
+                self._reference.logps(self._table(dataset))
 
     @contextmanager
     def _starting_model(self) -> Iterator[Any]:
@@ -182,62 +190,80 @@ class FactualDPOTrainer(StepLoop):
 
     # The loss
 
-    def _pack_loss(self, model: Any, step: Step, pack: PairPack) -> tuple[torch.Tensor, torch.Tensor]:
-        """The pack's share of the step's loss, and its scores."""
-        pack = pack.to(self.args.device)
-        scores = pack.score(model)
-        share = self._objective.share(scores[..., 0], pack.reference, pack.delta_h, step.table, step.rows)
-        return share * step.ranks, scores.detach()  # DDP and FSDP average the ranks' gradients, and we mean their sum
+    def _pack_loss(
+        self, model: Any, step: Step, pack: PlacedPack, comparisons: Comparisons, logps: Tensor, reference: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A loss whose gradient is the pack's share of the step's, and the pack's scores.
 
-    def compute_loss(self, model: Any, inputs: Step, return_outputs: bool = False, **_: Any) -> torch.Tensor:
+        Where a group is split over packs, `logps` holds its other answers' log-probs as constants.
+        """
+        chosen, pack = step.comparisons_in(pack).to(self.args.device), pack.to(self.args.device)
+        scores = pack.run(model)
+        share = comparisons.loss(logps.index_copy(0, pack.places, scores[:, LOGP]), reference, chosen)
+        # DDP and FSDP average the ranks' gradients, and we mean their sum.
+        return share * self._packer.ranks, scores.detach()
+
+    def compute_loss(self, model: Any, inputs: Step, return_outputs: bool = False, **_: Any) -> Tensor:
         """The loss of one item of the trainer's loaders, in one graph. Training itself goes a pack at a time."""
         if return_outputs:
             raise refuse("return_outputs", "the logits are never whole")
         self._shard_if_needed()
-        self._reference.fill(inputs.table, self._starting_model)
-        step = self._packer.step(
-            inputs.table, inputs.rows
-        )  # again, in case it was packed before its reference was known
-        return torch.stack([self._pack_loss(model, step, pack)[0] for pack in step.packs]).sum()
+        device, packer = self.args.device, self._packer
+        reference = self._reference.logps(inputs.table)[inputs.tokens].to(device)
+        scores = [pack.to(device).run(model) for pack in inputs.packs]
+        places = torch.cat([pack.places for pack in inputs.packs]).to(device)
+        of_all_ranks = packer.collect(inputs.packs, scores, len(reference)).values[:, LOGP]
+        loss = inputs.comparisons.to(device).loss(
+            of_all_ranks.index_copy(0, places, torch.cat(scores)[:, LOGP]), reference
+        )
+        return loss.detach() + packer.ranks * (loss - loss.detach())
 
-    def training_step(self, model: Any, inputs: Step, num_items_in_batch: Any = None) -> torch.Tensor:
-        started = time.perf_counter()
+    def training_step(self, model: Any, inputs: Step, num_items_in_batch: Any = None) -> Tensor:
+        started, device = time.perf_counter(), self.args.device
         if not self.model.training:  # setting it walks every module
             model.train()
         if callable(getattr(self.optimizer, "train", None)):  # schedule-free optimizers have modes too
             self.optimizer.train()
-        scores = []
+        reference = self._reference.logps(inputs.table)[inputs.tokens]
+        on_device = inputs.comparisons.to(device), reference.to(device)
+        tally, scores, logps = Tally(), [], torch.zeros(len(reference), device=device)
         # Under autocast, PEFT's float32 copy of each adapter's input would only be cast straight back.
         with disable_input_dtype_casting(self.model) if self.accelerator.native_amp else nullcontext():
+            if inputs.parts:
+                # They run first below, in this order, so that any dropout draws the same masks both times.
+                with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+                    first_pass = self._packer.score(model, inputs.parts, len(reference))
+                logps, tally.computed_tokens = first_pass.values[:, LOGP], first_pass.computed_tokens
             for pack in inputs.packs:
                 # FSDP would keep whole gradients on every rank if they were left unreduced.
                 reduces = pack is inputs.packs[-1] or self.is_fsdp_enabled
                 with nullcontext() if reduces else self.accelerator.no_sync(model):  # noqa: SIM117
                     with self.maybe_activation_offload_context:
-                        share, pack_scores = self._pack_loss(model, inputs, pack)
+                        share, pack_scores = self._pack_loss(model, inputs, pack, on_device[0], logps, on_device[1])
                         self.accelerator.backward(share)
                 scores.append(pack_scores)
-        scored = inputs.collect(scores)
-        loss = self._objective.of(scored)
-        if not math.isfinite(loss):  # every rank has the same scores, so all stop here
+        tally.add(inputs.comparisons, self._packer.collect(inputs.packs, scores, len(reference)), reference)
+        if not math.isfinite(tally.loss):  # every rank has the same scores, so all stop here
             raise NotFinite("loss", self.state.global_step + 1)
-        self.state.num_input_tokens_seen += sequence_tokens(scored)
-        self._unlogged.append(scored)
+        self.state.num_input_tokens_seen += tally.sequence_tokens
+        self._unlogged.update(tally)
         self._unlogged_seconds += time.perf_counter() - started
-        return torch.tensor(loss, device=self.args.device)
+        return torch.tensor(tally.loss, device=device)
 
     def evaluation_loop(self, dataloader: StepLoader, *_: Any, metric_key_prefix: str = "eval", **__: Any) -> Any:
-        table = dataloader.dataset
+        table, packer, tally = dataloader.dataset, self._packer, Tally()
         self._shard_if_needed()
-        self._reference.fill(table, self._starting_model)
+        reference = self._reference.logps(table)
         self.model.eval()
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
         with self.accelerator.autocast():
-            scored = ScoredPairs.join(list(self._packer.score(self.model, table, np.arange(len(table)))))
+            for step in packed_ahead(table, table.chunks(np.arange(len(table)), packer), packer, self._keys):
+                tally.add(
+                    step.comparisons, packer.score(self.model, step.packs, len(step.tokens)), reference[step.tokens]
+                )
         reshard(self.model)
-        metrics = {"loss": self._objective.of(scored), "num_tokens": self.state.num_input_tokens_seen}
-        metrics |= pair_metrics(scored, self._objective)
+        metrics = {"loss": tally.loss, "num_tokens": self.state.num_input_tokens_seen} | tally.metrics()
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=named, num_samples=len(table))
 
@@ -245,12 +271,19 @@ class FactualDPOTrainer(StepLoop):
         raise refuse("predict", "the logits are never whole; use `evaluate`")
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs and self._unlogged:
-            scored = ScoredPairs.join(self._unlogged)
-            logs |= pair_metrics(scored, self._objective)
+        if "loss" in logs and (tally := self._unlogged).sequence_tokens:
+            logs |= tally.metrics()
             logs["num_tokens"] = self.state.num_input_tokens_seen
-            logs["computed_tokens"] = scored.computed_tokens
-            logs["tokens_per_second"] = sequence_tokens(scored) / self._unlogged_seconds
+            logs["computed_tokens"] = tally.computed_tokens
+            logs["tokens_per_second"] = tally.sequence_tokens / self._unlogged_seconds
             logs["peak_memory_gb"] = peak_memory_gb(self.args.device)
-            self._unlogged, self._unlogged_seconds = [], 0.0
+            self._unlogged, self._unlogged_seconds = Tally(), 0.0
         super().log(logs, start_time)
+
+
+def _is_tokenized(dataset: Any) -> bool:
+    return isinstance(dataset, Dataset) and set(dataset.column_names) == set(KEPT.names)
+
+
+def _standard(dataset: Any) -> Dataset:
+    return dataset if _is_tokenized(dataset) else in_memory_rows(dataset)
