@@ -17,6 +17,9 @@ _LINES_BEFORE_HEADER = 20
 # A spreadsheet runs such a cell as a formula. Writing adds one apostrophe, and reading takes it off again.
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@])")
 _MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](?:role|content|from|messages)["']\s*:""")
+# These may hold one text or several. A list without quotes, such as the interval [0, 1], is one text.
+_TEXT_OR_LIST = ("answer", "evidence")
+_QUOTED_LIST = re.compile(r"""\s*(?:[\[{][\[{\s]*["']|\[\]$)""")
 
 
 def csv_rows(
@@ -60,13 +63,33 @@ def write_csv(stream: TextIO, rows: Sequence[Mapping[str, Any]], separator: str)
     # Text is always quoted: where `;` is the separator, a spreadsheet would start a new cell inside it.
     writer = csv.writer(stream, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_cell, header))
-    writer.writerows([_cell(row.get(name)) for name in header] for row in rows)
+    writer.writerows([_cell(_exact(row, name), name) for name in header] for row in rows)
 
 
-def _cell(value: Any) -> Any:
+def _exact(row: Mapping[str, Any], column: str) -> Any:
+    """The value in a form that reads back the same."""
+    value = row.get(column)
+    if column in _TEXT_OR_LIST and isinstance(value, list):
+        return [item if isinstance(item, list | dict) else "" if item is None else str(item) for item in value]
+    if isinstance(value, str) and "\r" in value and row.get(f"{column}_false_spans"):
+        return [{"role": "assistant", "content": value}]  # a cell's "\r\n" is read as "\n", which would move the spans
+    return value
+
+
+def _cell(value: Any, column: str = "") -> Any:
     if isinstance(value, list | tuple | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
-    return "'" + value if isinstance(value, str) and _FORMULA.match(value) else value
+    return "'" + value if isinstance(value, str) and _needs_apostrophe(value, column) else value
+
+
+def _needs_apostrophe(text: str, column: str) -> bool:
+    """Text that would be taken for a formula, or by us for a list, gets one."""
+    return bool(_FORMULA.match(text)) or (column not in LIST_COLUMNS and _looks_parsed(text.lstrip("'"), column))
+
+
+def _looks_parsed(text: str, column: str) -> bool:
+    pattern = _QUOTED_LIST if column in _TEXT_OR_LIST else _MESSAGES
+    return column in OUR_COLUMNS and bool(pattern.match(text))
 
 
 def _bounded_lines(stream: TextIO, name: str) -> Iterator[str]:
@@ -120,12 +143,12 @@ def _row(header: list[str], ours: dict[str, str], cells: list[str], separator: s
 
 
 def _value(cell: str, column: str, where: str) -> Any:
-    if cell.startswith("'") and _FORMULA.match(cell):
+    if cell.startswith("'") and _needs_apostrophe(cell, column):
         return cell[1:]
     if column in LIST_COLUMNS and not cell.strip():
         return None
     is_list = column in LIST_COLUMNS and cell.lstrip()[:1] in "[{"
-    if not is_list and not (column in OUR_COLUMNS and _MESSAGES.match(cell)):
+    if not is_list and not _looks_parsed(cell, column):
         return cell
     for parse in (json.loads, ast.literal_eval):  # pandas writes Python's spelling
         try:
@@ -133,5 +156,7 @@ def _value(cell: str, column: str, where: str) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
         check_row(value, where)
-        return value
+        return cell if column in _TEXT_OR_LIST and not isinstance(value, list | dict) else value
+    if column in _TEXT_OR_LIST:
+        return cell
     raise UserError(f"{where}: `{column}` holds {shown(cell)}, which is not a JSON list. Save the table as JSONL.")
