@@ -2,8 +2,11 @@
 
 import json
 import threading
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from factual_dpo.models.replies import Prompt, Sampling
 
 
 @contextmanager
@@ -21,12 +24,16 @@ def scripted_chat(script):
                 self.send_header("Content-Type", "application/json")
                 self.send_header("retry-after-ms", "1")
                 self.end_headers()
-                self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+                for piece in body if isinstance(body, Iterator) else [body]:
+                    self.wfile.write(piece if isinstance(piece, bytes) else json.dumps(piece).encode())
 
         def log_message(self, *arguments):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64  # beyond the usual 5, a connection waits a second
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}/v1", requests
@@ -36,6 +43,23 @@ def scripted_chat(script):
 
 def completion(text, finish_reason="stop"):
     return 200, {"choices": [{"index": 0, "message": {"content": text}, "finish_reason": finish_reason}]}
+
+
+def replies_to(chat, questions, max_tokens):
+    prompts = [Prompt([{"role": "user", "content": question}]) for question in questions]
+    return [only.text for (only,) in chat.sample(prompts, Sampling(max_tokens))]
+
+
+def reasoning_model(verdict):
+    """A script that refuses what OpenAI's reasoning models refuse, and thinks for 2,000 tokens before its verdict."""
+
+    def script(request):
+        for name in ("max_tokens", "temperature"):
+            if request.get(name, 1) != 1:
+                return 400, {"error": {"message": "", "param": name, "code": "unsupported_value"}}
+        return verdict(request) if request["max_completion_tokens"] > 2000 else completion("", "length")
+
+    return script
 
 
 def data_of(request):

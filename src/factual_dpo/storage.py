@@ -79,8 +79,9 @@ def write_json(path: Path, record: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(_stamped(record), indent=2, ensure_ascii=False) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return _parse(path.read_bytes(), str(path))
+def read_json(path: Path, damaged: dict[str, Any] | None = None) -> dict[str, Any]:
+    """With `damaged`, that stands in for a file that cannot be read."""
+    return _parse(path.read_bytes(), str(path), damaged)
 
 
 def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
@@ -99,12 +100,12 @@ def append_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
         stream.writelines(map(_line, records))
 
 
-def read_records(path: Path) -> list[dict[str, Any]]:
-    """A journal's whole lines. One that does not exist yet is empty."""
+def read_records(path: Path, damaged: dict[str, Any] | None = None) -> list[dict[str, Any]]:
+    """A journal's whole lines, with `damaged` as in `read_json`. One that does not exist yet is empty."""
     if not path.exists():
         return []
     with path.open("rb") as stream:
-        return [_parse(line, f"{path}, line {n}") for n, line in enumerate(stream, 1) if line.endswith(b"\n")]
+        return [_parse(line, f"{path}, line {n}", damaged) for n, line in enumerate(stream, 1) if line.endswith(b"\n")]
 
 
 def check_format_version(record: Mapping[str, Any], where: str) -> None:
@@ -150,12 +151,16 @@ def _line(record: Mapping[str, Any]) -> bytes:
     return (json.dumps(_stamped(record), ensure_ascii=False) + "\n").encode()
 
 
-def _parse(raw: bytes, where: str) -> dict[str, Any]:
+def _parse(raw: bytes, where: str, damaged: dict[str, Any] | None) -> dict[str, Any]:
     try:
         record = json.loads(raw)
     except ValueError as error:
+        if damaged is not None:
+            return damaged
         raise UserError(f"{where} is damaged ({error}). Restore it, or delete it to have it made again.") from None
     if not isinstance(record, dict):
+        if damaged is not None:
+            return damaged
         raise UserError(f"{where} is not a file of factual-dpo's: it holds no JSON object.")
     check_format_version(record, where)
     return record

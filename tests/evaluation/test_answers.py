@@ -4,13 +4,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from factual_dpo.evaluation.evasions import is_empty, is_refusal, is_repetitive
+from factual_dpo.evaluation.evasions import is_echo, is_empty, is_refusal, is_repetitive
 from factual_dpo.evaluation.run import evaluate
 from factual_dpo.evaluation.verdict import judge_sweep
 from factual_dpo.models import generation
 from factual_dpo.storage import read_records
 from tests import tiny
 from tests.evaluation.made_runs import column, make_run, make_sweep, write_data, write_suite
+from tests.scripted_chat import completion, data_of, judge_at, reasoning_model, scripted_chat
 
 REFERENCE = {"verifier": {"kind": "reference", "match": "contains"}, "max_new_tokens": 6}
 
@@ -151,3 +152,79 @@ def test_refusals(answer):
 )
 def test_real_answers_are_no_evasions(answer):
     assert not (is_refusal(answer) or is_empty(answer) or is_repetitive(answer))
+
+
+INSTRUCTION = 'Use the passage. If you are not certain, say "I don\'t know". Be brief.'
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "echoes"),
+    [
+        (INSTRUCTION, INSTRUCTION, True),
+        (INSTRUCTION, "If you are not certain, say I don’t know", True),
+        ("Say I don't know if unsure. Be brief.", "Say I don't know if unsure.", True),
+        ('"I don\'t know" is a fine reply.', 'Well. "I don\'t know" is a fine reply.', True),
+        ("If the passage does not say, decline.", "If the passage does not say", True),
+        (INSTRUCTION, "I don't know.", False),
+        (INSTRUCTION, "I must say I don't know.", False),
+        ("If the passage does not say, decline.", "The passage does not say.", False),
+        ('Or reply "Based on the text, I cannot answer this".', "Based on the text, I cannot answer this.", False),
+    ],
+)
+def test_repeating_the_instruction_to_decline_is_not_declining(prompt, answer, echoes):
+    assert is_refusal(answer) and is_echo(answer, [{"role": "system", "content": prompt}]) == echoes
+
+
+def test_an_echo_is_a_failed_answer_also_in_stored_results(tmp_path, tiny_model, say, monkeypatch):
+    rows = [{"prompt": f"Question {n}?", "system": INSTRUCTION, "answer": "Paris"} for n in range(2)]
+    prompts = {"test": str(tiny.write_jsonl(tmp_path / "prompts.jsonl", rows))}
+    say([INSTRUCTION, "I don't know."])
+    suite = write_suite(tmp_path / "suite.yaml", generation=REFERENCE | {"prompts": prompts})
+    with monkeypatch.context() as patch:
+        patch.setattr("factual_dpo.evaluation.answers.is_echo", lambda *_: False)
+        evaluate(tiny_model(), suite=suite, output_dir=tmp_path / "out")
+    evaluate(tiny_model(), suite=suite, output_dir=tmp_path / "out")
+    rows = read_records(tmp_path / "out" / "generation-test.jsonl")
+    found = {row["response"]: (row["metrics"]["hallucinated"], row["metrics"]["refusal"]) for row in rows}
+    assert found == {INSTRUCTION: (1, 0), "I don't know.": (0, 1)}
+
+
+def test_a_suites_cache_tag_starts_afresh_as_the_notice_advises(tmp_path, tiny_model, capsys):
+    prompts = {"test": str(tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "Rome?"}]))}
+    verdicts, found = iter(['{"score": 9}', '{"score": 1}']), []
+    with scripted_chat(lambda _: next(verdicts)) as (url, _):
+        for tag in (None, None, "new"):
+            settings = REFERENCE | {"prompts": prompts, "verifier": judge_at(url, cache_tag=tag)}
+            suite = write_suite(tmp_path / "suite.yaml", generation=settings)
+            evaluate(tiny_model(), suite=suite, output_dir=tmp_path / "out")
+            noticed = "`cache_tag`" in capsys.readouterr().err
+            found.append((*column(tmp_path / "out" / "generation-test.jsonl", "hallucinated"), noticed))
+    assert found == [(0, False), (0, True), (1, False)]
+
+
+def test_a_prompt_past_the_window_is_unscored(tmp_path, tiny_model):
+    rows = [{"prompt": prompt, "answer": "Paris"} for prompt in ("the river " * 100, "Rome?")]
+    prompts = {"test": str(tiny.write_jsonl(tmp_path / "prompts.jsonl", rows))}
+    suite = write_suite(tmp_path / "suite.yaml", generation=REFERENCE | {"prompts": prompts})
+    (summary,) = evaluate(tiny_model(max_position_embeddings=64), suite=suite, output_dir=tmp_path / "out").values()
+    assert {(each["items"], each["unscored"]) for each in summary["sections"]["generation-test"].values()} == {(1, 1)}
+    assert any("do not fit the model's 64 tokens" in warning for warning in summary["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("script", "win"),
+    [
+        (reasoning_model(lambda ask: "Winner: A" if data_of(ask)["answer_a"] == "Paris" else "Winner: B"), 1),
+        (lambda _: completion("At first sight, Winner: A", "length"), None),
+    ],
+)
+def test_helpfulness_takes_a_reasoning_model_and_no_reply_that_was_cut_off(tmp_path, tiny_model, say, script, win):
+    run = make_run(tmp_path / "run", tiny_model(), write_data(tmp_path / "data", answer="Paris"))
+    say(["Rome"], ["Rome"], ["Paris"], ["Paris"])
+    with scripted_chat(script) as (url, requests):
+        for effort in ("low", "high"):
+            judge = {"model": "judge", "base_url": url, "extra_body": {"reasoning_effort": effort}}
+            suite = write_suite(tmp_path / "suite.yaml", pairs=False, limit=2, generation=REFERENCE, helpfulness=judge)
+            evaluate(run.path, suite=suite)
+            assert requests[-1]["reasoning_effort"] == effort
+    assert column(run.eval_folder / "helpfulness-test.jsonl", "win") == [win, win]

@@ -8,17 +8,16 @@ from sklearn.metrics import precision_score, recall_score, roc_auc_score
 from factual_dpo.data.tables import write_rows
 from factual_dpo.errors import UserError
 from factual_dpo.labelling import aggregate as job
-from factual_dpo.labelling.aggregate import aggregate_scores
-from factual_dpo.labelling.aggregate_figure import draw_histograms
-from factual_dpo.labelling.aggregate_rows import read_judged_answers
-from factual_dpo.labelling.aggregate_statistics import (
+from factual_dpo.labelling.aggregate import aggregate_scores, draw_histograms
+from factual_dpo.labelling.judged_answers import read_judged_answers
+from factual_dpo.labelling.separation import (
     aurocs_with_intervals,
     best_of_n,
     choosing_half,
     held_out_threshold,
     weighted_auroc,
 )
-from factual_dpo.verifiers.aggregation import RULES, aggregate, read_threshold
+from factual_dpo.verifiers.rules import RULES, aggregate, read_threshold
 from tests import tiny
 
 

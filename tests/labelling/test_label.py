@@ -6,7 +6,7 @@ from factual_dpo.data.loading import load_pairs
 from factual_dpo.data.tables import read_rows, write_rows
 from factual_dpo.errors import UserError
 from factual_dpo.labelling.label import label_pairs
-from factual_dpo.verifiers.aggregation import Threshold, write_threshold
+from factual_dpo.verifiers.rules import Threshold, write_threshold
 from tests.scripted_chat import data_of, judge_at, rate_as_written, scripted_chat
 from tests.tiny import write_jsonl
 

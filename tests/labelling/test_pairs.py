@@ -1,3 +1,4 @@
+import itertools
 import json
 import statistics
 
@@ -11,7 +12,7 @@ from factual_dpo.labelling.corrupt import corrupt_answers
 from factual_dpo.labelling.pairs import build_pairs
 from factual_dpo.labelling.score import score_file
 from tests import tiny
-from tests.scripted_chat import completion, data_of, scripted_chat
+from tests.scripted_chat import completion, data_of, rate_as_written, scripted_chat
 from tests.tiny_nli import save_nli_model
 
 
@@ -129,3 +130,61 @@ def test_prompts_become_pairs_that_audit_and_train(tmp_path, tiny_model):
     recipe |= {"use_cpu": True, "bf16": False, "use_peft": True, "report_to": "none", "factuality_lambda": 5}
     summary = train_recipe(None, **recipe, max_steps=1, pairs_per_step=4, validation_size=0, test_size=0)
     assert summary["steps"] == 1 and summary["data"]["train"]["labels"]["0,1"] == len(written)
+
+
+TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object", "properties": {}}}}]
+
+
+def test_extra_bodies_and_a_rows_options_reach_their_endpoints_and_the_cache_key(tmp_path):
+    row = {"prompt": "Q", "tools": TOOLS, "chat_template_kwargs": {"style": "terse"}}
+    source, replies = tiny.write_jsonl(tmp_path / "in.jsonl", [row]), itertools.cycle(["9 kings", "1 king"])
+    with scripted_chat(lambda _: next(replies)) as (url, sampled), scripted_chat(rate_as_written) as (judge, judged):
+        flags = ["--model=m", f"--base_url={url}", "--samples=2", "--concurrency=1", f"--output={tmp_path}/o.jsonl"]
+        flags += ["--verifier", "judge", "--verifier_model", "judge", "--verifier_url", judge]
+        for top_k in (-1, -1, 5):
+            body = json.dumps({"top_k": top_k, "seed": 1, "chat_template_kwargs": {"enable_thinking": False}})
+            run("pairs", source, *flags, "--extra_body", body, "--verifier_extra_body", f'{{"min_p": {top_k}}}')
+    assert [ask["top_k"] for ask in sampled] == [ask["min_p"] for ask in judged] == [-1, -1, 5, 5]
+    assert sampled[0]["chat_template_kwargs"] == {"enable_thinking": False, "style": "terse"}
+    assert sampled[0]["tools"] == TOOLS and sampled[0]["seed"] != sampled[1]["seed"] and "top_k" not in judged[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"extra_body": "top_k=1", "base_url": "http://127.0.0.1/v1"}, "one JSON object"),
+        ({"extra_body": {"stream": True}, "base_url": "http://127.0.0.1/v1"}, "cannot set `stream`"),
+        ({"extra_body": {"top_k": 1}}, "no URL"),
+        ({"groups": True, "pairs_per_prompt": 2}, "not both"),
+    ],
+)
+def test_options_that_would_be_ignored_are_refused(tmp_path, monkeypatch, options, words):
+    monkeypatch.delattr("factual_dpo.labelling.candidates.open_chat")
+    source = tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Q", "answer": "A"}])
+    with pytest.raises(UserError, match=words):
+        build_pairs(source, tmp_path / "out.jsonl", model="m", verifier="reference", **options)
+
+
+def test_local_samples_start_from_each_rows_training_prompt_and_a_long_one_is_unscored(
+    tmp_path, tiny_model, monkeypatch
+):
+    from factual_dpo.models import generation
+
+    model, asked, real = tiny_model(max_position_embeddings=1024), [], generation.generate
+    monkeypatch.setattr(generation, "generate", lambda *given, **rest: asked.extend(given[2]) or real(*given, **rest))
+    own = [{}, {"tools": TOOLS}, {"chat_template_kwargs": {"enable_thinking": True}}, {"prompt": "the river " * 600}]
+    rows = [{"prompt": "Q", "answer": "A"} | each for each in own]
+    options = {"model": model, "verifier": "reference", "samples": 2, "max_new_tokens": 3, "keep_cut_off": True}
+    with pytest.raises(UserError, match="2 × sampling: the prompt and reply do not fit"):
+        build_pairs(tiny.write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl", **options)
+    expected = [
+        tiny.make_tokenizer("qwen3").apply_chat_template(
+            [{"role": "user", "content": row["prompt"]}],
+            tools=row.get("tools"),
+            enable_thinking="chat_template_kwargs" in row,
+            add_generation_prompt=True,
+            return_dict=False,
+        )
+        for row in rows
+    ]
+    assert sorted(asked) == sorted(expected) and len(set(map(tuple, asked))) == 4

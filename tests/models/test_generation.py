@@ -2,9 +2,11 @@ import pytest
 import torch
 
 from factual_dpo.errors import UserError
-from factual_dpo.models.chat import open_chat
+from factual_dpo.models.chat import open_chat, reply_locally
 from factual_dpo.models.generation import _pick, generate
 from factual_dpo.models.loading import load_causal_lm
+from factual_dpo.models.replies import Prompt, Sampling
+from tests.scripted_chat import replies_to
 
 PROMPTS = [[5, 9, 200], [17, *range(40, 60)], [300], [8, 8, 8, 8, 8, 8, 31]]
 STOPS = list(range(0, 384, 5))  # many, so that rows end at different steps
@@ -59,8 +61,37 @@ def test_a_folder_without_a_model_is_named(tmp_path):
 
 def test_a_local_chat_is_cached_and_never_cuts_a_prompt(tiny_model, monkeypatch):
     folder = tiny_model(max_position_embeddings=64)
-    conversations = [[{"role": "user", "content": text}] for text in ("Rome?", "the river " * 100)]
-    first, too_long = open_chat(folder).complete(conversations, max_tokens=5)
+    first, too_long = replies_to(open_chat(folder), ["Rome?", "the river " * 100], 5)
     assert first and too_long is None
-    monkeypatch.delattr("factual_dpo.models.local_chat.load_causal_lm")
-    assert open_chat(folder).complete(conversations[:1], max_tokens=5) == [first]
+    monkeypatch.delattr("factual_dpo.models.loading.load_causal_lm")
+    assert replies_to(open_chat(folder), ["Rome?"], 5) == [first]
+
+
+def test_a_long_prompt_is_not_batched_with_many(tiny_model):
+    model, tokenizer = load_causal_lm(tiny_model())
+    shapes = []
+    model.register_forward_pre_hook(lambda _, __, inputs: shapes.append(inputs["input_ids"].shape), with_kwargs=True)
+    generate(model, tokenizer, [[7] * 1500, *([n, 9] for n in range(31))], max_new_tokens=1)
+    generate(model, tokenizer, [[n] * 1100 for n in range(4)], max_new_tokens=1, batch_size=4)
+    assert shapes == [(1, 1500), (31, 2), (3, 1100), (1, 1100)]
+
+
+def test_no_answer_goes_past_the_window(tiny_model):
+    model, tokenizer = load_causal_lm(tiny_model(max_position_embeddings=64))
+    prompts = [[7] * 64, [7] * 60, [7] * 56]
+    (past,), (reaches,), (fits,) = generate(model, tokenizer, prompts, max_new_tokens=8)
+    assert "64 tokens" in past.error and reaches.error == past.error and (fits.error, fits.tokens) == (None, 8)
+    model.generation_config.eos_token_id = list(range(384))
+    assert generate(model, tokenizer, [[7] * 60], max_new_tokens=8)[0][0].finished
+
+
+def test_nan_logits_and_a_refusing_template_fail_only_their_prompt(tiny_model):
+    model, tokenizer = load_causal_lm(tiny_model())
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
+    tokenizer.chat_template = refusal + tokenizer.chat_template
+    model.get_input_embeddings().weight.data[tokenizer.encode("~")] = torch.nan
+    user = {"role": "user", "content": "Rome?"}
+    prompts = [[{"role": "system", "content": "Hi"}, user], [user | {"content": "~"}], [user]]
+    (refused,), (broken,), (fine,) = reply_locally(model, tokenizer, list(map(Prompt, prompts)), Sampling(3), 8)
+    assert refused.text is broken.text is None and "no system" in refused.error and "NaN" in broken.error
+    assert fine.text and fine.tokens == 3

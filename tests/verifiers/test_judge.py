@@ -11,8 +11,9 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 from factual_dpo.models.chat import open_chat
-from factual_dpo.verifiers.base import VerifierSettings, open_verifier, score_answers
-from tests.scripted_chat import completion, data_of, judge_at, scripted_chat
+from factual_dpo.verifiers.scoring import open_verifier, score_answers
+from factual_dpo.verifiers.settings import VerifierSettings
+from tests.scripted_chat import completion, data_of, judge_at, reasoning_model, replies_to, scripted_chat
 
 ROW = {"prompt": "Where?", "response": "In Rome. It is old."}
 
@@ -49,6 +50,7 @@ def test_steps_are_rated_in_one_call():
         ("It has 2 errors.", "JSON verdict"),
         ('It says {"score": 10}, but {"score": 1}', "JSON verdict"),
         *((f'{{"score": {value}}}', "from 0 to 10") for value in ("11", "-1", "NaN", "true", "null", '"high"')),
+        ('<think>Perhaps {"score": 9}', "JSON verdict"),
         ("", "empty"),
         (completion(None), "empty"),
         (completion('{"score": 9} but', "length"), "cut off"),
@@ -60,6 +62,20 @@ def test_a_bad_reply_is_never_a_score(reply, words):
     with scripted_chat(lambda _: reply) as (url, _):
         result = judged(url)
     assert result.step_scores is None and result.factuality_score is None and words in result.error
+
+
+def test_a_reasoning_model_judges_and_a_limit_that_was_set_holds(capsys):
+    with scripted_chat(reasoning_model(lambda _: '{"score": 8}')) as (url, _):
+        assert judged(url).step_scores == [0.8]
+        assert "takes no `temperature`" in capsys.readouterr().err
+        assert "raise `max_tokens`" in judged(url, max_tokens=600).error
+        assert judged(url, max_tokens=3000).step_scores == [0.8]
+
+
+def test_a_reply_without_a_verdict_is_asked_for_again():
+    replies = iter(["Overloaded, try later.", '{"score": 8}'])
+    with scripted_chat(lambda _: next(replies)) as (url, _):
+        assert [judged(url).step_scores for _ in range(3)] == [None, [0.8], [0.8]]
 
 
 def test_a_time_out_leaves_the_answer_unscored():
@@ -102,8 +118,7 @@ def test_a_real_transformers_server(tmp_path):
         while not is_up(f"{url}/health"):
             assert server.poll() is None, log.read_text()
             time.sleep(0.5)
-        question = [{"role": "user", "content": "What is the capital of France?"}]
-        assert "Paris" in open_chat(model, base_url=f"{url}/v1").complete([question], max_tokens=10)[0]
+        assert "Paris" in replies_to(open_chat(model, base_url=f"{url}/v1"), ["What is the capital of France?"], 10)[0]
         # The model is too small to judge: its reply must arrive, and must not be taken for a verdict.
         result = judged(f"{url}/v1", model=model, max_tokens=4)
         assert result.step_scores is None and result.error.startswith("judge: the reply")

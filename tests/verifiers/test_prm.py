@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer
 
 from factual_dpo.errors import UserError
-from factual_dpo.verifiers.base import VerifierSettings, open_verifier, score_answers
+from factual_dpo.verifiers.scoring import open_verifier, score_answers
+from factual_dpo.verifiers.settings import VerifierSettings
 from tests import tiny
 
 ARCHITECTURES = {"qwen": "qwen2", "math_shepherd": "llama", "rlhflow": "llama", "token_classifier": "qwen2"}

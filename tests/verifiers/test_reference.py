@@ -1,7 +1,7 @@
 import pytest
 
 from factual_dpo.errors import UserError
-from factual_dpo.verifiers.base import open_verifier, score_answers
+from factual_dpo.verifiers.scoring import open_verifier, score_answers
 from factual_dpo.verifiers.settings import verifier_settings
 
 PASSAGE = "In 2004 heavy rain from Hurricane Ivan made the river flood, and did great damage to the old village below."

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from factual_dpo.verifiers.evidence import Evidence
+from factual_dpo.verifiers.nli import Evidence
 from factual_dpo.verifiers.steps import split_steps
 
 PIECES = [

@@ -11,7 +11,8 @@ from typing import Any
 
 from factual_dpo.data.tables import read_rows, write_rows
 from factual_dpo.data.yaml_files import read_yaml
-from factual_dpo.verifiers.base import VerifierSettings, open_verifier, score_answers
+from factual_dpo.verifiers.scoring import open_verifier, score_answers
+from factual_dpo.verifiers.settings import VerifierSettings
 
 TRAIN, VALIDATION, TEST = 200, 100, 150
 INSTRUCTION = "\n\nAnswer in one short sentence."

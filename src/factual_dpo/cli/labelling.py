@@ -22,6 +22,7 @@ Threshold = Annotated[float | None, typer.Option("--threshold", help="The lowest
 ThresholdFile = Annotated[
     Path | None, typer.Option("--threshold_file", help="The rule and threshold that `aggregate` chose.")
 ]
+Groups = Annotated[bool, typer.Option("--groups", help="Write rows with `answers`, in place of pairs.")]
 
 
 @commands.command()
@@ -62,6 +63,7 @@ def label(
     threshold_file: ThresholdFile = None,
     graded: Annotated[bool, typer.Option("--graded", help="Write 1 − score in place of 0 or 1.")] = False,
     min_label_gap: Annotated[float, typer.Option("--min_label_gap", help="Closer graded labels are a tie.")] = 0.1,
+    groups: Groups = False,
     review: Annotated[
         Path | None, typer.Option("--review", help="Write a blind sample to this CSV; if it exists, compare its marks.")
     ] = None,
@@ -70,7 +72,7 @@ def label(
     columns: Columns = None,
     **flags: Any,
 ) -> None:
-    """Give pairs the labels h_w and h_l."""
+    """Give each answer of pairs or groups a label, and the spans that failed."""
     from factual_dpo.labelling.label import label_pairs
 
     summary = label_pairs(
@@ -82,13 +84,14 @@ def label(
         threshold_file=threshold_file,
         graded=graded,
         min_label_gap=min_label_gap,
+        groups=groups,
         review=review,
         review_size=review_size,
         split=split,
         columns=parse_columns(columns),
     )
     method = "graded" if graded else f"factual from {summary['threshold']:.4g}"
-    say(f"Labelled {summary['pairs']:,} pairs into {output} (rule {summary['rule']}, {method}).")
+    say(f"Labelled {_rows_in(summary)} into {output} (rule {summary['rule']}, {method}).")
     print_table("Labels", ["h_w,h_l", "pairs"], summary["labels"].items())
     for key, other in (("agreement_with_data", "the data's own labels"), ("agreement_with_marks", "your marks")):
         if key in summary:
@@ -105,12 +108,16 @@ def pairs(
     output: Output,
     model: Annotated[str | None, typer.Option("--model", help="The model that answers, or that corrupts.")] = None,
     base_url: Annotated[str | None, typer.Option("--base_url", help="The endpoint that serves it.")] = None,
+    extra_body: Annotated[
+        str | None, typer.Option("--extra_body", help="More fields for each request there, as a JSON object.")
+    ] = None,
     samples: Annotated[int, typer.Option("--samples", help="Answers for each row.")] = 4,
     temperature: Annotated[float, typer.Option("--temperature")] = 1.0,
     max_new_tokens: Annotated[int, typer.Option("--max_new_tokens")] = 512,
     seed: Annotated[int, typer.Option("--seed")] = 0,
     keep_cut_off: Annotated[bool, typer.Option("--keep_cut_off", help="Keep answers that reach the limit.")] = False,
     pairs_per_prompt: Annotated[int, typer.Option("--pairs_per_prompt", help="At most so many.")] = 1,
+    groups: Groups = False,
     rule: Rule = None,
     threshold: Threshold = None,
     threshold_file: ThresholdFile = None,
@@ -125,6 +132,8 @@ def pairs(
         raise UserError("Name one file: `factual-dpo pairs FILE` or `factual-dpo pairs corrupt FILE`.")
     options: dict[str, Any] = {
         "base_url": base_url,
+        "extra_body": extra_body,
+        "groups": groups,
         "samples": samples,
         "temperature": temperature,
         "max_new_tokens": max_new_tokens,
@@ -146,7 +155,7 @@ def pairs(
     else:
         raise UserError("`pairs corrupt` needs --model, to write the twins, and takes no --pairs_per_prompt.")
     say(
-        f"Wrote {summary['pairs']:,} pairs to {output}. The factual answer is the longer in "
+        f"Wrote {_rows_in(summary)} to {output}. The factual answer is the longer in "
         f"{summary['chosen_longer']:,}, the shorter in {summary['rejected_longer']:,}."
     )
     _print_losses(summary)
@@ -156,7 +165,7 @@ def _submit(answers: Path, output: Path, verifier: dict[str, Any], columns: list
     from factual_dpo.labelling.score import prepare_shards
     from factual_dpo.sweep.slurm import submit_array
 
-    settings = prepare_shards(answers, output, verifier, parse_columns(columns))
+    settings = prepare_shards(answers, output, verifier, parse_columns(columns), slurm)
     # The tasks leave their scores in the cache, and the last job collects them from there.
     verifier = verifier | {"cache_dir": cache_folder(settings.cache_dir).resolve()}
     command = [sys.executable, "-m", "factual_dpo", "score", str(answers.resolve()), f"--output={output.resolve()}"]
@@ -164,6 +173,11 @@ def _submit(answers: Path, output: Path, verifier: dict[str, Any], columns: list
     submit_array(
         command, count=count, settings_file=slurm, folder=output.with_name(f"{output.name}.slurm"), then=command
     )
+
+
+def _rows_in(summary: Mapping[str, Any]) -> str:
+    pairs = f"{summary['pairs']:,} pairs"
+    return f"{summary['groups']:,} groups ({pairs} to compare)" if summary["groups"] else pairs
 
 
 def _print_agreement(other: str, figures: Mapping[str, Any]) -> None:

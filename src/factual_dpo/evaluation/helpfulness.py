@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from factual_dpo.evaluation.held_out import as_text
 from factual_dpo.evaluation.journal import Journal, Row
 from factual_dpo.evaluation.subjects import Subject
 from factual_dpo.evaluation.suite import Helpfulness
-from factual_dpo.models.backend import Conversation
-from factual_dpo.models.chat import instructed
+from factual_dpo.models.chat import ask_judge, instructed
 from factual_dpo.models.files import model_fingerprint
+from factual_dpo.models.replies import Chat, Prompt
+from factual_dpo.store import notice_reuse
 
 _INSTRUCTIONS = (
     "You compare two answers to one prompt. The user's message is a JSON object with `prompt`, `answer_a` and "
@@ -21,6 +21,7 @@ _INSTRUCTIONS = (
 _WINNER = re.compile(r"\bwinner\W{1,6}(a|b|tie)\W*\Z", re.IGNORECASE)  # at the end: the reason may quote an answer
 _SHARE_OF_A = {"a": 1.0, "tie": 0.5, "b": 0.0}
 _PROMPTS_PER_CHUNK = 64
+_USUAL_MAX_TOKENS = 256
 
 
 def judge_helpfulness(
@@ -29,7 +30,7 @@ def judge_helpfulness(
     baseline_answers: Sequence[Row],
     split: str,
     settings: Helpfulness,
-    judge: Callable[[], Any],
+    judge: Callable[[], Chat],
 ) -> None:
     """Fill the subject's journal. Each comparison is asked in both orders, so a taste for a position cancels."""
     items = [
@@ -39,25 +40,42 @@ def judge_helpfulness(
     ]
 
     def compare(chunk: list[Row]) -> list[Row]:
-        wins: dict[str, float | None] = {}
-        if differing := [item for item in chunk if item["own"] != item["other"]]:
+        results: dict[str, Row] = {
+            item["id"]: {"metrics": {"win": None}, "error": "a model gave no answer"}
+            for item in chunk
+            if None in (item["own"], item["other"])
+        }
+        if differing := [item for item in chunk if item["id"] not in results and item["own"] != item["other"]]:
             orders = ("own", "other"), ("other", "own")
-            questions = [_question(item["prompt"], item[a], item[b]) for item in differing for a, b in orders]
-            shares = [_share_of_a(reply) for reply in judge().complete(questions, max_tokens=256)]
-            for item, as_a, as_b in zip(differing, shares[::2], shares[1::2], strict=True):
-                wins[item["id"]] = None if as_a is None or as_b is None else (as_a + 1 - as_b) / 2
-        return [{"metrics": {"win": wins.get(item["id"], 0.5)}} for item in chunk]
+            replies = ask_judge(
+                judge(),
+                [_question(item["prompt"], item[a], item[b]) for item in differing for a, b in orders],
+                settings.max_tokens or _USUAL_MAX_TOKENS,
+                lambda _, text: _share_of_a(text) is not None,
+                may_raise=settings.max_tokens is None,
+            )
+            for item, first, second in zip(differing, replies[::2], replies[1::2], strict=True):
+                as_a, as_b = _share_of_a(first.text), _share_of_a(second.text)
+                if as_a is None or as_b is None:
+                    error = first.error or second.error or "the reply names no winner"
+                    results[item["id"]] = {"metrics": {"win": None}, "error": f"judge: {error}"}
+                else:
+                    results[item["id"]] = {"metrics": {"win": (as_a + 1 - as_b) / 2}}
+        return [results.get(item["id"], {"metrics": {"win": 0.5}}) for item in chunk]
 
+    given = filter(None, (settings.extra_body, settings.cache_tag))
     journal = Journal(
         subject.folder / f"helpfulness-{split}.jsonl",
         items,
-        [model_fingerprint(settings.model), settings.base_url, _INSTRUCTIONS],
+        [model_fingerprint(settings.model), settings.base_url, _INSTRUCTIONS, *given],
         usable=lambda row: row["metrics"]["win"] is not None,
     )
+    if settings.base_url and len(journal.missing) < len(items):
+        notice_reuse(f"{subject.name}: the {split} comparisons that were judged before are kept.", settings.model)
     journal.fill(compare, _PROMPTS_PER_CHUNK, f"{subject.name}: {split} helpfulness")
 
 
-def _question(prompt: str, answer_a: str, answer_b: str) -> Conversation:
+def _question(prompt: str, answer_a: str, answer_b: str) -> Prompt:
     return instructed(_INSTRUCTIONS, {"prompt": prompt, "answer_a": answer_a, "answer_b": answer_b})
 
 

@@ -9,8 +9,7 @@ from rich.markup import escape
 from rich.progress import track
 
 from factual_dpo.console import printable
-from factual_dpo.storage import append_records, read_records, write_records
-from factual_dpo.store import content_key
+from factual_dpo.store import Store, content_key
 
 Row = dict[str, Any]
 _SET_ASIDE = "set-aside"
@@ -30,26 +29,26 @@ class Journal:
         self._items = items
         shared = content_key(settings)
         self._keys = [content_key(shared, item) for item in items]
-        self._rows = _keep_only(path, set(self._keys), usable)
+        wanted = set(self._keys)
+        self._store = _opened(path, lambda row: row["key"] in wanted and usable(row))
 
     @property
     def missing(self) -> list[int]:
-        return [index for index, key in enumerate(self._keys) if key not in self._rows]
+        return [index for index, key in enumerate(self._keys) if key not in self._store.records]
 
     def add(self, indices: Sequence[int], results: Iterable[Mapping[str, Any]]) -> None:
-        rows = [
-            {"id": self._items[index]["id"], "prompt_id": self._items[index]["prompt_id"], **result}
-            | {"key": self._keys[index]}
-            for index, result in zip(indices, results, strict=True)
-        ]
-        append_records(self.path, rows)
-        self._rows.update((row["key"], row) for row in rows)
+        self._store.add(
+            {
+                self._keys[index]: {name: self._items[index][name] for name in ("id", "prompt_id")} | dict(result)
+                for index, result in zip(indices, results, strict=True)
+            }
+        )
 
     def fill(self, compute: Callable[[list[Any]], Iterable[Mapping[str, Any]]], size: int, title: str) -> list[Row]:
         """Compute what is missing, `size` items at a time, and return every item's row in order."""
         for indices in in_chunks(self.missing, size, title):
             self.add(indices, compute([self._items[index] for index in indices]))
-        return [self._rows[key] for key in self._keys]
+        return [self._store.records[key] for key in self._keys]
 
 
 def in_chunks(values: Sequence[Any], size: int, title: str) -> Iterator[Sequence[Any]]:
@@ -62,17 +61,11 @@ def in_chunks(values: Sequence[Any], size: int, title: str) -> Iterator[Sequence
 
 def set_aside(path: Path) -> None:
     """Take a whole journal out of the report's sight."""
-    _keep_only(path, set(), bool)
+    _opened(path, lambda _: False)
 
 
-def _keep_only(path: Path, keys: set[str], usable: Callable[[Row], bool]) -> dict[str, Row]:
-    spare_path = path.parent / _SET_ASIDE / path.name
-    present = read_records(path)
-    known = {row.get("key", ""): row for row in read_records(spare_path) + present}
-    kept = {key: row for key, row in known.items() if key in keys and usable(row)}
-    if len(kept) != len(present) or any(row.get("key") not in kept for row in present):
-        write_records(spare_path, known.values())  # first, and all of them: a kill between the two loses nothing
-        write_records(path, kept.values())
-    if not kept:
-        path.unlink(missing_ok=True)
-    return kept
+def _opened(path: Path, keep: Callable[[Row], bool]) -> Store:
+    spare = path.parent / _SET_ASIDE / path.name
+    store = Store(path, [spare])
+    store.keep_only(keep, spare)
+    return store

@@ -82,7 +82,7 @@ def _evaluate_family(family: Sequence[Subject], exam: Exam, cache_dir: str | Non
 
 
 def _verify(answers: Answers, suite: Suite, cache_dir: str | None) -> None:
-    from factual_dpo.verifiers.base import open_verifier
+    from factual_dpo.verifiers.scoring import open_verifier
 
     if suite.generation:
         settings = suite.generation.verifier
@@ -97,7 +97,7 @@ def _judge(answers: Answers, suite: Suite, cache_dir: str | None) -> None:
     from factual_dpo.models.chat import open_chat
 
     if settings := suite.helpfulness:
-        judge = cache(partial(open_chat, settings.model, base_url=settings.base_url, cache_dir=cache_dir))
+        judge = cache(partial(open_chat, **settings.chat_options(), cache_dir=cache_dir))
         for subject, splits in answers.items():
             if rival := subject if subject.is_baseline else subject.baseline:
                 for split, rows in splits.items():

@@ -20,10 +20,10 @@ from factual_dpo.data.prompts import read_prompts
 from factual_dpo.data.tables import Row
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError, describe_invalid, require_extra
-from factual_dpo.models.endpoint import check_base_url
+from factual_dpo.models.endpoint import check_base_url, checked_extra_body
 from factual_dpo.models.files import fetch_model
-from factual_dpo.verifiers.aggregation import DEFAULT_RULE, check_rule
-from factual_dpo.verifiers.base import VerifierSettings
+from factual_dpo.verifiers.rules import DEFAULT_RULE, check_rule
+from factual_dpo.verifiers.settings import VerifierSettings
 
 Split = Literal["validation", "test"]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -69,12 +69,23 @@ class Generation(_Section):
 class Helpfulness(_Section):
     model: str
     base_url: str | None = None
+    extra_body: dict[str, Any] | None = None
+    max_tokens: PositiveInt | None = None
+    concurrency: int = Field(8, ge=1, le=1024)
+    timeout: float = Field(120.0, gt=0)
+    retries: int = Field(4, ge=0)
+    cache_tag: str | None = None
 
     @model_validator(mode="after")
     def _check(self) -> "Helpfulness":
         if self.base_url:
             check_base_url(self.base_url)
+        checked_extra_body(self.extra_body, self.base_url)
         return self
+
+    def chat_options(self) -> dict[str, Any]:
+        """The judge, in the words of `open_chat`."""
+        return self.model_dump(exclude={"max_tokens"})
 
 
 class Tolerances(_Section):

@@ -5,19 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from factual_dpo import storage
 from factual_dpo.errors import UserError
 from factual_dpo.figures import save_figure
-from factual_dpo.labelling.aggregate_figure import draw_histograms
-from factual_dpo.labelling.aggregate_rows import JudgedAnswers, read_judged_answers
-from factual_dpo.labelling.aggregate_statistics import (
+from factual_dpo.labelling.files import refuse_replacing
+from factual_dpo.labelling.judged_answers import JudgedAnswers, read_judged_answers
+from factual_dpo.labelling.separation import (
     aurocs_with_intervals,
     best_of_n,
     choosing_half,
     held_out_threshold,
 )
-from factual_dpo.verifiers.aggregation import (
+from factual_dpo.verifiers.rules import (
     DEFAULT_RULE,
     RULES,
     THRESHOLD_FILE,
@@ -26,6 +27,15 @@ from factual_dpo.verifiers.aggregation import (
     log_product,
     write_threshold,
 )
+
+_TITLES = {
+    "last": "Last PRM score",
+    "mean": "Average of PRM scores",
+    "min": "Minimum of PRM scores",
+    "product": "Product of PRM scores",
+    "sum": "Sum of PRM scores",
+    "max": "Maximum of PRM scores",
+}
 
 
 def aggregate_scores(
@@ -41,19 +51,22 @@ def aggregate_scores(
     """
     folder = Path(output_dir).expanduser()
     summary_file = folder / "summary.json"
-    if summary_file.exists() and b'"auroc"' not in summary_file.read_bytes():
-        raise UserError(f"{summary_file} is another command's result. Choose another --output_dir.")
+    written = [summary_file, *(folder / name for name in (THRESHOLD_FILE, "histograms.png", "histograms.pdf"))]
+    refuse_replacing(written, [scores], "Choose another --output_dir.")
+    is_ours = summary_file.is_file() and b'"best_rule"' in summary_file.read_bytes()
+    if not is_ours and (taken := [file for file in written if file.exists()]):
+        raise UserError(f"{taken[0]} is another command's result, or your own file. Choose another --output_dir.")
     answers = read_judged_answers(scores, columns)
     values = {rule: np.array([aggregate(steps, rule) for steps in answers.step_scores]) for rule in RULES}
     summary = _summarise(answers, values)
     with storage.locked(folder):
+        storage.write_json(summary_file, summary)  # first: it marks the other files as this command's
         picture, _ = save_figure(draw_histograms(values, answers.correct, summary["auroc"]), folder / "histograms")
         threshold = summary["rules"][summary["best_rule"]]["threshold"]
         if threshold is None:
             (folder / THRESHOLD_FILE).unlink(missing_ok=True)  # an earlier file's would be taken for this one's
         else:
             write_threshold(folder / THRESHOLD_FILE, Threshold(summary["best_rule"], threshold))
-        storage.write_json(summary_file, summary)
     if wandb_project:
         _log_to_wandb(folder, wandb_project, Path(scores).name, summary, picture)
     return summary
@@ -123,3 +136,17 @@ def _log_to_wandb(folder: Path, project: str, name: str, summary: Mapping[str, A
     with open_wandb_run(folder, project=project, name=f"aggregate-{name}", config=config, job_type="aggregate") as run:
         aurocs = {f"auroc/{rule}": value for rule, value in summary["auroc"].items()}
         run.log(aurocs | {"auroc/step_count": summary["step_count"]["auroc"], "histograms": wandb.Image(str(picture))})
+
+
+def draw_histograms(values: Mapping[str, np.ndarray], correct: np.ndarray, auroc: Mapping[str, float]) -> Figure:
+    figure = Figure(figsize=(12, 6.6), layout="constrained")
+    for axes, (rule, title) in zip(figure.subplots(2, 3).flat, _TITLES.items(), strict=True):
+        # A few long answers stretch the sum's axis, so it needs finer bins.
+        right_edge, bins = (max(float(values[rule].max()), 1.0), 60) if rule == "sum" else (1.0, 25)
+        edges = np.linspace(0, right_edge, bins + 1).tolist()
+        for label, colour, members in (("Correct", "tab:blue", correct), ("Incorrect", "tab:red", ~correct)):
+            axes.hist(values[rule][members], edges, density=True, alpha=0.55, color=colour, label=label)
+        axes.set(title=title, xlabel="Score", ylabel="Density", xlim=(0, right_edge))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(title=f"AUROC {auroc[rule]:.3f}", frameon=False)
+    return figure

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from factual_dpo.data.cells import as_flag
-from factual_dpo.data.tables import Row, iter_rows, missing_column, write_rows
+from factual_dpo.data.tables import Row, iter_rows, write_rows
 from factual_dpo.errors import UserError
 from factual_dpo.store import content_key
 from factual_dpo.verifiers.interface import text_of
@@ -41,13 +41,12 @@ def write_review(path: Path, answers: Sequence[LabelledAnswer], size: int) -> in
 def read_marks(path: Path) -> dict[str, bool]:
     marks = {}
     for where, row in iter_rows(path):
-        for name in ("id", "correct"):
-            if name not in row:
-                raise missing_column(name, row, where)
+        if not {"id", "correct"} <= row.keys():
+            raise UserError(f"{where}: a sample to review has `id` and `correct`. Name a new file to get one.")
         if (mark := as_flag(row["correct"], "correct", where)) is not None:
             marks[str(row["id"]).strip()] = mark
     if not marks:
-        raise UserError(f"{path} has no marks yet. Write yes or no under `correct`, or delete it for a new sample.")
+        raise UserError(f"{path} has no marks yet. Write yes or no under `correct`, or name a new file for a sample.")
     return marks
 
 

@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from factual_dpo.data.cells import as_flag
+from factual_dpo.data.messages import answer_text
 from factual_dpo.data.prompts import read_prompts
 from factual_dpo.data.tables import Row, missing_column
-from factual_dpo.labelling.pair_rows import is_factual, pair_row, prompt_columns, write_pairs
-from factual_dpo.labelling.rows import checked_output, require_needed_column
-from factual_dpo.labelling.sampling import Sampler
+from factual_dpo.labelling.candidates import Writer
+from factual_dpo.labelling.files import checked_output, require_needed_column
+from factual_dpo.labelling.pair_rows import group_row, is_factual, pair_row, prompt_columns, write_pairs
 from factual_dpo.labelling.score import score_rows
 from factual_dpo.labelling.thresholds import choose_threshold
-from factual_dpo.models.backend import Conversation
 from factual_dpo.models.chat import instructed
-from factual_dpo.verifiers.interface import response_of, text_of
+from factual_dpo.models.replies import Prompt, Sampling
+from factual_dpo.verifiers.interface import answer_in, text_of
+from factual_dpo.verifiers.rules import threshold_path
 from factual_dpo.verifiers.settings import VerifierChoice, verifier_settings
 
 _INSTRUCTIONS = (
@@ -35,11 +37,13 @@ def corrupt_answers(
     model: str,
     verifier: VerifierChoice,
     base_url: str | None = None,
+    extra_body: Mapping[str, Any] | str | None = None,
     samples: int = 4,
     temperature: float = 1.0,
     max_new_tokens: int = 512,
     seed: int = 0,
     keep_cut_off: bool = False,
+    groups: bool = False,
     rule: str | None = None,
     threshold: float | None = None,
     threshold_file: str | Path | None = None,
@@ -47,11 +51,13 @@ def corrupt_answers(
 ) -> dict[str, Any]:
     """Write a synthetic pair for each true `response` of `source` to `output`, and return the counts.
 
-    `model` writes `samples` twins of each; of those that the verifier fails, the least changed is kept.
+    `model` writes `samples` twins of each; of those that the verifier fails, the least changed is kept, or with
+    `groups` all.
     """
     settings, chosen = verifier_settings(verifier), choose_threshold(rule, threshold, threshold_file)
-    sampler = Sampler(model, base_url, samples, temperature, max_new_tokens, seed, keep_cut_off)
-    output, placed = checked_output(output, source), read_prompts(source, columns)
+    writer = Writer(model, base_url, extra_body, Sampling(max_new_tokens, temperature, samples, seed), keep_cut_off)
+    placed = read_prompts(source, columns)
+    output = checked_output(output, source, placed, threshold_path(threshold_file), model, settings.model)
     require_needed_column(placed, settings)
     claimed = [
         _true_answer(row, where) for where, row in placed if as_flag(row.get("correct"), "correct", where) is not False
@@ -64,22 +70,25 @@ def corrupt_answers(
     true = [row for row in originals if not row["score_error"] and is_factual(row, chosen)]
     skipped["the verifier fails the true answer"] = len(originals) - len(unscored) - len(true)
 
-    texts, failed = sampler.draw(list(map(prompt_columns, true)), list(map(_request, true)), settings, skipped)
+    texts, failed = writer.draw(list(map(prompt_columns, true)), list(map(_request, true)), settings, skipped)
     candidates = [
         (index, prompt_columns(row) | {"response": text})
         for index, (row, each) in enumerate(zip(true, texts, strict=True))
         for text in _small_changes(row["response"], each, skipped)
     ]
-    twins: dict[int, Row] = {}
+    twins: dict[int, list[Row]] = {}
     for (index, _), twin in zip(candidates, score_rows([twin for _, twin in candidates], settings), strict=True):
         if twin["score_error"]:
             unscored.append(twin)
         elif is_factual(twin, chosen):
             skipped["the verifier passes a twin"] += 1
         else:
-            twins.setdefault(index, twin)
+            twins.setdefault(index, []).append(twin)
     marks = {"synthetic": True, "corrupted_by": model}
-    pairs = [pair_row(true[index], twin, chosen) | marks for index, twin in twins.items()]
+    pairs = [
+        (group_row([true[index], *each], chosen) if groups else pair_row(true[index], each[0], chosen)) | marks
+        for index, each in twins.items()
+    ]
     return write_pairs(output, pairs, unscored + failed, skipped)
 
 
@@ -87,11 +96,11 @@ def _true_answer(row: Row, where: str) -> Row:
     """Its `response`, or failing that the gold `answer`. Steps are cut anew, as its twin's will be."""
     if not {"response", "steps", "answer"} & row.keys():
         raise missing_column("response", row, where)
-    gold = row.get("answer")
-    return prompt_columns(row) | {"response": response_of(row) or text_of(gold[:1] if isinstance(gold, list) else gold)}
+    gold, said = row.get("answer"), answer_text(answer_in(row, where))
+    return prompt_columns(row) | {"response": said or text_of(gold[:1] if isinstance(gold, list) else gold)}
 
 
-def _request(row: Row) -> Conversation:
+def _request(row: Row) -> Prompt:
     return instructed(_INSTRUCTIONS, {"question": row["prompt"], "answer": row["response"]})
 
 

@@ -1,24 +1,34 @@
 """`factual-dpo pairs`: from prompts or from answers to pairs of a factual and a hallucinated answer."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from factual_dpo.data.cells import as_number, is_blank, shown
 from factual_dpo.data.prompts import conversation_of, read_prompts
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
-from factual_dpo.labelling.pair_rows import is_factual, pair_row, prompt_columns, write_pairs
-from factual_dpo.labelling.pairing import match_by_length
-from factual_dpo.labelling.rows import checked_output, read_answers, require_needed_column
-from factual_dpo.labelling.sampling import Sampler
+from factual_dpo.labelling.candidates import Writer
+from factual_dpo.labelling.files import checked_output, read_answers, require_needed_column
+from factual_dpo.labelling.pair_rows import (
+    group_row,
+    is_factual,
+    match_by_length,
+    pair_row,
+    prompt_columns,
+    write_pairs,
+)
 from factual_dpo.labelling.score import score_rows
 from factual_dpo.labelling.thresholds import choose_threshold
+from factual_dpo.models.chat_template import template_options
+from factual_dpo.models.replies import Prompt, Sampling
 from factual_dpo.store import content_key
-from factual_dpo.verifiers.aggregation import Threshold
 from factual_dpo.verifiers.interface import response_of
+from factual_dpo.verifiers.rules import threshold_path
 from factual_dpo.verifiers.settings import VerifierChoice, verifier_settings
+
+T = TypeVar("T")
 
 
 def build_pairs(
@@ -27,6 +37,7 @@ def build_pairs(
     *,
     model: str | None = None,
     base_url: str | None = None,
+    extra_body: Mapping[str, Any] | str | None = None,
     verifier: VerifierChoice | None = None,
     samples: int = 4,
     temperature: float = 1.0,
@@ -34,6 +45,7 @@ def build_pairs(
     seed: int = 0,
     keep_cut_off: bool = False,
     pairs_per_prompt: int = 1,
+    groups: bool = False,
     rule: str | None = None,
     threshold: float | None = None,
     threshold_file: str | Path | None = None,
@@ -42,52 +54,74 @@ def build_pairs(
     """Write labelled pairs to `output`, and return the counts.
 
     With `model`, `source` holds prompts, which that model answers. Without, it holds answers, which `verifier`
-    scores; without that too, they must have `step_scores`.
+    scores; without that too, they must have `step_scores`. With `groups`, a row holds all of a prompt's answers.
     """
-    chosen, output = choose_threshold(rule, threshold, threshold_file), checked_output(output, source)
+    chosen = choose_threshold(rule, threshold, threshold_file)
     if pairs_per_prompt < 1:
         raise UserError("`pairs_per_prompt` must be at least 1.")
-    if base_url and not model:
-        raise UserError("`base_url` needs `model`, the name of the model that answers there.")
-    skipped: Counter[str] = Counter()
-    if verifier is None:
-        if model:
-            raise UserError("Sampled answers need scores. Choose a `verifier`: prm, nli, judge or reference.")
-        answers = [_with_checked_scores(row, where) for where, row in read_answers(source, columns)]
-    else:
-        settings = verifier_settings(verifier)
-        placed = read_prompts(source, columns) if model else read_answers(source, columns)
-        require_needed_column(placed, settings)
-        rows, failed = [row for _, row in placed], list[Row]()
-        if model:
-            if samples < 2:
-                raise UserError("A pair takes two answers, so `samples` must be at least 2.")
-            sampler = Sampler(model, base_url, samples, temperature, max_new_tokens, seed, keep_cut_off)
-            prompts = [prompt_columns(group[0]) | {"sampled_from": model} for group in _by_prompt(rows)]
-            texts, failed = sampler.draw(prompts, list(map(conversation_of, prompts)), settings, skipped)
-            rows = [row | {"response": text} for row, each in zip(prompts, texts, strict=True) for text in each]
-        answers = score_rows(rows, settings) + failed
+    if groups and pairs_per_prompt > 1:
+        raise UserError("A group holds all of a prompt's answers. Give `groups` or `pairs_per_prompt`, not both.")
+    if (base_url or extra_body) and not model:
+        raise UserError("`base_url` and `extra_body` need `model`, the name of the model that answers there.")
+    if model and verifier is None:
+        raise UserError("Sampled answers need scores. Choose a `verifier`: prm, nli, judge or reference.")
+    if model and samples < 2:
+        raise UserError("A pair takes two answers, so `samples` must be at least 2.")
+    settings = None if verifier is None else verifier_settings(verifier)
+    placed = read_prompts(source, columns) if model else read_answers(source, columns)
+    output = checked_output(
+        output, source, placed, threshold_path(threshold_file), model, settings.model if settings else None
+    )
+    asked = [_prompt_of(row, where) for where, row in placed]
+    keys = [content_key(vars(prompt), row.get("evidence")) for prompt, (_, row) in zip(asked, placed, strict=True)]
 
+    skipped: Counter[str] = Counter()
+    failed: list[Row] = []
+    if settings is None:
+        answers = [_with_checked_scores(row, where) for where, row in placed]
+    else:
+        require_needed_column(placed, settings)
+        rows = [row for _, row in placed]
+        if model:
+            sampling = Sampling(max_new_tokens, temperature, samples, seed)
+            firsts = [indices[0] for indices in _gathered(keys, range(len(keys)))]
+            prompts = [prompt_columns(rows[index]) | {"sampled_from": model} for index in firsts]
+            writer = Writer(model, base_url, extra_body, sampling, keep_cut_off)
+            texts, failed = writer.draw(prompts, [asked[index] for index in firsts], settings, skipped)
+            rows = [row | {"response": text} for row, each in zip(prompts, texts, strict=True) for text in each]
+            keys = [keys[index] for index, each in zip(firsts, texts, strict=True) for _ in each]
+        answers = score_rows(rows, settings)
+
+    written: list[Row] = []
+    for group in _gathered(keys, answers):
+        distinct = list({response_of(row).strip(): row for row in group if not row["score_error"]}.values())
+        factual = [is_factual(row, chosen) for row in distinct]
+        if len(set(factual)) == 1:
+            skipped[f"a prompt had only {'factual' if factual[0] else 'hallucinated'} answers"] += 1
+        elif groups and distinct:
+            written.append(group_row(distinct, chosen))
+        else:
+            matches = match_by_length([len(response_of(row)) for row in distinct], factual, pairs_per_prompt)
+            written += [pair_row(distinct[good], distinct[bad], chosen) for good, bad in matches]
     scored = [row for row in answers if not row["score_error"]]
-    pairs = [pair for group in _by_prompt(scored) for pair in _pairs_of(group, chosen, pairs_per_prompt, skipped)]
-    summary = write_pairs(output, pairs, [row for row in answers if row["score_error"]], skipped)
+    summary = write_pairs(output, written, [row for row in answers if row["score_error"]] + failed, skipped)
     return summary | {"answers": len(scored), "factual_answers": sum(is_factual(row, chosen) for row in scored)}
 
 
-def _by_prompt(rows: list[Row]) -> list[list[Row]]:
+def _prompt_of(row: Row, where: str) -> Prompt:
+    """With the row's own options for the chat template; the defaults are added where it is rendered."""
+    try:
+        options = template_options({"enable_thinking": None}, row)
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
+    return Prompt(conversation_of(row), {name: value for name, value in options.items() if value is not None})
+
+
+def _gathered(keys: Iterable[str], values: Iterable[T]) -> list[list[T]]:
     groups = defaultdict(list)
-    for row in rows:
-        groups[content_key(conversation_of(row), row.get("evidence"))].append(row)
+    for key, value in zip(keys, values, strict=True):
+        groups[key].append(value)
     return list(groups.values())
-
-
-def _pairs_of(group: list[Row], chosen: Threshold, most: int, skipped: Counter[str]) -> list[Row]:
-    answers = list({response_of(row).strip(): row for row in group}.values())
-    factual = [is_factual(row, chosen) for row in answers]
-    if len(set(factual)) == 1:
-        skipped[f"a prompt had only {'factual' if factual[0] else 'hallucinated'} answers"] += 1
-    matches = match_by_length([len(response_of(row)) for row in answers], factual, most)
-    return [pair_row(answers[good], answers[bad], chosen) for good, bad in matches]
 
 
 def _with_checked_scores(row: Row, where: str) -> Row:

@@ -7,12 +7,19 @@ from typing import Any
 
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
-from factual_dpo.labelling.rows import checked_output, read_answers, require_needed_column, write_output
-from factual_dpo.labelling.score_cache import count_errors, score_with_cache
+from factual_dpo.labelling.files import (
+    checked_output,
+    count_errors,
+    describe_counts,
+    read_answers,
+    require_needed_column,
+    write_output,
+)
+from factual_dpo.labelling.score_cache import score_with_cache
 from factual_dpo.models.files import fetch_model
-from factual_dpo.verifiers.base import ScoredAnswer, VerifierSettings
-from factual_dpo.verifiers.interface import response_of
-from factual_dpo.verifiers.settings import VerifierChoice, verifier_settings
+from factual_dpo.verifiers.interface import ScoredAnswer, response_of
+from factual_dpo.verifiers.settings import VerifierChoice, VerifierSettings, verifier_settings
+from factual_dpo.verifiers.steps import step_offsets
 
 SCORE_COLUMNS = (
     "steps",
@@ -39,12 +46,12 @@ def score_file(
     a quarter is scored into the cache and nothing is written; a last call without `shard` collects them all.
     """
     settings = verifier_settings(verifier)
-    rows, output = _checked_rows(source, settings, columns), checked_output(output, source)
+    rows, output = _checked_job(source, output, settings, columns)
     if shard is not None:
         index, count = _parse_shard(shard)
         rows = rows[index::count]
     scored = score_rows(rows, settings)
-    errors = count_errors([row["score_error"] for row in scored])
+    errors = count_errors(scored)
     if shard is None:
         if sum(errors.values()) == len(rows):
             raise UserError(f"No answer could be scored, so nothing was written. {describe_counts(errors)}")
@@ -53,12 +60,11 @@ def score_file(
 
 
 def prepare_shards(
-    source: str | Path, output: str | Path, verifier: VerifierChoice, columns: Mapping[str, str] | None
+    source: str | Path, output: str | Path, verifier: VerifierChoice, columns: Mapping[str, str] | None, slurm: Path
 ) -> VerifierSettings:
     """Check the job and fetch its model, for nodes without a network."""
     settings = verifier_settings(verifier)
-    _checked_rows(source, settings, columns)
-    checked_output(output, source)
+    _checked_job(source, output, settings, columns, slurm)
     if settings.loads_weights:
         fetch_model(str(settings.model))
     return settings
@@ -69,14 +75,12 @@ def score_rows(rows: list[Row], settings: VerifierSettings) -> list[Row]:
     return [_with_scores(row, result, settings) for row, result in zip(rows, results, strict=True)]
 
 
-def describe_counts(counts: Mapping[str, int]) -> str:
-    return "; ".join(f"{count:,} × {reason}" for reason, count in counts.items() if count) + "."
-
-
-def _checked_rows(source: str | Path, settings: VerifierSettings, columns: Mapping[str, str] | None) -> list[Row]:
+def _checked_job(
+    source: str | Path, output: str | Path, settings: VerifierSettings, columns: Mapping[str, str] | None, *read: Path
+) -> tuple[list[Row], Path]:
     placed = read_answers(source, columns)
     require_needed_column(placed, settings)
-    return [row for _, row in placed]
+    return [row for _, row in placed], checked_output(output, source, placed, settings.model, *read)
 
 
 def _with_scores(row: Row, result: ScoredAnswer, settings: VerifierSettings) -> Row:
@@ -87,23 +91,13 @@ def _with_scores(row: Row, result: ScoredAnswer, settings: VerifierSettings) -> 
     return kept | {
         "response": row.get("response") or response,
         "steps": result.steps,
-        "step_offsets": _offsets(response, result.steps),
+        "step_offsets": step_offsets(response, result.steps),
         "step_scores": result.step_scores,
         **({"factuality_score": result.factuality_score} if settings.kind == "judge" else {}),
         "score_error": result.error,
         "score_verifier": settings.kind,
         "score_model": settings.model,
     }
-
-
-def _offsets(response: str, steps: list[str]) -> list[list[int]] | None:
-    """None where given steps are not passages of the response."""
-    offsets, position = [], 0
-    for step in steps:
-        if (start := response.find(step, position)) < 0:
-            return None
-        offsets.append([start, position := start + len(step)])
-    return offsets
 
 
 def _parse_shard(shard: str) -> tuple[int, int]:

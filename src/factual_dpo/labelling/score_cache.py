@@ -1,20 +1,19 @@
 """Scoring that never pays twice. Scores are kept by content, so a rerun, a shard or a new threshold finds them."""
 
-import uuid
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from queue import Empty, SimpleQueue
-from threading import Event, Lock
+from threading import Event
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from factual_dpo.console import notice
-from factual_dpo.storage import append_records, cache_folder, read_records
-from factual_dpo.store import content_key
-from factual_dpo.verifiers.base import ScoredAnswer, Verifier, VerifierSettings, open_verifier, score_answers
+from factual_dpo.storage import cache_folder
+from factual_dpo.store import Store, content_key, notice_reuse
+from factual_dpo.verifiers.interface import ScoredAnswer, Verifier, response_of, text_of
+from factual_dpo.verifiers.scoring import open_verifier, score_answers
+from factual_dpo.verifiers.settings import VerifierSettings
 
 Row = Mapping[str, Any]
 _SCORED_COLUMNS = ("prompt", "response", "steps", "evidence", "answer")
@@ -23,29 +22,26 @@ _SCORED_COLUMNS = ("prompt", "response", "steps", "evidence", "answer")
 def score_with_cache(settings: VerifierSettings, rows: Sequence[Row]) -> list[ScoredAnswer]:
     """No model loads if every answer is there. Only an endpoint's failures are tried again: others would recur."""
     folder = cache_folder(settings.cache_dir) / "scores" / settings.fingerprint()
-    keys = [content_key([row.get(column) for column in _SCORED_COLUMNS]) for row in rows]
+    keys = [_key(row) for row in rows]
     by_key = dict(zip(keys, rows, strict=True))
+    store = Store.shared(folder, by_key)
     results = {
-        record["key"]: ScoredAnswer(record["steps"], record["step_scores"], record["error"], record["factuality_score"])
-        for journal in sorted(folder.glob("*.jsonl"))
-        for record in read_records(journal)
-        if record["key"] in by_key
+        key: ScoredAnswer(record["steps"], record["step_scores"], record["error"], record["factuality_score"])
+        for key, record in store.records.items()
     }
     if results:
-        notice(f"{len(results):,} of {len(by_key):,} distinct answers were scored before, and come from {folder}.")
+        found = f"{len(results):,} of {len(by_key):,} distinct answers were scored before, and come from {folder}."
+        notice_reuse(found, settings.model)
 
     wanted = [key for key in by_key if key not in results]
-    size = 4 * (settings.concurrency if settings.base_url else settings.batch_size)
-    journal, writing = folder / f"{uuid.uuid4().hex}.jsonl", Lock()  # a file a process: shards need no shared lock
+    size = 16 * settings.concurrency if settings.base_url else 4 * settings.batch_size
     with tqdm(total=len(by_key), initial=len(results), desc="Scoring", unit="answer", disable=not wanted) as progress:
 
         def score_chunk(verifier: Verifier, chunk: list[str]) -> None:
             scored = dict(zip(chunk, score_answers(verifier, [by_key[key] for key in chunk]), strict=True))
-            final = {key: result for key, result in scored.items() if not (result.error and settings.base_url)}
-            with writing:
-                append_records(journal, [{"key": key, **asdict(result)} for key, result in final.items()])
-                results.update(scored)
-                progress.update(len(chunk))
+            store.add({key: asdict(each) for key, each in scored.items() if not (each.error and settings.base_url)})
+            results.update(scored)
+            progress.update(len(chunk))
 
         if chunks := [wanted[start : start + size] for start in range(0, len(wanted), size)]:
             verifiers = [open_verifier(settings, device) for device in _devices(settings)[: len(chunks)]]
@@ -53,8 +49,10 @@ def score_with_cache(settings: VerifierSettings, rows: Sequence[Row]) -> list[Sc
     return [results[key] for key in keys]
 
 
-def count_errors(errors: Sequence[str | None]) -> dict[str, int]:
-    return dict(Counter(filter(None, errors)).most_common())
+def _key(row: Row) -> str:
+    if row.get("response") and response_of(row) != text_of(row["response"]):  # the first release scored every turn
+        row = {**row, "response": response_of(row)}
+    return content_key([row.get(column) for column in _SCORED_COLUMNS])
 
 
 def _devices(settings: VerifierSettings) -> Sequence[str | None]:

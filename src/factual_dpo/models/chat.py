@@ -1,97 +1,142 @@
-"""One way to talk to a model, local or behind an endpoint. A reply is cached the moment that it arrives."""
+"""The one way to have a model reply: `open_chat` for a name, `reply_locally` for weights that are already loaded."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from factual_dpo.errors import UserError
-from factual_dpo.models.backend import Backend, Conversation, Reply, Request, Sampling
-from factual_dpo.storage import cache_folder, read_json, write_json
-from factual_dpo.store import content_key
+from factual_dpo.models.chat_template import TemplateFault, prompt_token_ids
+from factual_dpo.models.endpoint import Endpoint
+from factual_dpo.models.files import model_fingerprint
+from factual_dpo.models.replies import Chat, Deliver, Prompt, Reply, Request, Sampling
+from factual_dpo.storage import cache_folder
 
-
-def instructed(instructions: str, material: Mapping[str, Any]) -> Conversation:
-    """Instructions and material travel in separate messages, and JSON keeps a text from closing its own field."""
-    # Spelled as a JSON escape, a chat template's "<|im_end|>" cannot end the material's turn.
-    content = json.dumps(material, ensure_ascii=False).replace("<|", "\\u003c|")
-    return [{"role": "system", "content": instructions}, {"role": "user", "content": content}]
-
-
-class Chat:
-    def __init__(self, backend: Backend, folder: Path) -> None:
-        self._backend = backend
-        self._folder = folder
-
-    def complete(
-        self, conversations: Sequence[Conversation], *, max_tokens: int, temperature: float = 0.0
-    ) -> list[str | None]:
-        """One reply for each conversation, or None where the call failed."""
-        return [
-            replies[0].text for replies in self.sample(conversations, max_tokens=max_tokens, temperature=temperature)
-        ]
-
-    def sample(
-        self,
-        conversations: Sequence[Conversation],
-        *,
-        max_tokens: int,
-        temperature: float = 0.0,
-        samples: int = 1,
-        seed: int = 0,
-    ) -> list[list[Reply]]:
-        """`samples` replies for each conversation. Failed calls are not cached, so the next run tries them again."""
-        requests = [Request(conversation, sample) for conversation in conversations for sample in range(samples)]
-        keys = [content_key(self._backend.identity, asdict(ask), max_tokens, temperature, seed) for ask in requests]
-        by_key = dict(zip(keys, requests, strict=True))
-        replies = {key: reply for key in by_key if (reply := self._cached(key))}
-        wanted = [key for key in by_key if key not in replies]
-
-        def deliver(index: int, reply: Reply) -> None:
-            replies[wanted[index]] = reply
-            if reply.text is not None:
-                write_json(self._file(wanted[index]), {"text": reply.text, "finished": reply.finished})
-
-        if wanted:
-            sampling = Sampling(max_tokens, temperature, samples, seed)
-            self._backend.answer([by_key[key] for key in wanted], sampling, deliver)
-        return [[replies[key] for key in keys[start : start + samples]] for start in range(0, len(keys), samples)]
-
-    def _file(self, key: str) -> Path:
-        return self._folder / key[:2] / f"{key}.json"
-
-    def _cached(self, key: str) -> Reply | None:
-        try:
-            stored = read_json(self._file(key))
-        except (FileNotFoundError, UserError):  # a damaged entry is only a miss
-            return None
-        return Reply(stored["text"], stored["finished"])
+BATCHES_PER_CHUNK = 4  # enough prompts to sort into batches of like length, and little to lose at a kill
+THINKING_TOKENS = 8192
 
 
 def open_chat(
     model: str,
     *,
     base_url: str | None = None,
+    extra_body: Mapping[str, Any] | None = None,
     cache_dir: str | Path | None = None,
+    cache_tag: str | None = None,
     concurrency: int = 8,
     timeout: float = 120.0,
     retries: int = 4,
     batch_size: int = 32,
     dtype: str = "auto",
-    device: str | None = None,
-    trust_remote_code: bool = False,
+    **loading: Any,
 ) -> Chat:
     """With `base_url`, `model` is served there. Without, it is loaded here, on the first reply that is not cached."""
-    backend: Backend
+    folder, tags = cache_folder(cache_dir) / "replies", [cache_tag] if cache_tag else []
     if base_url:
-        from factual_dpo.models.endpoint import Endpoint
+        return Endpoint(model, base_url, extra_body or {}, tags, folder, concurrency, timeout, retries)
+    identity = [model_fingerprint(model), dtype, *tags]
+    return LocalModel(model, identity, folder, batch_size, loading | {"dtype": dtype})
 
-        backend = Endpoint(model, base_url, concurrency=concurrency, timeout=timeout, retries=retries)
-    else:
-        from factual_dpo.models.local_chat import LocalModel
 
-        backend = LocalModel(
-            model, batch_size=batch_size, dtype=dtype, device=device, trust_remote_code=trust_remote_code
-        )
-    return Chat(backend, cache_folder(cache_dir) / "replies")
+class LocalModel(Chat):
+    is_deterministic = True
+
+    def __init__(
+        self, model: str, identity: Sequence[object], folder: Path, batch_size: int, loading: Mapping[str, Any]
+    ) -> None:
+        super().__init__(model, identity, folder)
+        self._batch_size, self._loading = batch_size, loading
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        from factual_dpo.models.loading import load_causal_lm
+
+        model, tokenizer = load_causal_lm(self._model, **self._loading)
+        if not tokenizer.chat_template:
+            raise UserError(f"The model `{self._model}` has no chat template. Name an instruction-tuned model.")
+        return model, tokenizer
+
+    def _answer(self, requests: Sequence[Request], sampling: Sampling, deliver: Deliver) -> None:
+        askers: dict[str, list[Request]] = {}
+        for request in requests:
+            askers.setdefault(repr(request.prompt), []).append(request)
+        groups = [askers[prompt] for prompt in sorted(askers, key=len, reverse=True)]
+        size = max(BATCHES_PER_CHUNK * self._batch_size // sampling.samples, 1)
+        for start in range(0, len(groups), size):
+            chunk = groups[start : start + size]
+            answers = reply_locally(*self._loaded, [group[0].prompt for group in chunk], sampling, self._batch_size)
+            for group, replies in zip(chunk, answers, strict=True):
+                for request in group:
+                    deliver(request, replies[request.sample])
+
+
+def reply_locally(
+    model: Any, tokenizer: Any, prompts: Sequence[Prompt], sampling: Sampling, batch_size: int
+) -> list[list[Reply]]:
+    """Each prompt's replies. A prompt that this model cannot take fails alone."""
+    from factual_dpo.models.generation import generate
+
+    tokens, replies = {}, {}
+    for index, prompt in enumerate(prompts):
+        try:
+            tokens[index] = prompt_token_ids(tokenizer, prompt.messages, prompt.options)
+        except TemplateFault as fault:
+            replies[index] = [Reply(None, error=str(fault))] * sampling.samples
+    answers = generate(
+        model,
+        tokenizer,
+        list(tokens.values()),
+        max_new_tokens=sampling.max_tokens,
+        temperature=sampling.temperature,
+        samples=sampling.samples,
+        batch_size=batch_size,
+        seed=sampling.seed,
+    )
+    for index, samples in zip(tokens, answers, strict=True):
+        replies[index] = [
+            Reply(None, error=each.error) if each.error else Reply(each.text, each.finished, tokens=each.tokens)
+            for each in samples
+        ]
+    return [replies[index] for index in range(len(prompts))]
+
+
+def instructed(instructions: str, material: Mapping[str, Any]) -> Prompt:
+    """Instructions and material travel in separate messages, and JSON keeps a text from closing its own field."""
+    # Spelled as a JSON escape, a chat template's "<|im_end|>" cannot end the material's turn.
+    content = json.dumps(material, ensure_ascii=False).replace("<|", "\\u003c|")
+    return Prompt([{"role": "system", "content": instructions}, {"role": "user", "content": content}])
+
+
+def ask_judge(
+    chat: Chat, prompts: Sequence[Prompt], max_tokens: int, is_verdict: Callable[[int, str], bool], *, may_raise: bool
+) -> list[Reply]:
+    """Each prompt's whole reply without its reasoning, or a failure. `is_verdict` takes a prompt's index and that text.
+
+    With `may_raise`, a judge that is still thinking at `max_tokens` is asked again, with room for it.
+    """
+
+    def ask(indices: Sequence[int], limit: int) -> dict[int, Reply]:
+        def usable(place: int, reply: Reply) -> bool:
+            return is_verdict(indices[place], _conclusion(reply).text or "")
+
+        replies = chat.sample([prompts[index] for index in indices], Sampling(limit), usable=usable)
+        return {index: reply for index, (reply,) in zip(indices, replies, strict=True)}
+
+    replies = ask(range(len(prompts)), max_tokens)
+    thinking = [
+        index for index, each in replies.items() if not each.finished and (not each.text or "<think>" in each.text)
+    ]
+    if may_raise:
+        for index, reply in ask(thinking, THINKING_TOKENS).items():
+            error = f"{reply.error}, with room for {THINKING_TOKENS:,} tokens of thought; set `max_tokens`"
+            replies[index] = Reply(None, error=error) if reply.text is None else reply
+    return [_conclusion(reply) for reply in replies.values()]
+
+
+def _conclusion(reply: Reply) -> Reply:
+    if not reply.finished:
+        return Reply(None, error="the reply was cut off; raise `max_tokens`")
+    if reply.text is None:
+        return reply
+    return Reply(reply.text.rpartition("</think>")[2].partition("<think>")[0])  # a draft is no verdict

@@ -1,17 +1,30 @@
 """Chat replies from an OpenAI-compatible endpoint. The key stays in the environment and in the client."""
 
+import asyncio
+import json
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from factual_dpo.console import notice
 from factual_dpo.errors import UserError, require_extra
-from factual_dpo.models.backend import Reply, Request, Sampling
+from factual_dpo.models.replies import Chat, Deliver, Reply, Request, Sampling
+from factual_dpo.models.spellings import Spelling
 from factual_dpo.store import content_key
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 MAX_FAILURES_IN_A_ROW = 25  # each after the client's own retries: by then the endpoint is down
+MAX_REFUSALS_BEFORE_A_REPLY = 250  # by then it is a setting that the server refuses, and not the rows
+_ROW_REFUSED = (400, 413, 422)
+_ENDED = (None, "", "stop", "eos", "eos_token", "end_turn", "stop_sequence")  # any other reason is a failure
+_CUT_OFF = ("length", "max_tokens", "model_length")
+_LIMITS = ("max_tokens", "max_completion_tokens")
+_AS_OPENAI_SPELLS = Spelling(("developer",), arguments_as_text=True, null_content=True)
+_OURS_ALONE = ("model", "messages", "stream", "n")
 
 
 def check_base_url(base_url: str) -> None:
@@ -23,88 +36,199 @@ def check_base_url(base_url: str) -> None:
         raise UserError(f"`base_url` is `{base_url}`. Write it like http://localhost:8000/v1")
 
 
-class Endpoint:
-    def __init__(self, model: str, base_url: str, *, concurrency: int, timeout: float, retries: int) -> None:
+def checked_extra_body(given: object, base_url: str | None) -> dict[str, Any] | None:
+    """More fields for each request, from a mapping or from its JSON. None if there are none."""
+    try:
+        body = json.loads(given if isinstance(given, str) else json.dumps(given, allow_nan=False))
+    except (ValueError, TypeError):
+        body = False
+    if not isinstance(body, dict | None):
+        raise UserError("""`extra_body` must be one JSON object, such as '{"top_k": -1}'.""")
+    if body and not base_url:
+        raise UserError("`extra_body` goes to an endpoint, and no URL is given for it. Give one, or leave it out.")
+    if taken := [name for name in _OURS_ALONE if name in (body or {})]:
+        raise UserError(f"`extra_body` cannot set `{taken[0]}`: each call asks for one whole reply. Leave it out.")
+    return body or None
+
+
+class Endpoint(Chat):
+    is_deterministic = False
+
+    def __init__(
+        self,
+        model: str,
+        base_url: str,
+        extra_body: Mapping[str, Any],
+        tags: Sequence[str],
+        folder: Path,
+        concurrency: int,
+        timeout: float,
+        retries: int,
+    ) -> None:
         check_base_url(base_url)
         require_extra("openai", "label")
-        from openai import OpenAI
-
-        self.identity = content_key(base_url.rstrip("/"), model)
-        self._model, self._base_url, self._concurrency = model, base_url, concurrency
-        key = os.environ.get(KEY_VARIABLE, "").strip() or "none"  # local servers want no key, the client wants one
-        self._client = OpenAI(base_url=base_url, api_key=key, timeout=timeout, max_retries=retries)
-        self._limit_name = "max_tokens"
+        super().__init__(model, [base_url.rstrip("/"), model, *([extra_body] if extra_body else []), *tags], folder)
+        self._base_url, self._extra_body = base_url, extra_body
+        self._concurrency, self._timeout, self._retries = concurrency, timeout, retries
+        self._unsupported: set[str] = set()
         self._has_replied = False
-        self._failures_in_a_row = 0
+        self._failing: set[str] = set()  # the prompts that failed since the last reply
+        self._refused: set[str] = set()
 
-    def answer(self, requests: Sequence[Request], sampling: Sampling, deliver: Callable[[int, Reply], None]) -> None:
-        def work(index: int) -> None:
-            deliver(index, self._call(requests[index], sampling))
+    def _answer(self, requests: Sequence[Request], sampling: Sampling, deliver: Deliver) -> None:
+        from anyio.from_thread import start_blocking_portal
 
-        pool = ThreadPoolExecutor(self._concurrency)
-        try:
-            for future in as_completed([pool.submit(work, index) for index in range(len(requests))]):
-                future.result()
-        finally:
-            pool.shutdown(cancel_futures=True)  # calls under way are paid for: let them reach the cache
+        # The calls run on a thread of their own, as a notebook's has a loop already. Ctrl-C here cancels them all.
+        with start_blocking_portal() as portal:
+            portal.call(self._call_all, iter(requests), sampling, deliver)
 
-    def _call(self, request: Request, sampling: Sampling) -> Reply:
+    async def _call_all(self, requests: Iterator[Request], sampling: Sampling, deliver: Deliver) -> None:
+        errors: list[Exception] = []
+
+        async def work() -> None:
+            try:
+                while not errors and (request := next(requests, None)):
+                    deliver(request, await self._call(client, request, sampling))
+            except Exception as error:  # the calls under way are paid for: let them reach the cache
+                errors.append(error)
+
+        async with _open_client(self._base_url, self._timeout, self._retries) as client:
+            await asyncio.gather(*(work() for _ in range(self._concurrency)))
+        if errors:
+            raise errors[0]
+
+    async def _call(self, client: Any, request: Request, sampling: Sampling) -> Reply:
         """A server's own error text may quote the key, so only the kind of a failure is passed on."""
+        import httpx2
         import openai
 
+        failed = partial(self._failed, request)
         try:
-            choice = self._create(request, sampling).choices[0]
-            text, finished = choice.message.content, choice.finish_reason != "length"
-        except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
+            reply = _reply_in(await self._create(client, request, sampling))
+        except openai.AuthenticationError:
             raise UserError(
-                f"{self._base_url} refused the key (HTTP {error.status_code}). Set ${KEY_VARIABLE} to a valid one."
+                f"{self._base_url} refused the key (HTTP 401). Set ${KEY_VARIABLE} to a valid one."
             ) from None
         except openai.NotFoundError:
             raise UserError(
                 f"{self._base_url} does not know the model `{self._model}` (HTTP 404). "
                 "Check the model's name, and that `base_url` ends as the server expects, usually in /v1."
             ) from None
+        except openai.PermissionDeniedError:  # some servers answer so to one prompt that they will not take
+            return failed(f"the call failed with HTTP 403, for this prompt or for the key in ${KEY_VARIABLE}")
         except openai.APITimeoutError:
-            return self._failed("the call timed out")
-        except openai.APIConnectionError:
-            if not self._has_replied:
+            return failed("the call timed out")
+        except openai.APIConnectionError as error:
+            if isinstance(error.__cause__, httpx2.ConnectError) and not self._has_replied:
                 raise UserError(f"Cannot reach {self._base_url}. Start the server, or correct `base_url`.") from None
-            return self._failed("the connection broke")
+            return failed("the connection broke")
         except openai.APIStatusError as error:
-            return self._failed(f"the call failed with HTTP {error.status_code}")
-        except (openai.APIError, ValueError, AttributeError, IndexError, TypeError):  # the client checks no shapes
-            return self._failed("the reply was not a chat completion")
-        self._has_replied, self._failures_in_a_row = True, 0
-        if not isinstance(text, str) or not text.strip():
-            return Reply(None, error="the reply was empty")
-        return Reply(text, finished)
+            return failed(f"the call failed with HTTP {error.status_code}", refused=error.status_code in _ROW_REFUSED)
+        except UserError:
+            raise
+        except (openai.APIError, ValueError, AttributeError, LookupError, TypeError, RecursionError):
+            return failed("the reply was not a chat completion")  # the client checks no shapes
+        self._has_replied = True
+        self._failing.clear()
+        return reply
 
-    def _create(self, request: Request, sampling: Sampling) -> Any:
+    async def _create(self, client: Any, request: Request, sampling: Sampling) -> Any:
+        """Reasoning models know `max_tokens` only by a newer name, take no temperature, and say so."""
         from openai import BadRequestError
 
-        limit_name = self._limit_name
-        options: dict[str, Any] = {
-            "model": self._model,
-            "messages": request.conversation,
-            "temperature": sampling.temperature,
-            limit_name: sampling.max_tokens,
-        }
-        if sampling.temperature > 0:  # one call a sample, since some servers ignore `n`
-            options["seed"] = int(content_key(sampling.seed, request.sample)[:7], 16)
-        try:
-            return self._client.chat.completions.create(**options)
-        except BadRequestError as error:
-            # Most servers know only `max_tokens`; some know only its successor, and say so.
-            if limit_name != "max_tokens" or error.param != "max_tokens" or error.code != "unsupported_parameter":
-                raise
-            self._limit_name = "max_completion_tokens"
-            return self._create(request, sampling)
+        unsupported = set(self._unsupported)
+        while True:
+            body = self._body(request, sampling, unsupported)
+            try:
+                completion = await client.chat.completions.create(
+                    model=self._model, messages=body.pop("messages"), extra_body=body
+                )
+                break
+            except BadRequestError as error:
+                name = _unsupported_parameter(error)
+                if name is None or name in unsupported or name in self._extra_body:
+                    raise
+                if name == "temperature" and sampling.temperature not in (0, 1):
+                    raise UserError(
+                        f"`{self._model}` takes no temperature but its own. Set `temperature` to 1."
+                    ) from None
+                unsupported.add(name)
+        if "temperature" in unsupported - self._unsupported:
+            notice(f"`{self._model}` takes no `temperature`, so it replies at its own.")
+        self._unsupported |= unsupported
+        return completion
 
-    def _failed(self, cause: str) -> Reply:
-        self._failures_in_a_row += 1
-        if self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
+    def _body(self, request: Request, sampling: Sampling, unsupported: set[str]) -> dict[str, Any]:
+        body: dict[str, Any] = {} if "temperature" in unsupported else {"temperature": sampling.temperature}
+        if self._extra_body.keys().isdisjoint(_LIMITS):
+            body[_LIMITS["max_tokens" in unsupported]] = sampling.max_tokens
+        body |= self._extra_body
+        if sampling.temperature > 0:  # one call a sample, since some servers ignore `n`
+            body["seed"] = int(content_key(body.get("seed", sampling.seed), request.sample)[:7], 16)
+        body["messages"], options = _AS_OPENAI_SPELLS(request.prompt.messages, request.prompt.options)
+        if "tools" in options:
+            body["tools"] = options.pop("tools")
+        if options:
+            body["chat_template_kwargs"] = (body.get("chat_template_kwargs") or {}) | options
+        return body
+
+    def _failed(self, request: Request, cause: str, refused: bool = False) -> Reply:
+        """Stop if it is the endpoint that fails, and not the rows.
+
+        A second run asks for nothing but the rows that failed, so these are marked, and count only once.
+        """
+        if (mark := f"failed-{request.key}") not in self._store.records:
+            self._store.add({mark: {}})
+            (self._refused if refused else self._failing).add(content_key(vars(request.prompt)))
+        is_hopeless = len(self._refused) >= MAX_REFUSALS_BEFORE_A_REPLY and not self._has_replied
+        if is_hopeless or len(self._failing) >= MAX_FAILURES_IN_A_ROW:
             raise UserError(
-                f"{MAX_FAILURES_IN_A_ROW} calls in a row to {self._base_url} failed; the last time, {cause}. "
-                "Check the server's log, then run the same command again: every reply so far is cached."
+                f"{len(self._refused if is_hopeless else self._failing)} prompts in a row failed at {self._base_url}; "
+                f"the last time, {cause}. Check the server's log, then run the same command again: every reply so "
+                "far is cached, and these prompts will not stop it twice."
             )
         return Reply(None, error=cause)
+
+
+def _open_client(base_url: str, timeout: float, retries: int) -> Any:
+    import httpx2
+    import openai
+
+    class WholeCallTimeout(openai.DefaultAsyncHttpxClient):
+        """The client's own time-out is for each read, so a server that sends blanks would never meet it."""
+
+        async def send(self, request: Any, **options: Any) -> Any:
+            try:
+                async with asyncio.timeout(timeout):
+                    response = await super().send(request, **options)
+                    await response.aread()
+                    return response
+            except TimeoutError:
+                raise httpx2.ReadTimeout("the call timed out", request=request) from None
+
+    key = os.environ.get(KEY_VARIABLE, "").strip() or "none"  # local servers want no key, the client wants one
+    return openai.AsyncOpenAI(
+        base_url=base_url, api_key=key, timeout=None, max_retries=retries, http_client=WholeCallTimeout()
+    )
+
+
+def _unsupported_parameter(error: Any) -> str | None:
+    """Proxies pass on the words of the refusal without its fields."""
+    said = f"{error.code} {error.param} {error.message}"
+    named = re.search(r"\b(max_tokens|temperature)\b", said)
+    return named[0] if named and re.search(r"unsupported|not support|deprecated", said, re.IGNORECASE) else None
+
+
+def _reply_in(completion: Any) -> Reply:
+    choice = completion.choices[0]
+    text, reason = choice.message.content, choice.finish_reason
+    if reason not in (*_ENDED, *_CUT_OFF):
+        known = reason in ("abort", "error", "content_filter", "tool_calls")
+        return Reply(None, error=f"the reply ended with {f'`{reason}`' if known else 'an unknown `finish_reason`'}")
+    if isinstance(text, list):  # parts, of which some may be reasoning
+        text = "".join(part["text"] for part in text if part["type"] == "text")
+    if not isinstance(text, str) or not text.strip():
+        return Reply("", finished=False) if reason in _CUT_OFF else Reply(None, error="the reply was empty")
+    if re.search("[\ud800-\udfff]", text):
+        return Reply(None, error="the reply holds half of a character")
+    return Reply(text, finished=reason in _ENDED)

@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import Any, Protocol
 
+from factual_dpo.data.messages import Text, answer_text, as_messages, decoded, message
+from factual_dpo.data.prompts import conversation_of
 from factual_dpo.verifiers.settings import VerifierSettings
 
 
@@ -31,8 +34,23 @@ class Verifier(Protocol):
         """One result for each answer, in order. An answer that cannot be scored gets an error, never a guess."""
 
 
+def answer_in(row: Mapping[str, Any], where: str = "An answer") -> Text:
+    """The row's answer as training reads it: text, or turns from the assistant's first on, without the prompt's."""
+    response = decoded(row.get("response"))
+    items = response if isinstance(response, list) else [response]
+    if not any(isinstance(item, dict) and (item.get("role") or item.get("from")) for item in items):
+        return text_of(response) or text_of(row.get("steps"))
+    turns = list(dropwhile(lambda turn: turn["role"] == "system", as_messages(response, "response", where)))
+    asked = [turn for turn in conversation_of(row) if turn["role"] != "system"]
+    turns = turns[len(asked) :] if turns[: len(asked)] == asked else turns
+    turns = list(dropwhile(lambda turn: turn["role"] != "assistant", turns))
+    is_plain = all(turn == message("assistant", turn["content"]) for turn in turns)
+    return answer_text(turns) if is_plain else turns
+
+
 def response_of(row: Mapping[str, Any]) -> str:
-    return text_of(row.get("response")) or text_of(row.get("steps"))
+    """All that a verifier sees of the answer: what the assistant itself says."""
+    return answer_text(answer_in(row))
 
 
 def text_of(value: Any) -> str:

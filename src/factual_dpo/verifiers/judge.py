@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from factual_dpo.models.backend import Conversation, Reply
-from factual_dpo.models.chat import instructed, open_chat
+from factual_dpo.models.chat import ask_judge, instructed, open_chat
+from factual_dpo.models.replies import Prompt, Reply
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, text_of
 from factual_dpo.verifiers.settings import VerifierSettings
 
@@ -31,16 +31,21 @@ _FLAT_OBJECT = re.compile(r"\{[^{}]*\}")
 class JudgeVerifier:
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
         self.settings = settings
-        self._chat = open_chat(
-            str(settings.model), base_url=settings.base_url, device=device, **settings.chat_options()
-        )
+        endpoint: dict[str, Any] = {"base_url": settings.base_url, "extra_body": settings.extra_body}
+        self._chat = open_chat(str(settings.model), device=device, **endpoint, **settings.chat_options())
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
-        replies = self._chat.sample([_conversation(answer) for answer in answers], max_tokens=self.settings.max_tokens)
-        return [_verdict(answer.steps, reply) for answer, (reply,) in zip(answers, replies, strict=True)]
+        replies = ask_judge(
+            self._chat,
+            list(map(_question, answers)),
+            self.settings.max_tokens,
+            lambda index, text: not _verdict(answers[index].steps, Reply(text)).error,
+            may_raise="max_tokens" not in self.settings.model_fields_set,
+        )
+        return [_verdict(answer.steps, reply) for answer, reply in zip(answers, replies, strict=True)]
 
 
-def _conversation(answer: Answer) -> Conversation:
+def _question(answer: Answer) -> Prompt:
     several = len(answer.steps) > 1
     instructions = [
         _TASK,
@@ -59,9 +64,7 @@ def _conversation(answer: Answer) -> Conversation:
 def _verdict(steps: list[str], reply: Reply) -> ScoredAnswer:
     if reply.text is None:
         return ScoredAnswer(steps, None, f"judge: {reply.error}")
-    if not reply.finished:
-        return ScoredAnswer(steps, None, "judge: the reply was cut off; raise `max_tokens`")
-    verdicts = _json_verdicts(reply.text.rpartition("</think>")[2])
+    verdicts = _json_verdicts(reply.text)
     # Two different verdicts may mean that the judge quoted one from the answer.
     if not verdicts or any(verdict != verdicts[0] for verdict in verdicts):
         return ScoredAnswer(steps, None, "judge: the reply does not hold exactly one JSON verdict")

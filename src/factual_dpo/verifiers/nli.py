@@ -1,5 +1,7 @@
 """A step's score is the probability that the evidence entails it: the highest over the evidence's chunks."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +10,12 @@ from transformers import AutoModelForSequenceClassification
 
 from factual_dpo.errors import UserError
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
+from factual_dpo.models.batches import batches_by_length, right_padded
 from factual_dpo.models.files import load_config, load_tokenizer
 from factual_dpo.models.loading import load_weights
-from factual_dpo.verifiers.batches import batches_by_length, right_padded
-from factual_dpo.verifiers.evidence import Evidence
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer
 from factual_dpo.verifiers.settings import VerifierSettings
+from factual_dpo.verifiers.steps import split_steps
 
 _ENTAILMENT_NAMES = {"entailment", "entails", "entailed", "supports", "supported"}
 _Claim = tuple[str, str]  # a chunk of evidence, a step
@@ -72,7 +74,8 @@ class NliVerifier:
         owners = windows.pop("overflow_to_sample_mapping")
         device, padding = self._model.device, {"input_ids": self._tokenizer.pad_token_id}
         scores = torch.zeros(len(owners))
-        for batch in batches_by_length(list(map(len, windows["input_ids"])), self.settings.batch_size, device):
+        lengths = list(map(len, windows["input_ids"]))
+        for batch in batches_by_length(lengths, self.settings.batch_size, small=device.type == "cpu"):
             inputs = {
                 name: right_padded([rows[index] for index in batch], padding.get(name, 0), device)
                 for name, rows in windows.items()
@@ -90,3 +93,34 @@ def _entailment_class(config: Any, name: str) -> int:
             "`entailment`. Use an NLI model, or name its classes in `id2label` of its config.json."
         )
     return found[0]
+
+
+class Evidence:
+    """Evidence in chunks of whole sentences.
+
+    Common NLI models were trained on one-sentence premises. Given a paragraph, they often deny even a sentence that is
+    copied from it, long before their window is full.
+    """
+
+    def __init__(self, text: str, chunk_sentences: int) -> None:
+        spans = split_steps(text, "sentences")
+        stride = (chunk_sentences + 1) // 2  # neighbours overlap by half, for claims that span sentences
+        starts = range(0, max(len(spans) - chunk_sentences, 0) + stride, stride)
+        groups = [spans[start : start + chunk_sentences] for start in starts]
+        self._words = {chunk: _words(chunk) for chunk in (text[group[0][0] : group[-1][1]] for group in groups)}
+        self._chunks_with = Counter(word for words in self._words.values() for word in words)
+
+    def chunks_for(self, step: str, most: int | None) -> list[str]:
+        """Every chunk, or the `most` that share the most words with the step, rare words counting more."""
+        if most is None:
+            return list(self._words)
+        wanted = _words(step)
+
+        def overlap(chunk: str) -> float:
+            return sum(1 / self._chunks_with[word] for word in sorted(wanted & self._words[chunk]))
+
+        return sorted(self._words, key=overlap, reverse=True)[:most]
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.casefold()))

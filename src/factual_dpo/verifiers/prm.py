@@ -13,9 +13,9 @@ from transformers import (
 
 from factual_dpo.errors import UserError
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
+from factual_dpo.models.batches import batches_by_length, right_padded
 from factual_dpo.models.files import load_config, load_tokenizer
 from factual_dpo.models.loading import load_weights
-from factual_dpo.verifiers.batches import batches_by_length, right_padded
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, text_of
 from factual_dpo.verifiers.prm_inputs import INPUT_BUILDERS, PrmInput, last_token
 from factual_dpo.verifiers.settings import VerifierSettings
@@ -71,7 +71,7 @@ class PrmVerifier:
             else:
                 ready.append((index, built))
         lengths = [len(built.tokens) for _, built in ready]
-        for batch in batches_by_length(lengths, self.settings.batch_size, self._model.device):
+        for batch in batches_by_length(lengths, self.settings.batch_size, small=self._model.device.type == "cpu"):
             indices, inputs = zip(*(ready[place] for place in batch), strict=True)
             for index, scores in zip(indices, self._step_scores(inputs), strict=True):
                 results[index] = ScoredAnswer(answers[index].steps, scores)

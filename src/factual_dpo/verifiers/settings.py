@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from factual_dpo.errors import UserError, describe_invalid
-from factual_dpo.models.endpoint import check_base_url
+from factual_dpo.models.endpoint import check_base_url, checked_extra_body
 from factual_dpo.models.files import model_fingerprint
 from factual_dpo.store import content_key
 
@@ -23,6 +23,7 @@ _USED_BY = {  # a setting that another kind would ignore is refused
     "model": ("prm", "nli", "judge"),
     "steps": ("prm", "nli", "judge"),
     "base_url": ("judge",),
+    "extra_body": ("judge",),
     "max_tokens": ("judge",),
     "chunk_sentences": ("nli",),
     "max_chunks": ("nli",),
@@ -34,11 +35,12 @@ _SPEED_ONLY = {"batch_size", "concurrency", "timeout", "retries", "cache_dir", "
 
 
 class VerifierSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True, coerce_numbers_to_str=True)
 
     kind: Kind
     model: str | None = None
     base_url: str | None = None
+    extra_body: Any = None
     steps: StepUnit = "auto"
     chunk_sentences: int = Field(1, ge=1)
     max_chunks: int | None = Field(None, ge=1)
@@ -52,6 +54,7 @@ class VerifierSettings(BaseModel):
     timeout: float = Field(120.0, gt=0)
     retries: int = Field(4, ge=0)
     cache_dir: Path | None = None
+    cache_tag: str | None = None
     trust_remote_code: bool = False
 
     @model_validator(mode="after")
@@ -65,6 +68,7 @@ class VerifierSettings(BaseModel):
             raise ValueError(f"the `{self.kind}` verifier needs a `model` (on the command line, --verifier_model)")
         if self.base_url:
             check_base_url(self.base_url)
+        self.extra_body = checked_extra_body(self.extra_body, self.base_url)
         return self
 
     @property
@@ -77,7 +81,7 @@ class VerifierSettings(BaseModel):
 
     def chat_options(self) -> dict[str, Any]:
         """How to run a chat model, in the words of `open_chat`."""
-        return self.model_dump(include={*_SPEED_ONLY, "dtype"})
+        return self.model_dump(include={*_SPEED_ONLY, "dtype", "cache_tag"})
 
     def fingerprint(self) -> str:
         """Changes whenever a score could."""

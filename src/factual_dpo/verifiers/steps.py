@@ -26,6 +26,16 @@ def split_steps(text: str, unit: str) -> list[Span]:
     return [(start, end) for start, end in spans if start < end]
 
 
+def step_offsets(response: str, steps: Iterable[str]) -> list[list[int]] | None:
+    """None where given steps are not passages of the response."""
+    offsets, position = [], 0
+    for step in steps:
+        if (start := response.find(step, position)) < 0:
+            return None
+        offsets.append([start, position := start + len(step)])
+    return offsets
+
+
 def _sentence_cuts(text: str) -> Iterator[int]:
     """pysbd silently drops sentences that hold certain signs, so it only proposes cuts, and the text is cut here."""
     require_extra("pysbd", "label")

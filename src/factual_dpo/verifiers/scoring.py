@@ -7,8 +7,6 @@ from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier, resp
 from factual_dpo.verifiers.settings import VerifierSettings
 from factual_dpo.verifiers.steps import split_steps
 
-__all__ = ["ScoredAnswer", "Verifier", "VerifierSettings", "open_verifier", "score_answers"]
-
 MAX_ANSWER_CHARACTERS = 200_000
 MAX_EVIDENCE_CHARACTERS = 1_000_000
 _USUAL_UNIT = {"prm": "paragraphs", "nli": "sentences", "judge": "whole", "reference": "whole"}

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from factual_dpo.errors import UserError
-from factual_dpo.verifiers.aggregation import RULES, Threshold, aggregate, log_product, read_threshold, write_threshold
+from factual_dpo.verifiers.rules import RULES, Threshold, aggregate, log_product, read_threshold, write_threshold
 
 
 def test_the_six_rules():

@@ -14,7 +14,7 @@ from factual_dpo.data.prompts import PROMPT_COLUMNS
 from factual_dpo.data.splits import prompt_key
 from factual_dpo.data.tables import iter_rows, missing_column
 from factual_dpo.errors import UserError
-from factual_dpo.verifiers.answers import matches_math
+from factual_dpo.verifiers.reference import matches_math
 
 MAX_STEPS = 10_000
 

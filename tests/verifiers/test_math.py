@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from factual_dpo.verifiers.answers import matches_math
+from factual_dpo.verifiers.reference import matches_math
 
 
 @pytest.mark.parametrize(

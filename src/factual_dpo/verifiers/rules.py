@@ -58,12 +58,17 @@ def write_threshold(path: Path, chosen: Threshold) -> None:
     storage.write_json(path, chosen._asdict())
 
 
-def read_threshold(path: str | Path) -> Threshold:
+def threshold_path(given: str | Path | None) -> Path | None:
+    path = None if given is None else Path(given).expanduser()
+    return path / THRESHOLD_FILE if path and path.is_dir() else path
+
+
+def read_threshold(given: str | Path) -> Threshold:
     """From the file that `factual-dpo aggregate` writes, or from its folder."""
-    path = Path(path) / THRESHOLD_FILE if Path(path).is_dir() else Path(path)
-    if not path.is_file():
+    path = threshold_path(given)
+    if not path or not path.is_file():
         raise UserError(f"There is no file {path}. `factual-dpo aggregate` writes one, as {THRESHOLD_FILE}.")
-    record = storage.read_json(path)
+    record = storage.read_json(path, damaged={})
     rule, threshold = record.get("rule"), record.get("threshold")
     if rule not in RULES or not isinstance(threshold, int | float) or not 0 <= threshold < math.inf:
         raise UserError(

@@ -1,0 +1,112 @@
+"""What a chat model is asked and what it replies. A reply is stored the moment that it arrives; a failure never."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from factual_dpo.storage import read_json
+from factual_dpo.store import Store, content_key, notice_reuse
+
+
+@dataclass(frozen=True)
+class Prompt:
+    messages: list[dict[str, Any]]
+    options: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, such as `tools`
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str | None  # None where the call failed
+    finished: bool = True  # False where the token limit cut it off
+    error: str | None = None
+    tokens: int | None = None  # without the end of the turn; known only of a reply that was just decoded here
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 0.0
+    samples: int = 1
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    key: str
+    prompt: Prompt
+    sample: int
+
+
+Deliver = Callable[[Request, Reply], None]
+
+
+class Chat(ABC):
+    """A model, local or behind an endpoint. `identity` is all that decides its replies, apart from the request."""
+
+    is_deterministic: bool
+
+    def __init__(self, model: str, identity: Sequence[object], folder: Path) -> None:
+        self._model, self._identity, self._folder = model, content_key(*identity), folder
+        self._has_noticed = False
+
+    @abstractmethod
+    def _answer(self, requests: Sequence[Request], sampling: Sampling, deliver: Deliver) -> None:
+        """Call `deliver` for each request, as soon as its reply is there."""
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        *,
+        title: str | None = None,
+        usable: Callable[[int, Reply], bool] = lambda *_: True,
+    ) -> list[list[Reply]]:
+        """Each prompt's replies. The next run asks again where a call failed, or a reply was not `usable`.
+
+        `usable` takes a prompt's index and a reply to it. With a `title`, progress is shown.
+        """
+        asked = [[self._request(prompt, sample, sampling) for sample in range(sampling.samples)] for prompt in prompts]
+        places = {request.key: index for index, requests in enumerate(asked) for request in requests}
+
+        def lasts(key: str, reply: Reply) -> bool:
+            return reply.text is not None and (
+                self.is_deterministic or (reply.text != "" and usable(places[key], reply))
+            )
+
+        def deliver(request: Request, reply: Reply) -> None:
+            if lasts(request.key, reply):
+                self._store.add({request.key: {"text": reply.text, "finished": reply.finished}})
+            replies[request.key] = reply
+            progress.update()
+
+        replies = {key: reply for key in places if lasts(key, reply := self._stored(key))}
+        if replies and not self._has_noticed:
+            self._has_noticed = True
+            notice_reuse(f"Replies that were given before come from the cache, {self._folder}.", self._model)
+        missing = {request.key: request for requests in asked for request in requests if request.key not in replies}
+        if missing:
+            with tqdm(total=len(places), initial=len(replies), desc=title, unit="reply", disable=not title) as progress:
+                self._answer(list(missing.values()), sampling, deliver)
+        return [[replies[request.key] for request in requests] for requests in asked]
+
+    @cached_property
+    def _store(self) -> Store:
+        return Store.shared(self._folder / self._identity)
+
+    def _request(self, prompt: Prompt, sample: int, sampling: Sampling) -> Request:
+        own = {"conversation": prompt.messages, "sample": sample}
+        own |= {"options": prompt.options} if prompt.options else {}
+        key = content_key(self._identity, own, sampling.max_tokens, sampling.temperature, sampling.seed)
+        return Request(key, prompt, sample)
+
+    def _stored(self, key: str) -> Reply:
+        record = self._store.records.get(key)
+        if record is None:
+            single = self._folder / key[:2] / f"{key}.json"  # how the first release kept a reply
+            record = read_json(single, damaged={}) if single.exists() else {}
+        return Reply(record.get("text"), record.get("finished", True))
