@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from factual_dpo.console import notice
 from factual_dpo.data.cells import is_blank, shown, structured
 from factual_dpo.data.columns import plain_name
-from factual_dpo.data.groups import answers_of
+from factual_dpo.data.groups import answers_of, is_pair
 from factual_dpo.data.layouts import has_prompt, standard_rows
 from factual_dpo.data.messages import text_of
 from factual_dpo.data.sources import open_source, require_split
@@ -117,6 +117,12 @@ def checked_rows(
         traits = (answers_of(row)[0].h is not None, not isinstance(row["prompt"], str))
         for (trait, fix), present in zip(_ALL_OR_NONE.items(), traits, strict=True):
             require_alike(trait, present, where, fix)
+        if "rejected" not in named and _looks_like_several_answers(row):
+            named.add("rejected")
+            warn(
+                f"{where}: `rejected` is text that looks like a list, and is read as one answer. If it holds several, "
+                "save it as a list in JSONL or Parquet, or give each answer a row with `response` and `rank`."
+            )
         for column in _unread_columns(row, where, named):
             named.add(column)
             warn(
@@ -124,6 +130,14 @@ def checked_rows(
                 "If it should, put its text into the prompt or the answer."
             )
         yield where, row
+
+
+def _looks_like_several_answers(row: Row) -> bool:
+    """A CSV cannot say whether brackets are part of an answer."""
+    if not is_pair(row):
+        return False
+    chosen, rejected = (structured(answer.text) for answer in answers_of(row))
+    return isinstance(chosen, str) and isinstance(rejected, list) and all(isinstance(item, str) for item in rejected)
 
 
 def _unread_columns(row: Row, where: str, named: set[str]) -> list[str]:

@@ -18,7 +18,7 @@ _ROLES = {
     **dict.fromkeys(("observation", "tool_response"), "tool"),
 }
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
-_MESSAGES_AS_JSON = re.compile(r"""\s*\[\s*\{(?=.*["'](?:role|from)["']\s*:)""", re.DOTALL)
+_MESSAGES_AS_JSON = re.compile(r"""\s*\[\s*\{(?=.*["'](?:role|from|type)["']\s*:)""", re.DOTALL)
 
 
 def message(role: str, content: str) -> Message:
@@ -33,13 +33,12 @@ def with_system(prompt: list[Message], system: Any) -> list[Message]:
 
 
 def decoded(value: Any) -> Any:
-    """A conversation that was stored as JSON text, as its messages. Any other text stays text."""
+    """Messages, or text in parts, that were stored as JSON text. Any other text stays text."""
     if isinstance(value, str) and _MESSAGES_AS_JSON.match(value):
         parsed = structured(value)
-        if isinstance(parsed, list) and all(
-            isinstance(item, dict) and _speaker(item) in _KNOWN_ROLES for item in parsed
-        ):
-            return parsed
+        if isinstance(parsed, list) and all(isinstance(item, dict) for item in parsed):
+            are_parts = all(item.keys() == {"type", "text"} and item["type"] == "text" for item in parsed)
+            return parsed if are_parts or all(_speaker(item) in _KNOWN_ROLES for item in parsed) else value
     return value
 
 
