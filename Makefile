@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Any pairs will do, as PATH:COUNT. The demo's are too short to load a GPU, but need no download.
 GPU_PAIRS ?= demo:96
 
-.PHONY: demo test lint test-slurm test-wheel test-gpu
+.PHONY: demo test lint test-slow test-slurm test-wheel test-gpu
 
 demo: .venv/.runtime
 	$(BIN)/factual-dpo demo
@@ -17,6 +17,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 test-slurm: .venv/.dev
 	$(BIN)/pytest -m slurm

@@ -56,7 +56,7 @@ class CountingTrl(DPOTrainer):
 
 def trl_settings(job: dict[str, Any]) -> dict[str, Any]:
     batch = job["batch_size"]
-    settings = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": job["pairs_per_step"] // batch}
+    settings = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": -(-job["pairs_per_step"] // batch)}
     if job["contestant"] == "tuned TRL":
         settings |= {"precompute_ref_log_probs": True, "activation_checkpointing": job["checkpointing"]}
         settings |= {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False}
@@ -72,7 +72,7 @@ def run(job: dict[str, Any], scratch: str) -> dict[str, Any]:
     shared = {"output_dir": scratch, "use_cpu": not on_gpu, "bf16": on_gpu, "max_length": job["max_length"]}
     shared |= {"num_train_epochs": 1, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
     inputs = {
-        "train_dataset": Dataset.from_list(json.loads(Path(job["pairs_file"]).read_text())),
+        "train_dataset": Dataset.from_list(json.loads(Path(job["rows_file"]).read_text())),
         "processing_class": AutoTokenizer.from_pretrained(job["tokenizer"]),
         "peft_config": LoraConfig(r=32, lora_alpha=64, target_modules=PROJECTIONS, task_type="CAUSAL_LM"),
     }
@@ -81,7 +81,7 @@ def run(job: dict[str, Any], scratch: str) -> dict[str, Any]:
         trainer.train_dataset = trainer.train_dataset.map(
             lambda row: {"length": len(row["prompt_ids"]) + max(len(row["chosen_ids"]), len(row["rejected_ids"]))}
         )
-        reference_seconds = trainer.reference_seconds
+        reference_seconds, pairs = trainer.reference_seconds, len(trainer.train_dataset)
     else:
         own = {key: job[key] for key in ("pairs_per_step", "max_tokens_per_pack", "factuality_lambda")}
         args = FactualDPOConfig(**shared, **own, cache_dir=job.get("cache_dir", scratch))
@@ -89,12 +89,13 @@ def run(job: dict[str, Any], scratch: str) -> dict[str, Any]:
         with Stopwatch() as reference:
             trainer._fill_references()
         reference_seconds = reference.seconds
+        pairs = sum(len(step.comparisons.labels) for step in trainer.get_train_dataloader())
 
     with Stopwatch() as epoch:
         trainer.train()
     logged = sum(row.get("computed_tokens", 0) for row in trainer.state.log_history)
     return {
-        "pairs": len(trainer.train_dataset),
+        "pairs": pairs,
         "epoch_seconds": epoch.seconds,
         "reference_seconds": reference_seconds,
         "computed_tokens": getattr(trainer, "computed_tokens", logged),

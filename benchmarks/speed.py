@@ -1,12 +1,14 @@
-"""Time one epoch of ours, default TRL and tuned TRL on the same model, pairs and optimizer batch.
+"""Time one epoch of ours, default TRL and tuned TRL on the same model, comparisons and number of steps.
 
-    python benchmarks/speed.py halueval-qa.jsonl:32 ultrafeedback.jsonl:8 --output result.json
+    python benchmarks/speed.py halueval-qa.jsonl:32 ultrafeedback.jsonl:8 ragtruth-qa.jsonl:8 --output result.json
 
-Each argument is a file of pairs and how many to take. docs/performance.md explains the figures.
+Each argument is a file of pairs or groups, and how many rows to take. TRL gets each group's comparisons as pairs.
+docs/performance.md explains the figures.
 """
 
 import argparse
 import json
+import math
 import os
 import signal
 import subprocess
@@ -24,6 +26,7 @@ from architectures import SHAPES
 from speed_table import render
 
 from factual_dpo import load_pairs
+from factual_dpo.data.groups import answers_of, comparisons, is_pair, marks_of
 from factual_dpo.logprobs.cpu_linear import linear, onednn_is_faster
 from factual_dpo.recipes.inputs import data_source
 from factual_dpo.storage import write_json
@@ -107,22 +110,38 @@ def time_sweep(jobs: dict[str, Job], trl_runs: list[dict[str, Any]], scratch: Pa
     return seconds
 
 
+def as_pairs(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """Labels change no one's time, and with these λ applies to any data."""
+    answers = answers_of(row)
+    return [
+        {"prompt": row["prompt"], "chosen": answers[a].response, "rejected": answers[b].response, "h_w": 0, "h_l": 1}
+        for a, b in ([(0, 1)] if is_pair(row) else comparisons(*marks_of(answers), flipping=True))
+    ]
+
+
 def compete(
     model: str, data: str, options: argparse.Namespace, scratch: Path, peak_flops: float
 ) -> tuple[dict[str, Any], dict[str, Job]]:
     source, _, count = data.rpartition(":")
-    pairs = load_pairs(data_source(source)).take(int(count))
-    # Labels change no one's time, and with these λ applies to any data.
-    rows = [{key: row[key] for key in ("prompt", "chosen", "rejected")} | {"h_w": 0, "h_l": 1} for row in pairs]
-    pairs_file = scratch / f"pairs-{options.data.index(data)}.json"
-    pairs_file.write_text(json.dumps(rows))
-    settings = {key: vars(options)[key] for key in ("pairs_per_step", "max_length", "max_tokens_per_pack")}
+    taken = [row for row in load_pairs(data_source(source)).take(int(count)) if as_pairs(row)]
+    pairs, has_groups = [pair for row in taken for pair in as_pairs(row)], not all(map(is_pair, taken))
+    rows = [{key: row[key] for key in ("prompt", "answers")} for row in taken] if has_groups else pairs
+    files = {name: scratch / f"{name}-{options.data.index(data)}.json" for name in ("rows", "pairs")}
+    files["rows"].write_text(json.dumps(rows))
+    files["pairs"].write_text(json.dumps(pairs))
+    settings = {key: vars(options)[key] for key in ("pairs_per_step", "max_length")}
+    settings["max_tokens_per_pack"] = options.max_tokens_per_pack or (4096 if ON_GPU or has_groups else 1024)
     base = {"model": model, "tokenizer": options.tokenizer if model in SHAPES else model, **settings}
-    base |= {"pairs_file": str(pairs_file), "factuality_lambda": 20}
+    base |= {"rows_file": str(files["rows"]), "factuality_lambda": 20}
 
     names = ["ours", *([WITHOUT_ONEDNN] if onednn_is_faster() and not ON_GPU else []), "tuned TRL", "default TRL"]
     jobs = {name: base | {"contestant": name} for name in names}
     jobs["default TRL"]["batch_size"] = 2
+    pairs_per_step = math.ceil(len(pairs) / len(rows) * options.pairs_per_step)
+    for name in ("tuned TRL", "default TRL"):
+        jobs[name] |= {"rows_file": str(files["pairs"]), "pairs_per_step": pairs_per_step}
+    if options.skip_default_trl:
+        names.remove("default TRL")
     trials = tune_trl(jobs["tuned TRL"])
     choice = {key: trials[0][key] for key in ("batch_size", "checkpointing")}
     jobs["tuned TRL"] |= choice
@@ -137,7 +156,8 @@ def compete(
     runs[AT_TRL_BUDGET] = [run(jobs["ours"] | {"max_tokens_per_pack": runs["tuned TRL"][0]["token_budget"]})]
     if failed := [name for name in names if any(result.get("out_of_memory") for result in runs[name])]:
         sys.exit(f"{failed[0]} runs out of memory. Lower --max_length or --max_tokens_per_pack.")
-    result = {"model": model, "data": Path(source).stem, "pairs": len(rows), **settings}
+    result = {"model": model, "data": Path(source).stem, "pairs": len(pairs), **settings}
+    result |= {"groups": len(rows)} if has_groups else {}
     result["tuned_trl"] = choice | {"trials": trials}
     result["contestants"] = {name: summarise(runs[name], peak_flops) for name in names}
     return result, jobs
@@ -145,14 +165,15 @@ def compete(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", nargs="+", metavar="PAIRS:COUNT")
+    parser.add_argument("data", nargs="+", metavar="FILE:ROWS")
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--models", nargs="+", default=list(SHAPES) if ON_GPU else [SMALL_MODEL])
     parser.add_argument("--tokenizer", default=SMALL_MODEL, help="for the models built with random weights")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--pairs_per_step", type=int, default=32 if ON_GPU else 8)
     parser.add_argument("--max_length", type=int, default=2048 if ON_GPU else 1024)
-    parser.add_argument("--max_tokens_per_pack", type=int, default=4096 if ON_GPU else 1024)
+    parser.add_argument("--max_tokens_per_pack", type=int, help="1024 for pairs on a CPU, else 4096")
+    parser.add_argument("--skip_default_trl", action="store_true", help="it takes longer than all the others")
     parser.add_argument("--sweep", action="store_true", help="also time a six-λ sweep on the first data set")
     options = parser.parse_args()
 

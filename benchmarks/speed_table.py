@@ -14,12 +14,16 @@ def _ratios(results: list[dict[str, Any]]) -> str:
     rows = []
     for result in results:
         contestants = result["contestants"]
-        tuned, default, sweep = contestants["tuned TRL"], contestants["default TRL"], result.get("sweep_seconds", {})
+        seconds = {name: figures["epoch_seconds"] for name, figures in contestants.items()}
+        sweep = result.get("sweep_seconds", {})
         for name in (name for name in contestants if name.startswith("ours") and "budget" not in name):
-            epoch, reference = (contestants[name][key] for key in ("epoch_seconds", "reference_seconds"))
-            ratios = [tuned["epoch_seconds"] / epoch, default["epoch_seconds"] / (epoch + reference)]
-            swept = f"{sweep['tuned TRL'] / sweep[name]:.1f}×" if name in sweep else "not measured"
-            rows.append([_title(result), name, *(f"{ratio:.1f}×" for ratio in ratios), swept])
+            contests = [
+                (seconds["tuned TRL"], seconds[name]),
+                (seconds.get("default TRL"), seconds[name] + contestants[name]["reference_seconds"]),
+                (sweep.get("tuned TRL"), sweep.get(name)),
+            ]
+            ratios = [f"{theirs / ours:.1f}×" if theirs and ours else "not measured" for theirs, ours in contests]
+            rows.append([_title(result), name, *ratios])
     header = ["job", "", "an epoch, against tuned TRL", "with the reference, against default TRL"]
     return _table([*header, "a six-λ sweep, against tuned TRL"], rows)
 
@@ -45,7 +49,8 @@ def _details(result: dict[str, Any]) -> str:
 
 
 def _title(result: dict[str, Any]) -> str:
-    return f"{Path(result['model']).name}, {result['pairs']} {result['data']} pairs"
+    in_groups = f" in {result['groups']} groups" if "groups" in result else ""
+    return f"{Path(result['model']).name}, {result['pairs']} {result['data']} pairs{in_groups}"
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

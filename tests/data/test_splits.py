@@ -59,3 +59,18 @@ def test_prompt_keys_never_change():
     assert prompt_key("Why  not?\n") == prompt_key([{"role": "user", "content": "Why not?"}]) == "2262116fbc8d7cab"
     assert prompt_key("Zu\u0308rich") == prompt_key("Zürich")
     assert prompt_key([{"role": "system", "content": "Why not?"}]) != "2262116fbc8d7cab"
+
+
+def test_a_prompt_that_one_source_holds_out_is_not_trained_on_from_another(tmp_path, capsys):
+    rows = tiny.make_pairs(6)
+    tiny.write_jsonl(tmp_path / "split" / "train.jsonl", rows[:2])
+    tiny.write_jsonl(tmp_path / "split" / "validation.jsonl", rows[2:4])
+    other = [{"question": row["prompt"], "chosen": "Rome", "rejected": "Paris"} for row in rows[3:]]
+    sources = [tmp_path / "split", tiny.write_jsonl(tmp_path / "other.jsonl", other)]
+    splits = load_splits(sources, columns={"prompt": "question"})
+    prompts = {name: [prompt[0]["content"] for prompt in split["prompt"]] for name, split in splits.items()}
+    assert prompts == {
+        "train": [row["prompt"] for row in (*rows[:2], *rows[4:])],
+        "validation": [row["prompt"] for row in rows[2:4]],
+    }
+    assert "1 training rows are left out" in capsys.readouterr().err

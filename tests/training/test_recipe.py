@@ -80,6 +80,13 @@ def test_yaml_as_people_write_it(tmp_path):
         ("max_prompt_length: 256", "Use `max_length`"),
         ("hub_token: hf_secret", r"^(?!.*hf_secret).*HF_TOKEN"),
         ("load_in_4bit: true", "use_peft"),
+        ("weight_decay: nan", "`weight_decay` must be a number from 0 up, not nan"),
+        ("adam_epsilon: .inf", "`adam_epsilon` must be"),
+        ("loss_weights: -1", "`loss_weights` must be numbers from 0 up"),
+        ("seed: -1", "`seed` must be a whole number from 0"),
+        ("learning_rate: 0", "would change no weight"),
+        ("num_train_epochs: 0", "`num_train_epochs` must be"),
+        ("sft_answers: factual", "Add `sft` to `loss_type`"),
         ("deepspeed: zero3.json", "`deepspeed"),
         ("format_version: 2", "format_version 2"),
     ],
@@ -88,6 +95,22 @@ def test_a_bad_key_is_named(tmp_path, line, message):
     (tmp_path / "recipe.yaml").write_text(f"model_name_or_path: m\ndataset_name: d\n{line}\n")
     with pytest.raises(UserError, match=message):
         read_recipe(tmp_path / "recipe.yaml")
+
+
+def test_an_old_recipes_faults_come_at_once_and_plain_renames_are_taken(tmp_path, capsys):
+    renamed = "model_name_or_path: m\ntorch_dtype: float16\nwarmup_ratio: 0.2\n"
+    file = tmp_path / "recipe.yaml"
+    file.write_text(renamed + "dataset_mixer: {a.jsonl: 1}\ndataset_splits: [train]\nmax_prompt_length: 9\nbeta: -1\n")
+    with pytest.raises(UserError) as refusal:
+        read_recipe(file)
+    for key in ("torch_dtype", "warmup_ratio", "dataset_mixer", "dataset_splits", "max_prompt_length", "beta"):
+        assert f"`{key}`" in str(refusal.value)
+
+    file.write_text(renamed + "dataset_name: [a.jsonl, b.jsonl]\n")
+    recipe = read_recipe(file)
+    assert (recipe.model.dtype, recipe.schedule.warmup_steps) == ("float16", 0.2)
+    assert recipe.data.names == ["a.jsonl", "b.jsonl"]
+    assert "`warmup_ratio` is read as `warmup_steps`" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

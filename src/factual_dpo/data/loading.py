@@ -1,6 +1,7 @@
 """Pairs and groups from wherever the user has them, checked, in the one layout that the trainer takes."""
 
 import functools
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from os import PathLike
@@ -36,6 +37,7 @@ _CONVERSATION_COLUMNS = {
     *("context", "contexts", "evidence", "document", "documents", "passage", "passages"),
     *("reasoning", "reasoning_content", "thinking", "chosen_reasoning", "rejected_reasoning"),
 }
+_IN_A_CSV = re.compile(r"\.[ct]sv(\.gz)?, line \d+$", re.IGNORECASE)
 _notice_once = functools.cache(notice)
 
 
@@ -117,7 +119,7 @@ def checked_rows(
         traits = (answers_of(row)[0].h is not None, not isinstance(row["prompt"], str))
         for (trait, fix), present in zip(_ALL_OR_NONE.items(), traits, strict=True):
             require_alike(trait, present, where, fix)
-        if "rejected" not in named and _looks_like_several_answers(row):
+        if "rejected" not in named and _looks_like_several_answers(row, where):
             named.add("rejected")
             warn(
                 f"{where}: `rejected` is text that looks like a list, and is read as one answer. If it holds several, "
@@ -132,9 +134,9 @@ def checked_rows(
         yield where, row
 
 
-def _looks_like_several_answers(row: Row) -> bool:
+def _looks_like_several_answers(row: Row, where: str) -> bool:
     """A CSV cannot say whether brackets are part of an answer."""
-    if not is_pair(row):
+    if not (is_pair(row) and _IN_A_CSV.search(where)):
         return False
     chosen, rejected = (structured(answer.text) for answer in answers_of(row))
     return isinstance(chosen, str) and isinstance(rejected, list) and all(isinstance(item, str) for item in rejected)

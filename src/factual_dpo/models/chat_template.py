@@ -27,6 +27,7 @@ _THINK_TAG = re.compile(r"(</?think>)")
 _HALF_TAG = re.compile(r"<[^<>]*$|\[[^\[\]]*$")
 _ENDS_THINKING = re.compile(r"</think>\s*$")
 _OPENS_THINKING = re.compile(r"<think>\s*$")
+_NEED_NOT_BE_READ = ("enable_thinking", "chat_template", "tools")  # tools are looked for in the text
 _OTHER_ROW_OR_MODEL = "Change or remove the row, or use a model whose template takes it."
 _EARLIER_REASONING = "the template leaves out the reasoning of the prompt's earlier turns, as it does in generation"
 
@@ -96,12 +97,16 @@ class RenderedPrompt:
         self.is_raw = isinstance(prompt, str)
         if isinstance(prompt, str):
             self.text = prompt
+            self.remarks |= {"raw text leaves out `tools`"} if options.get("tools") else set()
             return
         if not (tokenizer.chat_template or options.get("chat_template")):
             raise UserError(
                 f"The tokenizer of {tokenizer.name_or_path or 'this model'} has no chat template. Use the model's "
                 "instruct version, or plain-string rows with `apply_chat_template: false`."
             )
+        source = str(options.get("chat_template") or tokenizer.chat_template)
+        unread = (name for name in options if name not in _NEED_NOT_BE_READ and name not in source)
+        self.remarks |= {f"the template does not read `{name}` of `chat_template_kwargs`" for name in unread}
         self._spelling, self._rendering = self._best_prompt(prompt)
         self.text = self._rendering.text
 
