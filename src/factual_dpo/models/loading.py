@@ -1,5 +1,10 @@
-"""Loading models for inference."""
+"""The one way that weights load, for training, the reference, evaluation, export and sampling.
 
+A weight that matches nothing is an error. The libraries only warn of it, and go on with a model that nobody trained.
+"""
+
+import warnings
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +12,16 @@ import torch
 
 from factual_dpo.errors import UserError
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
-from factual_dpo.models.files import explained_loading, load_tokenizer
+from factual_dpo.models.files import (
+    ModelFiles,
+    Origin,
+    adapter_shapes,
+    explained_loading,
+    load_config,
+    load_tokenizer,
+    locate,
+)
+from factual_dpo.models.origin import plain_name, refuse_other_base
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -21,48 +35,155 @@ def load_causal_lm(
     four_bit: tuple[str, bool] | None = None,
     trust_remote_code: bool = False,
 ) -> tuple[Any, Any]:
-    """A model in eval mode and its tokenizer. An adapter's folder loads its base too, at `revision`."""
-    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+    """A model in eval mode and its tokenizer. An adapter's folder loads its base too, at `revision`, as it trained."""
+    files = locate(name_or_folder, revision)
+    tokenizer = load_tokenizer(str(name_or_folder), revision=revision, trust_remote_code=trust_remote_code)
+    origin = Origin.read(files.adapter) if files.adapter else Origin()
+    options = origin.model_init_kwargs | placement(dtype, device, four_bit or origin.four_bit)
+    model = load_model(files, as_stored=not files.adapter, trust_remote_code=trust_remote_code, **options)
+    use_fast_linears(model)
+    return model.eval(), tokenizer
 
-    name = base = str(name_or_folder)
-    is_adapter = (Path(name) / "adapter_config.json").is_file()
-    if is_adapter:
-        from peft import PeftConfig, PeftModel
 
-        adapter = PeftConfig.from_pretrained(name)
-        base, revision = adapter.base_model_name_or_path, revision or adapter.revision
+def load_model(files: ModelFiles, *, trainable: bool = False, **options: Any) -> Any:
+    """`options` are `from_pretrained`'s, with TRL's defaults."""
+    model = load_base(files, **options)
+    return attach_adapter(model, files.adapter, trainable=trainable) if files.adapter else model
+
+
+def load_base(files: ModelFiles, *, as_stored: bool = False, **options: Any) -> Any:
+    """Without the adapter, but of its class. TRL unpacks FP8 weights to train on them; `as_stored` does not."""
+    from trl.trainer.utils import create_model_from_path
+
+    kind = model_class(files, options.get("trust_remote_code", False))
+    options |= {"revision": files.revision, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    with explained_loading(files.base):
+        if as_stored:
+            model, report = kind.from_pretrained(files.base, **options)
+        else:
+            model, report = create_model_from_path(files.base, kind, **options)
+    _refuse_missing(files.base, model, report)
+    # The text model inside a larger checkpoint has no use for the rest.
+    if report["unexpected_keys"] and not is_for_text_part(files, options.get("trust_remote_code", False)):
+        raise UserError(
+            f"The model `{files.base}` has weights that match nothing in a {type(model).__name__}: "
+            f"{_some(report['unexpected_keys'])}. Check its config.json. If they are not needed, load the model with "
+            "transformers and save it again, which drops them."
+        )
+    keep_4bit_as_trained(model)
+    return model
+
+
+def load_weights(model_class: Any, name: str, *, dtype: str, device: str | None, **options: Any) -> Any:
+    """For a classifier, whose checkpoint often has spare layers. Those that it lacks would be filled at random."""
+    with explained_loading(name):
+        model, report = model_class.from_pretrained(
+            name, **placement(dtype, device), output_loading_info=True, **options
+        )
+    _refuse_missing(name, model, report)
+    return model.eval()
+
+
+def model_class(files: ModelFiles, trust_remote_code: bool) -> Any:
+    """The one that the checkpoint names, as in TRL. `AutoModelForCausalLM` may give one with other weight names."""
+    import transformers
+
+    config = load_config(files.base, revision=files.revision, trust_remote_code=trust_remote_code)
+    named = getattr(transformers, (config.architectures or ["None"])[0], None)
+    if is_for_text_part(files, trust_remote_code) or config.is_encoder_decoder:
+        return transformers.AutoModelForCausalLM
+    if named is None and "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {}):
+        return transformers.AutoModelForImageTextToText
+    return named if named and named.can_generate() else transformers.AutoModelForCausalLM
+
+
+def is_for_text_part(files: ModelFiles, trust_remote_code: bool) -> bool:
+    """Whether the adapter was trained on only the language model of a checkpoint that also takes images."""
+    if not files.adapter or not any(name.startswith("model.layers.") for name in adapter_shapes(files.adapter)):
+        return False
+    config = load_config(files.base, revision=files.revision, trust_remote_code=trust_remote_code)
+    return config.get_text_config() is not config
+
+
+def attach_adapter(model: Any, folder: Path, *, trainable: bool = False) -> Any:
+    from peft import PeftModel
+
+    _resize_embeddings(model, folder)
+    device = "cpu" if model.device.type == "meta" else str(model.device)
+    try:
+        adapted = PeftModel.from_pretrained(
+            model, str(folder), is_trainable=trainable, torch_device=device, strict_adapter_check="error"
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"The adapter {folder} does not fit `{model.name_or_path}`, a {type(model).__name__}: "
+            f"{' '.join(str(error).split())[:400]}\nCheck that its files belong together, and that "
+            "`base_model_name_or_path` in its config is the model that it was trained on."
+        ) from None
+    refuse_other_base(adapted, folder)
+    return adapted
+
+
+def refuse_unfit_adapter(files: ModelFiles, trust_remote_code: bool, **options: Any) -> None:
+    """What `load_model` would refuse by names and shapes alone, without reading the base's weights."""
+    kind = model_class(files, trust_remote_code)
+    config = load_config(files.base, revision=files.revision, trust_remote_code=trust_remote_code, **options)
+    with torch.device("meta"):
+        if hasattr(kind, "from_config"):
+            model = kind.from_config(config, trust_remote_code=trust_remote_code)
+        else:
+            model = kind(config)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that copying to the meta device does nothing
+        if files.adapter:
+            attach_adapter(model, files.adapter)
+
+
+def stored_embeddings(model: Any, adapter: Path) -> list[tuple[int, ...] | None]:
+    """The shapes of the input and the output embeddings, where the adapter brings its own."""
+    names = {module: plain_name(name) for name, module in model.named_modules()}
+    shapes = {plain_name(name): shape for name, shape in adapter_shapes(adapter).items()}
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    return [shapes.get(f"{names.get(end)}.weight") for end in ends]
+
+
+def _resize_embeddings(model: Any, adapter: Path) -> None:
+    """For an adapter that was trained with added tokens."""
+    inputs, outputs = stored_embeddings(model, adapter)
+    own, stored = model.get_input_embeddings().weight, inputs or outputs
+    if stored and stored[0] != len(own):
+        if not (inputs and (outputs or model.get_output_embeddings().weight is own)):
+            raise UserError(
+                f"The adapter {adapter} was trained with {stored[0]} tokens in place of {len(own)}, and holds only "
+                "one of the two embedding matrices. Save it again with `save_embedding_layers=True`."
+            )
+        model.resize_token_embeddings(stored[0], mean_resizing=False)
+
+
+def keep_4bit_as_trained(model: torch.nn.Module) -> None:
+    """On some CPUs, one pass in eval mode makes bitsandbytes repack its weights for a bf16 kernel without gradients."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
+def placement(dtype: str, device: str | None, four_bit: tuple[str, bool] | None = None) -> dict[str, Any]:
+    """`from_pretrained`'s options for inference on one device."""
+    from transformers import BitsAndBytesConfig
 
     device = device or default_device()
-    options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
-    tokenizer = load_tokenizer(name if (Path(name) / "tokenizer_config.json").is_file() else base, **options)
+    options: dict[str, Any] = {"dtype": _resolve_dtype(dtype, device), "device_map": {"": device}}
     if four_bit:
         kind, nested = four_bit
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type=kind,
             bnb_4bit_use_double_quant=nested,
-            bnb_4bit_compute_dtype=_resolve_dtype(dtype, device),
+            bnb_4bit_compute_dtype=options["dtype"],
         )
-    model = load_weights(AutoModelForCausalLM, base, dtype=dtype, device=device, **options)
-    if is_adapter:
-        model = PeftModel.from_pretrained(model, name, torch_device=device)
-    use_fast_linears(model)
-    return model.eval(), tokenizer
-
-
-def load_weights(model_class: Any, name: str, *, dtype: str, device: str | None, **options: Any) -> Any:
-    """`from_pretrained`, but a layer that the checkpoint lacks is an error: transformers would fill it at random."""
-    device = device or default_device()
-    with explained_loading(name):
-        model, loading = model_class.from_pretrained(
-            name, dtype=_resolve_dtype(dtype, device), device_map={"": device}, output_loading_info=True, **options
-        )
-    if missing := sorted(loading["missing_keys"]):
-        raise UserError(
-            f"The model `{name}` has no weights for {', '.join(missing[:4])}, so it is not a "
-            f"{type(model).__name__}. Name a model that was trained for this job."
-        )
-    return model.eval()
+    return options
 
 
 def default_device() -> str:
@@ -75,7 +196,24 @@ def visible_devices() -> list[str]:
 
 def _resolve_dtype(dtype: str, device: str) -> torch.dtype:
     if dtype == "auto":
-        return torch.float32 if torch.device(device).type == "cpu" else torch.bfloat16
+        if torch.device(device).type == "cpu":
+            return torch.float32
+        # A T4 or a V100 only emulates bf16, many times as slowly.
+        emulated = torch.device(device).type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.float16 if emulated else torch.bfloat16
     if dtype not in _DTYPES:
         raise UserError(f"`dtype` is `{dtype}`. Use auto, {', '.join(_DTYPES)}.")
     return _DTYPES[dtype]
+
+
+def _refuse_missing(name: str, model: Any, report: Mapping[str, Any]) -> None:
+    if missing := {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}:
+        shaped = " of the right shape" if report["mismatched_keys"] else ""
+        raise UserError(
+            f"The model `{name}` has no weights{shaped} for {_some(missing)}, so it is not a "
+            f"{type(model).__name__}. Name a model that was trained for this job."
+        )
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:4])

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from factual_dpo.data.splits import load_splits
 from factual_dpo.data.token_cache import span_columns, splits_hash, training_columns
 from factual_dpo.data.tokens import TokenizedGroups, tokenize_groups
-from factual_dpo.errors import UserError
 from factual_dpo.models.files import fetch_model, load_config, load_tokenizer
 from factual_dpo.recipes.recipe import Recipe
 
@@ -28,15 +27,13 @@ class Inputs:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._model = recipe.model.model_name_or_path
-        self._hub = {"revision": recipe.model.model_revision, "trust_remote_code": recipe.model.trust_remote_code}
+        self._hub: dict[str, Any] = {
+            "revision": recipe.model.model_revision,
+            "trust_remote_code": recipe.model.trust_remote_code,
+        }
 
     @cached_property
     def model_config(self) -> Any:
-        if (Path(self._model) / "adapter_config.json").exists():
-            raise UserError(
-                f"`model_name_or_path` is an adapter: {self._model}. Merge it first, with `factual-dpo export "
-                "--merge`; or, in Python, pass the PeftModel to FactualDPOTrainer."
-            )
         return load_config(self._model, _CALLED, **self._hub)
 
     @cached_property

@@ -7,7 +7,9 @@ from typing import Any
 from transformers import PrinterCallback, ProgressCallback
 from trl import ModelConfig, get_quantization_config
 
+from factual_dpo.console import notice
 from factual_dpo.data.tokens import TokenizedGroups
+from factual_dpo.models.files import locate
 from factual_dpo.recipes.reading import library_config, peft_config_of
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.recipes.trainer_config import FactualDPOConfig
@@ -33,6 +35,12 @@ def build_trainer(
     args._n_gpu = min(args.n_gpu, 1)  # one process takes one GPU, however many it sees
     if "validation" not in data:
         args.eval_strategy, args.eval_on_start = "no", False
+    continued = locate(model.model_name_or_path, model.model_revision).adapter
+    if continued and args.process_index == 0:
+        notice(
+            f"Continuing the adapter {model.model_name_or_path}, which is also the reference. It keeps its own rank "
+            "and modules, so `use_peft` and the `lora_*` keys do not apply."
+        )
     trainer = FactualDPOTrainer(
         model.model_name_or_path,
         args=args,
@@ -40,7 +48,7 @@ def build_trainer(
         eval_dataset=data["validation"].dataset if "validation" in data else None,
         processing_class=tokenizer,
         quantization_config=get_quantization_config(model),
-        peft_config=peft_config_of(recipe),
+        peft_config=None if continued else peft_config_of(recipe),
     )
     trainer.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
     trainer.add_callback(BriefProgress())

@@ -10,6 +10,7 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from trl import DPOTrainer
 
 from factual_dpo.errors import UserError
+from factual_dpo.models.files import Origin
 from factual_dpo.storage import naming_failed_write
 from factual_dpo.training.checkpoints import STAGING, last_checkpoint, publish_checkpoint
 from factual_dpo.training.sharding import gathered_adapters, is_sharded, reshard
@@ -29,6 +30,7 @@ class StepLoop(DPOTrainer):
 
     model: Any
     optimizer: Any
+    _origin: Origin
     _staging = False
     _weights_changed = False
 
@@ -122,8 +124,9 @@ class StepLoop(DPOTrainer):
         folder = Path(output_dir or self.args.output_dir)
         with naming_failed_write(folder):
             super()._save(output_dir, state_dict)
-        if self.args.should_save:  # a pickle that nothing reads, and that holds `hub_token`
-            (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)
+        if self.args.should_save:
+            self._origin.write(folder)
+            (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # a pickle that nothing reads, with `hub_token` in it
 
     def _precompute_ref_logps(self, dataset: Any, *_: Any) -> Any:
         return dataset  # TRL's pass runs before FSDP places the model, and its cache misses when β or the seed changes

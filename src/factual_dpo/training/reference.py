@@ -127,3 +127,5 @@ def without_trained_adapter(model: Any) -> Iterator[None]:
         for parameter, requires_grad in trainable:
             parameter.requires_grad_(requires_grad)
         yield
+    for parameter, requires_grad in trainable:  # switching back thaws the whole adapter, also parts that were frozen
+        parameter.requires_grad_(requires_grad)

@@ -1,12 +1,14 @@
 """The arguments and the model as the trainer needs them, around TRL's own set-up."""
 
 import copy
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from trl import DPOTrainer
 
 from factual_dpo.console import notice
 from factual_dpo.logprobs.forward import causal_lm_of, enable_tree, reason_against_tree
@@ -41,9 +43,16 @@ def steering_trl(args: FactualDPOConfig, *, full_fine_tuning: bool) -> Iterator[
     """While TRL sets up, hide `bf16`, for which it rounds QLoRA's adapters, and keep it from holding a second model."""
     asked = args.bf16, args.precompute_ref_log_probs
     args.bf16, args.precompute_ref_log_probs = False, full_fine_tuning
+    log = logging.getLogger(DPOTrainer.__module__)
+
+    def is_true(record: logging.LogRecord) -> bool:
+        return "`model_init_kwargs` will be ignored" not in record.getMessage()  # `with_model_loaded` sees to them
+
+    log.addFilter(is_true)
     try:
         yield
     finally:
+        log.removeFilter(is_true)
         args.bf16, args.precompute_ref_log_probs = asked
 
 
@@ -52,13 +61,6 @@ def train_in_float32(model: torch.nn.Module) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
             parameter.data = parameter.data.float()
-
-
-def keep_4bit_differentiable(model: torch.nn.Module) -> None:
-    """On some CPUs, one pass in eval mode makes bitsandbytes repack its weights for a kernel that drops gradients."""
-    for module in model.modules():
-        if getattr(module, "support_avx512bf16_for_cpu", False):
-            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
 
 
 def choose_packer(model: Any, args: FactualDPOConfig, *, training: bool) -> Packer:

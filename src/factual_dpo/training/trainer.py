@@ -17,7 +17,6 @@ from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput
 from trl import DPOTrainer
-from trl.trainer.utils import create_model_from_path
 
 from factual_dpo.console import notice
 from factual_dpo.data.loading import in_memory_rows
@@ -29,7 +28,7 @@ from factual_dpo.recipes.recipe import LossKeys
 from factual_dpo.recipes.trainer_config import FactualDPOConfig, check_values
 from factual_dpo.recipes.unsupported import refuse, refuse_unsupported_set_up
 from factual_dpo.storage import cache_folder
-from factual_dpo.training import set_up
+from factual_dpo.training import set_up, starting_model
 from factual_dpo.training.checkpoints import CheckpointTimer
 from factual_dpo.training.data_account import print_account, require_labels
 from factual_dpo.training.loop import NotFinite, StepLoop
@@ -62,15 +61,15 @@ class FactualDPOTrainer(StepLoop):
         refuse_unsupported_set_up(args, given.get("peft_config"))
         self._keys = LossKeys.of(args)
         self._train_rows = given["train_dataset"] = _standard(given.get("train_dataset"))  # before any weights load
-        options = {name: value for name, value in given.items() if name not in ("self", "model", "ref_model", "args")}
 
         args = set_up.resolved_arguments(args, model_by_name=isinstance(model, str))
         precision = f"{args.mixed_precision}, tf32 {bool(args.tf32)}"
         # Before TRL shards it.
         fingerprint = reference_fingerprint(ref_model, precision=precision) if ref_model is not None else None
-        full_fine_tuning = ref_model is None and given.get("peft_config") is None and not isinstance(model, PeftModel)
-        with set_up.steering_trl(args, full_fine_tuning=full_fine_tuning):
-            super().__init__(model, ref_model, args, **options)
+        given = starting_model.with_model_loaded(given, args)
+        as_given = ref_model is None and given.get("peft_config") is None
+        with set_up.steering_trl(args, full_fine_tuning=as_given and not isinstance(given["model"], PeftModel)):
+            super().__init__(**given)
         del self._train_rows
         self.precompute_ref_logps = False
         if self.aux_loss_enabled:
@@ -78,7 +77,10 @@ class FactualDPOTrainer(StepLoop):
         if self.is_fsdp_enabled:
             configure_fsdp(self.accelerator.state.fsdp_plugin)
         set_up.train_in_float32(self.model)
-        set_up.keep_4bit_differentiable(self.model)
+        self._origin = starting_model.finish_loading(
+            self.model, args, by_name=isinstance(model, str), copied_by_trl=as_given
+        )
+        self.add_callback(starting_model.RefuseIdleRun())
 
         self._packer = reference_packer = set_up.choose_packer(self.model, args, training=True)
         if self._packer.packed and args.ddp_find_unused_parameters is None:
@@ -164,10 +166,11 @@ class FactualDPOTrainer(StepLoop):
     @contextmanager
     def _starting_model(self) -> Iterator[Any]:
         model, as_it_started = self.ref_model, nullcontext()
-        if model is None and isinstance(self.model, PeftModel):
+        outlived = self._weights_changed and not starting_model.is_restorable(self.model)
+        if model is None and isinstance(self.model, PeftModel) and not outlived:
             model, as_it_started = self.model, without_trained_adapter(self.model)  # type: ignore[assignment]
         elif model is None:
-            model = self._reload_starting_model() if self._weights_changed else self.model
+            model = self._reload_starting_model() if outlived else self.model
         was_training = model.training
         with as_it_started, self.accelerator.autocast():
             yield model.eval()
@@ -176,9 +179,7 @@ class FactualDPOTrainer(StepLoop):
 
     def _reload_starting_model(self) -> Any:
         """For pairs first seen after full fine-tuning has changed the only copy."""
-        if self.model.name_or_path and not self.is_fsdp_enabled:
-            options = {"dtype": self.model.dtype, **(self.args.model_init_kwargs or {}), "device_map": None}
-            model = create_model_from_path(self.model.name_or_path, **options)
+        if not self.is_fsdp_enabled and (model := starting_model.load_again(self.model, self.args)) is not None:
             set_up.train_in_float32(model)
             if reference_fingerprint(model, precision=self._precision) == self._fingerprint:
                 set_up.choose_packer(model, self.args, training=False)
