@@ -53,7 +53,7 @@ def test_a_merge_into_a_tied_head_leaves_the_embeddings_alone(tmp_path, tiny_mod
     assert logp_of(tmp_path / "out") == pytest.approx(logp_of(run.path), abs=1e-4)
 
 
-def test_the_reported_shift_shows_rounding_and_quantisation(tmp_path, tiny_model, data, capsys):
+def test_the_reported_shift_shows_rounding_and_a_4_bit_run_keeps_its_base(tmp_path, tiny_model, data):
     run = make_run(tmp_path / "run", tiny_model(), data)
     (exact,) = export(run.path, output_dir=tmp_path / "exact", merge=True)
     (rounded,) = export(run.path, output_dir=tmp_path / "rounded", merge=True, dtype="bfloat16")
@@ -63,8 +63,8 @@ def test_the_reported_shift_shows_rounding_and_quantisation(tmp_path, tiny_model
     shutil.rmtree(data)
     (record,) = export(quantised.path, output_dir=tmp_path / "whole", merge=True)
     assert record["merge"]["probes"].startswith("a fixed pair")
-    assert "It trained on a 4-bit base" in capsys.readouterr().err
-    assert logp_of(tmp_path / "whole") == pytest.approx(logp_of(quantised.path), abs=1e-4)
+    assert "It trained on a 4-bit base" in (tmp_path / "whole" / "README.md").read_text()
+    assert record["merge"]["max_shift"] < 1e-3 < abs(logp_of(tmp_path / "whole") - logp_of(quantised.path))
 
 
 def test_a_sweep_exports_its_chosen_arm_with_its_results(tmp_path, tiny_model, data):

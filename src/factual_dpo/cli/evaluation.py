@@ -10,7 +10,7 @@ commands = typer.Typer()
 
 @commands.command("eval")
 def eval_command(
-    target: Annotated[str, typer.Argument(help="A sweep's folder, a run's folder, or a model's folder or Hub id.")],
+    target: Annotated[str, typer.Argument(help="A sweep, a run, a checkpoint, an adapter, or a model or its Hub id.")],
     suite: Annotated[Path | None, typer.Option(help="What to measure, as YAML. See evals/.")] = None,
     tasks: Annotated[str | None, typer.Option(help="lm-eval's log-likelihood tasks, as A,B.")] = None,
     task_data: Annotated[Path | None, typer.Option("--task_data", help="A local file of the tasks' questions.")] = None,
@@ -28,11 +28,12 @@ def eval_command(
 
 @commands.command("export")
 def export_command(
-    target: Annotated[Path, typer.Argument(help="A run's folder, or a sweep's, whose chosen λ is taken.")],
+    target: Annotated[Path, typer.Argument(help="A run, a checkpoint, an adapter, or a sweep for its chosen λ.")],
     output_dir: Annotated[Path, typer.Option("--output_dir", help="A new or empty folder.")],
-    merge: Annotated[bool, typer.Option("--merge", help="Merge the adapter into unquantised weights.")] = False,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge the adapter into whole weights.")] = False,
     dtype: Annotated[
-        str | None, typer.Option(help="A merge's float32, bfloat16 or float16. By default, the one it trained in.")
+        str | None,
+        typer.Option(help="A merge's float32, bfloat16 or float16. By default as trained, if that keeps the update."),
     ] = None,
 ) -> None:
     """Write a trained model for plain transformers, with its tokenizer and a model card."""

@@ -1,54 +1,77 @@
 """`factual-dpo export`: a trained model in a folder that plain transformers loads."""
 
+import json
 import shutil
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from factual_dpo.console import notice, say
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.merging import write_merge
+from factual_dpo.evaluation.merging import DTYPES, UncheckedMerge, write_merge
 from factual_dpo.evaluation.model_card import model_card
-from factual_dpo.evaluation.subjects import finished_run
-from factual_dpo.evaluation.weights import is_adapter
+from factual_dpo.evaluation.stored_runs import StoredRuns, refuse_changed, run_of, token_keys
+from factual_dpo.evaluation.subjects import eval_folder_of
+from factual_dpo.evaluation.weights import Weights
+from factual_dpo.models.files import ADAPTER_CONFIG, Origin, adapter_config, is_adapter, locate, stored_shapes
+from factual_dpo.models.origin import refuse_unsaved_weights
+from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.runs.folders import RunFolder, SweepFolder
-from factual_dpo.storage import atomic, write_json, write_text
+from factual_dpo.storage import atomic, read_json, write_json, write_text
 
-_DTYPES = ("float32", "bfloat16", "float16")
 # Named one by one: a run's folder also holds checkpoints, logs and pickled arguments.
-_WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "*_config.json", "*.py")
+_WEIGHT_FILES = ("*.safetensors", "adapter_model.bin")
+_OTHER_FILES = ("*.safetensors.index.json", "config.json", "*_config.json", "*.py")
 
 
 def export(
     target: str | Path, *, output_dir: str | Path, merge: bool = False, dtype: str | None = None
 ) -> list[dict[str, Any]]:
-    """Write a run, or a sweep's chosen arm, and return each written model's record, which is also its export.json.
+    """Write a run, a checkpoint, an adapter or a sweep's chosen arm, and return each written model's record.
 
-    A sweep of several models gives a subfolder for each.
+    The record is also its export.json. A sweep of several models gives a subfolder for each.
     """
     path, output = Path(target).expanduser(), Path(output_dir).expanduser().resolve()
-    if dtype is not None and (dtype not in _DTYPES or not merge):
-        raise UserError(f"`--dtype` goes with `--merge`, and is one of {', '.join(_DTYPES)}.")
+    if dtype is not None and (dtype not in DTYPES or not merge):
+        raise UserError(f"`--dtype` goes with `--merge`, and is one of {', '.join(DTYPES)}.")
     if output.exists() and (not output.is_dir() or any(output.iterdir()) or output == Path.cwd()):
         raise UserError(f"{output} is in use, and nothing is overwritten. Give a new `--output_dir`.")
     if SweepFolder(path).manifest_file.exists():
         choices = _choose(SweepFolder(path))
-    elif RunFolder(path).recipe_file.exists():
-        choices = [("", RunFolder(path), None)]
+    elif run_of(path) or is_adapter(path):
+        choices = [("", path, None)]
     else:
-        raise UserError(f"{path} is not a run or a sweep: it has no recipe.yaml and no sweep.json.")
+        raise UserError(
+            f"{path} is not a run or a sweep, nor an adapter: it has no recipe.yaml, sweep.json or {ADAPTER_CONFIG}."
+        )
+    _refuse_reserved(output)
     with atomic(output) as scratch:
-        records = [_write(run, scratch / subfolder, merge, dtype, verdict) for subfolder, run, verdict in choices]
+        try:
+            records = [_write(source, scratch / part, merge, dtype, verdict) for part, source, verdict in choices]
+        except UncheckedMerge as error:
+            kept = scratch.replace(tempfile.mkdtemp(prefix=f"{output.name}-unchecked-", dir=output.parent))
+            raise UserError(f"{error}\nIt is kept in {kept}, but was not compared with its adapter.") from None
     say(f"Wrote {output}")
     return records
 
 
-def _choose(sweep: SweepFolder) -> list[tuple[str, RunFolder, str | None]]:
-    """For each model: its subfolder, its run, and the verdict's sentence."""
+def _refuse_reserved(output: Path) -> None:
+    """A run deletes its checkpoints and results when it makes new ones."""
+    for folder in (output, *output.parents):
+        run = RunFolder(folder.parent)
+        if run.recipe_file.exists() and (folder == run.eval_folder or folder.match("checkpoint-*[0-9]")):
+            raise UserError(
+                f"{folder} belongs to the run {run.path}, which may replace it. Give another `--output_dir`."
+            )
+
+
+def _choose(sweep: SweepFolder) -> list[tuple[str, Path, str | None]]:
+    """For each model: its subfolder, its run's folder, and the verdict's sentence."""
     from factual_dpo.evaluation.verdict import judge_sweep
 
     verdicts = judge_sweep(sweep.path)
-    choices: list[tuple[str, RunFolder, str | None]] = []
+    choices: list[tuple[str, Path, str | None]] = []
     for verdict in verdicts:
         runs = [run for run in sweep.runs() if (run.model, run.label) == (verdict.model, verdict.chosen)]
         finished = [run for run in runs if sweep.folder_of(run).finished]
@@ -56,26 +79,76 @@ def _choose(sweep: SweepFolder) -> list[tuple[str, RunFolder, str | None]]:
             raise UserError(f"No λ is chosen for {verdict.model}. {verdict.sentence} Or name one run's folder.")
         run = min(finished, key=lambda run: run.seed)  # the best seed would be picked for its luck
         say(f"{verdict.sentence}\nExporting {run.name}")
-        choices.append((verdict.model if len(verdicts) > 1 else "", sweep.folder_of(run), verdict.sentence))
+        choices.append((verdict.model if len(verdicts) > 1 else "", sweep.folder_of(run).path, verdict.sentence))
     return choices
 
 
-def _write(run: RunFolder, folder: Path, merge: bool, dtype: str | None, verdict: str | None) -> dict[str, Any]:
-    recipe, weights = finished_run(run)
-    if not any(run.path.glob("*.safetensors")):
-        raise UserError(f"{run.path} holds no weights. Copy the whole folder of the run, or train it again.")
+def _write(source: Path, folder: Path, merge: bool, dtype: str | None, verdict: str | None) -> dict[str, Any]:
+    weights, recipe, results = _checked(source, needs_base=merge and is_adapter(source))
     folder.mkdir(parents=True)
-    record: dict[str, Any] = {"kind": "adapter" if is_adapter(run.path) else "full", "merge": None}
-    if merge and is_adapter(run.path):
-        dtype = dtype or (recipe.model.dtype if recipe.model.dtype in _DTYPES else "bfloat16")
-        as_trained = replace(weights, dtype=recipe.model.dtype) if recipe.model.dtype in _DTYPES else weights
-        record = {"kind": "merge", "merge": write_merge(as_trained, recipe, folder, str(dtype))}
+    record: dict[str, Any] = {"kind": "adapter" if is_adapter(source) else "full", "merge": None}
+    if merge and is_adapter(source):
+        record = {"kind": "merge", "merge": write_merge(weights, recipe, folder, dtype)}
     else:
         if merge:
             notice("This run trained all of its weights, so there is nothing to merge: they are copied as they are.")
-        for file in {file for pattern in _WEIGHT_FILES for file in run.path.glob(pattern)}:
+        for file in _files(source, *_WEIGHT_FILES, *_OTHER_FILES):
             shutil.copyfile(file, folder / file.name)
-    weights.tokenizer().save_pretrained(folder)
-    write_text(folder / "README.md", model_card(run, recipe, record, verdict))
+        if is_adapter(source) and _is_at_hand(weights):  # the base may have moved, and a Hub model may move on
+            base = weights.files
+            found = {"base_model_name_or_path": base.base, "revision": base.revision}
+            write_text(folder / ADAPTER_CONFIG, json.dumps(adapter_config(source) | found, indent=2))
+    _save_trained_mode(weights, recipe, source, folder)
+    write_text(folder / "README.md", model_card(folder, weights, recipe, results, record, verdict))
     write_json(folder / "export.json", record)
     return record
+
+
+def _save_trained_mode(weights: Weights, recipe: Recipe | None, source: Path, folder: Path) -> None:
+    """The recipe stays behind, so the tokenizer and the origin must say how to prompt and to load the export."""
+    keys, tokenizer = token_keys(recipe, source), weights.tokenizer()
+    variables = dict(keys.chat_template_kwargs or {})
+    if template := variables.pop("chat_template", None):
+        tokenizer.chat_template = tokenizer.get_chat_template(template)
+    tokenizer.save_pretrained(folder)
+    facts: dict[str, Any] = {"max_length": keys.max_length, "chat_template_kwargs": variables or None}
+    if is_adapter(folder):
+        facts |= {"four_bit": weights.four_bit, "model_init_kwargs": weights.options}
+    (Origin.read(source) if is_adapter(folder) else Origin()).model_copy(update=facts).write(folder)
+
+
+def _checked(source: Path, *, needs_base: bool) -> tuple[Weights, Recipe | None, dict[str, Any] | None]:
+    """The weights, with their recipe and `eval`'s summary where they have one. All of them must belong together."""
+    from factual_dpo.models.loading import refuse_unfit_adapter
+
+    recipe = results = None
+    if run := run_of(source):
+        recipe = StoredRuns().recipe(run, finished=source == run.path)
+        weights = Weights.of_run(recipe, source)
+        if (summary_file := eval_folder_of(run, source) / "summary.json").exists():
+            results = read_json(summary_file)
+    else:
+        files = locate(source)
+        weights = replace(Weights.of_model(str(source)), start=files.base, revision=files.revision, trained=source)
+    if not [stored_shapes(file) for file in _files(source, *_WEIGHT_FILES)]:
+        raise UserError(f"{source} holds no weights. Copy the whole folder of the run, or train it again.")
+    if is_adapter(source):
+        refuse_unsaved_weights(source)
+    if not (needs_base or _is_at_hand(weights)):  # a run may be copied to another machine without it
+        notice(f"The starting model {weights.start} is not there, so the export is not checked against it.")
+        return weights, recipe, results
+    if run and recipe:
+        refuse_changed(run, recipe)
+    if is_adapter(source) and Path(weights.files.base).is_dir():
+        refuse_unfit_adapter(weights.files, weights.trust_remote_code, **weights.options)
+    if results and results.get("weights", None if weights.is_inside_wrapper else weights.key) != weights.key:
+        raise UserError(f"The results in {summary_file.parent} are of other weights. Run `factual-dpo eval {source}`.")
+    return weights, recipe, results
+
+
+def _is_at_hand(weights: Weights) -> bool:
+    return Path(weights.start).exists() or not Path(weights.start).is_absolute()
+
+
+def _files(folder: Path, *patterns: str) -> set[Path]:
+    return {file for pattern in patterns for file in folder.glob(pattern)}

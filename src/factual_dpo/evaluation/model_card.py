@@ -8,45 +8,94 @@ from typing import Any
 import yaml
 
 from factual_dpo.evaluation.summary import with_interval
+from factual_dpo.evaluation.weights import Weights
+from factual_dpo.models.files import Origin, adapter_config, is_adapter
 from factual_dpo.recipes.recipe import Recipe
-from factual_dpo.runs.folders import RunFolder
-from factual_dpo.storage import read_json
+from factual_dpo.runs.folders import checkpoints_in
 
 
-def model_card(run: RunFolder, recipe: Recipe, record: Mapping[str, Any], verdict: str | None) -> str:
-    # A card is made to be published, so it shows the method and never a whole recipe, with its folders and accounts.
-    shown = {key: value for key, value in recipe.method_keys().items() if value is not None}
-    shown.pop("model_init_kwargs", None)
-    shown["model_name_or_path"] = _public_name(recipe.model.model_name_or_path)
-    shown["dataset_name"] = ", ".join(map(_public_name, recipe.data.names))
+def model_card(
+    folder: Path,
+    weights: Weights,
+    recipe: Recipe | None,
+    results: Mapping[str, Any] | None,
+    record: Mapping[str, Any],
+    verdict: str | None,
+) -> str:
+    """Of the export in `folder`. Only a run has a `recipe`: of any other adapter, nothing is claimed."""
     adapter = record["kind"] == "adapter"
-    metadata = {"library_name": "peft" if adapter else "transformers", "tags": ["dpo", "factual-dpo"]}
-    if shown["model_name_or_path"] == recipe.model.model_name_or_path:
-        metadata["base_model"] = recipe.model.model_name_or_path
+    source = weights.trained or folder
+    base = adapter_config(folder)["base_model_name_or_path"] if adapter else weights.start
+    if record["kind"] == "merge":
+        base = weights.files.base
+    metadata: dict[str, Any] = {"library_name": "peft" if adapter else "transformers"}
+    metadata |= {"tags": ["dpo", "factual-dpo"]} if recipe else {}
+    if _public_name(base) == base and not Path(base).exists():
+        metadata["base_model"] = base
     paragraphs = [
         f"---\n{yaml.safe_dump(metadata)}---",
-        f"# {_text(shown['model_name_or_path'])}, trained with factual-dpo",
-        f"This is {'an adapter, which needs `peft` and its base model' if adapter else 'a whole model'}. "
-        f"It was trained by DPO with a factuality margin of λ = {recipe.loss.factuality_lambda:g}, "
-        f"{'with' if recipe.loss.label_flipping else 'without'} label flipping.",
-        "```python\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
-        "model = AutoModelForCausalLM.from_pretrained(folder)\ntokenizer = AutoTokenizer.from_pretrained(folder)\n```",
+        f"# {_text(_public_name(base))}, {'trained' if recipe else 'adapted, and exported'} with factual-dpo",
+        f"This is {'an adapter, which needs `peft` and its base model' if adapter else 'a whole model'}."
+        + (_method(recipe) if recipe else ""),
+        *([f"These are the weights of {_text(source.name)}, saved during the run."] if _is_checkpoint(source) else []),
+        *_loading(weights, adapter),
+        *_trained_mode(Origin.read(folder)),
         "## Measured results",
         *([f"The sweep's verdict, over all of its seeds: {_text(verdict)}"] if verdict else []),
-        *_results(run),
+        *_results(results),
         *_merge_note(record["merge"]),
-        "## Recipe",
-        "\n".join(f"    {line}" for line in yaml.safe_dump(shown, allow_unicode=True).splitlines()),
+        *(["## Recipe", _shown_recipe(recipe)] if recipe else []),
     ]
     return "\n\n".join(paragraphs) + "\n"
 
 
-def _results(run: RunFolder) -> Iterator[str]:
-    summary_file = run.eval_folder / "summary.json"
-    if not summary_file.exists():
-        yield "This run was not evaluated before it was exported. `factual-dpo eval` measures it."
+def _is_checkpoint(folder: Path) -> bool:
+    return folder in checkpoints_in(folder.parent)
+
+
+def _method(recipe: Recipe) -> str:
+    return (
+        f" It was trained by DPO with a factuality margin of λ = {recipe.loss.factuality_lambda:g}, "
+        f"{'with' if recipe.loss.label_flipping else 'without'} label flipping."
+    )
+
+
+def _shown_recipe(recipe: Recipe) -> str:
+    # A card is made to be published, so it shows the method and never a whole recipe, with its folders and accounts.
+    left_out = {"model_init_kwargs", *(vars(recipe.adapter) if is_adapter(recipe.model.model_name_or_path) else ())}
+    shown = {key: value for key, value in recipe.method_keys().items() if value is not None and key not in left_out}
+    shown["model_name_or_path"] = _public_name(recipe.model.model_name_or_path)
+    shown["dataset_name"] = ", ".join(map(_public_name, recipe.data.names))
+    return "\n".join(f"    {line}" for line in yaml.safe_dump(shown, allow_unicode=True).splitlines())
+
+
+def _loading(weights: Weights, adapter: bool) -> Iterator[str]:
+    """With the wrong class, transformers would leave an adapter out, and only warn."""
+    kind = "AutoModelForImageTextToText" if adapter and weights.is_inside_wrapper else "AutoModelForCausalLM"
+    yield (
+        f"```python\nfrom transformers import {kind}, AutoTokenizer\n\n"
+        f"model = {kind}.from_pretrained(folder)\ntokenizer = AutoTokenizer.from_pretrained(folder)\n```"
+    )
+    if adapter and weights.four_bit:
+        kind, nested = weights.four_bit
+        yield (
+            "It trained on a 4-bit base. To get the same model, pass `quantization_config=BitsAndBytesConfig("
+            f'load_in_4bit=True, bnb_4bit_quant_type="{_text(kind)}", bnb_4bit_use_double_quant={bool(nested)})`.'
+        )
+    if adapter and weights.options:
+        yield f"Its base was loaded with {_text(str(weights.options))}."
+
+
+def _trained_mode(origin: Origin) -> Iterator[str]:
+    """The export's tokenizer has the trained template, but cannot hold that template's variables."""
+    if variables := origin.chat_template_kwargs:
+        yield f"To prompt it as it was trained, give `apply_chat_template` these arguments: {_text(str(variables))}."
+
+
+def _results(summary: Mapping[str, Any] | None) -> Iterator[str]:
+    if summary is None:
+        yield "No results go with this export. `factual-dpo eval` measures it."
         return
-    summary = read_json(summary_file)
     sections = summary["sections"] | {
         f"benchmark-{name}": task["metrics"] for name, task in summary["benchmarks"].items()
     }
@@ -70,6 +119,8 @@ def _merge_note(merge: Mapping[str, Any] | None) -> Iterator[str]:
             f"({merge['probes']}), that moved an answer's log-prob by {merge['mean_shift']:.2g} on average and "
             f"{merge['max_shift']:.2g} at most. Training moved it by {merge['adapter_effect']:.2g}."
         )
+    if merge and merge.get("base") == "dequantised":
+        yield "It trained on a 4-bit base, so it was merged into that base's values, written out in full."
 
 
 def _public_name(name: str) -> str:

@@ -1,17 +1,16 @@
-"""What `eval` was pointed at (a sweep, a run or a model), as the models to measure and their result folders."""
+"""What `eval` was pointed at (a sweep, a run, a checkpoint or a model), as models to measure and result folders."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from factual_dpo.console import notice
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.weights import Weights, is_adapter
+from factual_dpo.evaluation.stored_runs import StoredRuns, refuse_changed, run_of, token_keys
+from factual_dpo.evaluation.weights import Weights
+from factual_dpo.models.files import is_adapter, locate
 from factual_dpo.recipes.inputs import Inputs
 from factual_dpo.recipes.recipe import Recipe, TokenKeys
 from factual_dpo.runs.folders import RunFolder, SweepFolder, SweepRun
-from factual_dpo.storage import read_json
-
-_INPUTS = {"data": "dataset_name", "model_files": "model_name_or_path"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +24,7 @@ class Subject:
 
     @property
     def tokens(self) -> TokenKeys:
-        return self.recipe.tokens if self.recipe else TokenKeys(max_length=None, chat_template_kwargs=None)
+        return token_keys(self.recipe, Path(self.weights.start))
 
 
 @dataclass(frozen=True)
@@ -44,49 +43,44 @@ def find_target(target: str | Path, output_dir: str | Path | None) -> Target:
     if SweepFolder(path).manifest_file.exists():
         sweep = SweepFolder(path)
         return _sweep_target(sweep, sweep.runs(), SweepFolder(output or path))
-    if RunFolder(path).recipe_file.exists():
-        return _run_target(RunFolder(path), output)
+    if run := run_of(path):
+        return _run_target(run, path, output)
     if path.exists() and not ((path / "config.json").is_file() or is_adapter(path)):
-        raise UserError(f"{path} is not a sweep, a run or a model: it has no sweep.json, recipe.yaml or config.json.")
+        raise UserError(
+            f"{path} is not a sweep, a run or a model: it has no sweep.json, recipe.yaml, config.json or "
+            "adapter_config.json."
+        )
+    if is_adapter(path):
+        locate(path)  # its faults come before any download
     name = path.resolve().name
-    model = Subject(name, Weights(str(path if path.exists() else target)), output or Path("runs", "eval", name))
+    weights = Weights.of_model(str(path if path.exists() else target))
+    model = Subject(name, weights, output or Path("runs", "eval", name))
     return Target([[model]], model.folder, is_plain_model=True)
 
 
-def finished_run(run: RunFolder) -> tuple[Recipe, Weights]:
-    from factual_dpo.recipes.reading import stored_recipe
-
-    if not run.finished:
-        raise UserError(f"The run in {run.path} has not finished. Start its training command again, and it resumes.")
-    recipe = stored_recipe(run.recipe_file)
-    return recipe, Weights.of_run(recipe, run.path)
+def eval_folder_of(run: RunFolder, weights: Path) -> Path:
+    """A checkpoint's results lie outside it, since it is deleted when later ones come."""
+    return run.eval_folder if weights == run.path else run.eval_folder / weights.resolve().name
 
 
 def refuse_changed_inputs(recipe: Recipe, inputs: Inputs, weights: Weights) -> None:
-    """Other data splits differently, so training pairs could pass for held-out ones; other weights void an adapter."""
-    from factual_dpo.runs.identity import run_identity
-
-    if weights.trained and (file := RunFolder(weights.trained).identity_file).exists():
-        before, now = read_json(file)["content"], run_identity(recipe, inputs)["content"]
-        for name, key in _INPUTS.items():
-            if before[name] != now[name]:
-                raise UserError(
-                    f"`{key}` ({recipe.flat()[key]}) has changed since {weights.trained} was trained. "
-                    "Put it back as it was, or train again."
-                )
+    if weights.trained and (run := run_of(weights.trained)):
+        refuse_changed(run, recipe, inputs)
 
 
-def _run_target(run: RunFolder, output: Path | None) -> Target:
-    recipe, weights = finished_run(run)
-    sweep = SweepFolder(run.path.resolve().parent.parent.parent)
-    if output is None and sweep.manifest_file.exists():
+def _run_target(run: RunFolder, path: Path, output: Path | None) -> Target:
+    """`path` is the run's folder, or one of its checkpoints."""
+    recipe = StoredRuns().recipe(run, finished=path == run.path)
+    weights = Weights.of_run(recipe, path)
+    sweep = SweepFolder(path.resolve().parent.parent.parent)
+    if output is None and path == run.path and sweep.manifest_file.exists():
         # The report reads this folder, so it must hold what the sweep's own evaluation would put there.
         for planned in sweep.runs():
             if sweep.folder_of(planned).path == run.path.resolve():
                 return _sweep_target(sweep, {planned, _baseline_of(planned)}, sweep)
-    folder = output or run.eval_folder
+    folder = output or eval_folder_of(run, path)
     base = Subject("base", weights.base, folder / "base", recipe, is_baseline=True)
-    trained = Subject(run.path.resolve().name, weights, folder, recipe, baseline=base)
+    trained = Subject(path.resolve().name, weights, folder, recipe, baseline=base)
     return Target([[base, trained]], folder, cache_dir=recipe.operation.cache_dir)
 
 
@@ -97,12 +91,13 @@ def _sweep_target(sweep: SweepFolder, wanted: list[SweepRun] | set[SweepRun], re
     if not runs:
         raise UserError(f"No run in {sweep.path} has finished. See `factual-dpo status`.")
     runs.sort(key=lambda run: (run.variant is not None, run.arm != "dpo"))  # baselines first: the others refer to them
-    families = []
+    families, stored = [], StoredRuns()
     for model in dict.fromkeys(run.model for run in runs if run in wanted):
         own = [run for run in runs if run.model == model]
         subjects: dict[SweepRun, Subject] = {}
         for run in own:
-            recipe, weights = finished_run(sweep.folder_of(run))
+            recipe = stored.recipe(sweep.folder_of(run))
+            weights = Weights.of_run(recipe, sweep.folder_of(run).path)
             baseline = _baseline_of(run)
             folder = results.folder_of(run).eval_folder
             subjects[run] = Subject(run.name, weights, folder, recipe, subjects.get(baseline), run == baseline)
@@ -111,7 +106,8 @@ def _sweep_target(sweep: SweepFolder, wanted: list[SweepRun] | set[SweepRun], re
         base = Subject(f"{model}/base", first.weights.base, results.base_eval_folder(model), first.recipe, rival)
         families.append([base, *(subjects[run] for run in own if run in wanted or subjects[run] is rival)])
     manifest = sweep.manifest()
-    return Target(families, results.path, manifest.get("suite"), manifest.get("cache_dir"))
+    suite, cache_dir = stored.moved_along(manifest.get("suite")), stored.cache_dir(manifest.get("cache_dir"))
+    return Target(families, results.path, suite, cache_dir)
 
 
 def _baseline_of(run: SweepRun) -> SweepRun:

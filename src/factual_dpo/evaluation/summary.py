@@ -22,6 +22,7 @@ def write_summary(subject: Subject, exam: Exam, sections: Sequence[str]) -> dict
     journals = {section: read_records(subject.folder / f"{section}.jsonl") for section in sections}
     summary = {
         "name": subject.name,
+        "weights": subject.weights.key,
         "complete": True,
         "limit": exam.suite.limit,
         "sections": {section: _figures(rows) for section, rows in journals.items()},

@@ -6,52 +6,86 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from factual_dpo.models.files import load_tokenizer, model_fingerprint
+from factual_dpo.models.files import (
+    ModelFiles,
+    Origin,
+    adapter_config,
+    adapter_shapes,
+    folder_fingerprint,
+    is_adapter,
+    lasting_options,
+    load_tokenizer,
+    locate,
+    model_fingerprint,
+)
+from factual_dpo.models.origin import four_bit_of
 from factual_dpo.recipes.recipe import Recipe
-from factual_dpo.storage import read_json
 from factual_dpo.store import content_key
 
 
 @dataclass(frozen=True)
 class Weights:
-    start: str  # the model that training started from
+    start: str  # the model that training started from, which may be an adapter that it continued
     trained: Path | None = None
     revision: str | None = None
     dtype: str = "auto"
     four_bit: tuple[str, bool] | None = None  # the quantisation's type, and whether it is nested
     trust_remote_code: bool = field(default=False, compare=False)
+    options: dict[str, Any] = field(default_factory=dict, hash=False)  # see `lasting_options`
+    device: str | None = None
 
     @classmethod
     def of_run(cls, recipe: Recipe, folder: Path) -> "Weights":
         """As trained: an adapter that learnt on a 4-bit base is measured on one."""
-        four_bit = recipe.model.bnb_4bit_quant_type, recipe.model.use_bnb_nested_quant
+        keys, loading = recipe.model, recipe.model.model_init_kwargs or {}  # in training too, the latter wins
+        dtype = loading.get("dtype", keys.dtype)
+        four_bit = keys.bnb_4bit_quant_type, keys.use_bnb_nested_quant
         return cls(
-            recipe.model.model_name_or_path,
+            keys.model_name_or_path,
             folder,
-            revision=recipe.model.model_revision,
-            dtype="float32" if recipe.model.dtype == "float32" else "auto",
-            four_bit=four_bit if recipe.model.load_in_4bit else None,
-            trust_remote_code=recipe.model.trust_remote_code,
+            revision=loading.get("revision", keys.model_revision),
+            dtype=_measured_in("float16" if keys.fp16 and dtype != "float32" else dtype),
+            four_bit=four_bit if keys.load_in_4bit else four_bit_of(loading.get("quantization_config")),
+            trust_remote_code=loading.get("trust_remote_code", keys.trust_remote_code),
+            options=lasting_options(loading),
         )
+
+    @classmethod
+    def of_model(cls, name: str) -> "Weights":
+        """A model with no recipe. An adapter that our trainer saved says how its base was loaded."""
+        origin = Origin.read(Path(name))
+        return cls(name, dtype=_measured_in(origin.dtype), four_bit=origin.four_bit, options=origin.model_init_kwargs)
 
     @property
     def base(self) -> "Weights":
         return replace(self, trained=None)
 
+    @property
+    def files(self) -> ModelFiles:
+        if self.trained and not is_adapter(self.trained):
+            return ModelFiles(str(self.trained))
+        start = locate(self.start, self.revision)
+        return replace(start, adapter=self.trained or start.adapter)
+
+    @property
+    def is_inside_wrapper(self) -> bool:
+        """Whether it is an adapter on a model that also takes images. Early releases measured those without it."""
+        adapter = self.trained and is_adapter(self.trained) and adapter_shapes(self.trained)
+        return any("language_model." in name for name in adapter or ())
+
     def tokenizer(self) -> Any:
-        """The one that a run saved, which holds the chat template that it trained with; else the base model's."""
-        name = self.start
-        if self.trained and (self.trained / "tokenizer_config.json").is_file():
-            name = str(self.trained)
-        elif is_adapter(name) and not Path(name, "tokenizer_config.json").is_file():
-            name = adapter_config(name)["base_model_name_or_path"]
+        """The one that a run saved, which holds the chat template that it trained with; else the starting model's."""
+        has_own = self.trained and (self.trained / "tokenizer_config.json").is_file()
+        name = str(self.trained) if has_own else self.start
         return load_tokenizer(name, revision=self.revision, trust_remote_code=self.trust_remote_code)
 
     @cached_property
     def key(self) -> str:
         """Changes with the weights, also at the same path, and not with where a folder lies."""
         start = model_fingerprint(self.start), self.revision or "main"
-        return content_key(start, self.trained and model_fingerprint(self.trained), self.dtype, self.four_bit)
+        unusual = [part for part in (self.options, self.is_inside_wrapper) if part]  # the others keep their results
+        trained = self.trained and folder_fingerprint(self.trained)
+        return content_key(start, trained, self.dtype, self.four_bit, *unusual)
 
 
 class Loader:
@@ -65,21 +99,20 @@ class Loader:
 
     def load(self, weights: Weights) -> tuple[Any, Any]:
         if weights != self._current:
+            from factual_dpo.logprobs.cpu_linear import use_fast_linears
+            from factual_dpo.models.loading import attach_adapter
+
             whole = weights.base if _only_adds_to_base(weights) else weights
             if whole != self._loaded:
                 self.release()
-                self._model, self._tokenizer = _load_whole(whole)
+                self._model = _load_whole(whole)
                 self._loaded = whole
             elif self._current != whole:
                 self._model = self._model.unload()
-            if whole != weights:
-                from peft import PeftModel
-
-                from factual_dpo.logprobs.cpu_linear import use_fast_linears
-
-                self._model = PeftModel.from_pretrained(self._model, str(weights.trained)).eval()
-                use_fast_linears(self._model)
-            self._current = weights
+            if weights.trained and whole != weights:
+                self._model = attach_adapter(self._model, weights.trained)
+            use_fast_linears(self._model.eval())
+            self._current, self._tokenizer = weights, weights.tokenizer()
         return self._model, self._tokenizer
 
     def release(self) -> None:
@@ -91,31 +124,28 @@ class Loader:
             torch.cuda.empty_cache()
 
 
-def is_adapter(folder: str | Path) -> bool:
-    return Path(folder, "adapter_config.json").is_file()
-
-
-def adapter_config(folder: str | Path) -> dict[str, Any]:
-    return read_json(Path(folder, "adapter_config.json"))
+def _measured_in(trained_in: str | None) -> str:
+    """bf16 is left to the device: a CPU takes float32, which holds it exactly."""
+    return trained_in if trained_in in ("float32", "float16") else "auto"
 
 
 def _only_adds_to_base(weights: Weights) -> bool:
-    """Whether taking the adapter off gives the base model back. Trained biases or whole modules would stay in it."""
-    if weights.trained is None or not is_adapter(weights.trained):
+    """Whether taking the adapter off gives the starting model back. Trained biases or embeddings would stay in it."""
+    from factual_dpo.models.loading import is_for_text_part
+
+    if weights.trained is None or not is_adapter(weights.trained) or weights.base.files.adapter:
         return False
     config = adapter_config(weights.trained)
-    replaces = config.get("modules_to_save") or config.get("trainable_token_indices")
-    plain_start = config.get("init_lora_weights", True) in (True, False, "gaussian")
-    return config.get("peft_type") == "LORA" and config.get("bias", "none") == "none" and plain_start and not replaces
-
-
-def _load_whole(weights: Weights) -> tuple[Any, Any]:
-    from factual_dpo.models.loading import load_causal_lm
-
-    return load_causal_lm(
-        str(weights.trained or weights.start),
-        dtype=weights.dtype,
-        revision=weights.revision,
-        four_bit=weights.four_bit,
-        trust_remote_code=weights.trust_remote_code,
+    return (
+        all(".lora_" in name for name in adapter_shapes(weights.trained))
+        and config.get("init_lora_weights", True) in (True, False, "gaussian")
+        and not config.get("layer_replication")
+        and not is_for_text_part(weights.files, weights.trust_remote_code)
     )
+
+
+def _load_whole(weights: Weights) -> Any:
+    from factual_dpo.models.loading import load_model, placement
+
+    options = weights.options | placement(weights.dtype, weights.device, weights.four_bit)
+    return load_model(weights.files, trust_remote_code=weights.trust_remote_code, **options)
