@@ -174,6 +174,7 @@ def with_second_answer(**changes):
         (with_second_answer(h=None), ", answer 2: `h` is missing"),
         (with_second_answer(h=2), ", answer 2: `h` is 2"),
         (with_second_answer(preference="best"), ", answer 2: `preference` is 'best'"),
+        (with_second_answer(preference="1,200"), ", answer 2: `preference` is '1,200', which can be read in two ways"),
         (with_second_answer(response=None), ", answer 2: `response` has no value"),
         (
             STANDARD | {"h_w": 0, "h_l": 1, "rejected_false_spans": [[0, 99]]},

@@ -3,12 +3,14 @@
 import ast
 import json
 import math
+import re
 from contextlib import suppress
 from typing import Any
 
 from factual_dpo.errors import UserError
 
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 def shown(value: Any) -> str:
@@ -25,7 +27,7 @@ def is_blank(value: Any) -> bool:
 
 
 def as_number(value: Any) -> float:
-    """The value as a number, or NaN if it is none. Ours lie in [0, 1], so a comma can only be a decimal comma."""
+    """The value as a number, or NaN if it is none. A comma is a decimal comma."""
     if isinstance(value, str):
         word = value.strip().lower()
         value = _TRUTH.get(word, word.replace(",", "."))
@@ -33,6 +35,18 @@ def as_number(value: Any) -> float:
         return float(value)
     except (TypeError, ValueError, OverflowError):
         return math.nan
+
+
+def as_score(value: Any, column: str, where: str) -> float:
+    """A number of any size, such as a rank or a reward."""
+    if isinstance(value, str) and _MAYBE_THOUSANDS.fullmatch(value.strip()):
+        raise UserError(
+            f"{where}: `{column}` is {shown(value)}, which can be read in two ways. "
+            "Write it with a decimal point, and without a separator for thousands."
+        )
+    if not math.isfinite(number := as_number(value)):
+        raise UserError(f"{where}: `{column}` is {shown(value)}. It must be a number.")
+    return number
 
 
 def as_label(value: Any, column: str, where: str) -> float | None:

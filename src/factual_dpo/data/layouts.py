@@ -1,10 +1,9 @@
 """Rows in the layouts of other trainers, as standard rows: a `prompt`, with `chosen` and `rejected` or `answers`."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from factual_dpo.data.cells import as_flag, as_label, as_labels, as_number, as_spans, is_blank, shown, structured
+from factual_dpo.data.cells import as_flag, as_label, as_labels, as_score, as_spans, is_blank, shown, structured
 from factual_dpo.data.columns import missing_column, plain_name
 from factual_dpo.data.conversations import split_off_prompt
 from factual_dpo.data.messages import Message, Text, answer_text, as_messages, as_text, decoded, message, text_of
@@ -50,7 +49,7 @@ def _standard(row: Row, where: str, apply_chat_template: bool) -> Row:
     if listed and is_blank(row.get("chosen")) and is_blank(row.get("rejected")):
         entries = _listed_answers(row, listed, where)
         places = [f"{where}, answer {number}" for number in range(1, len(entries) + 1)]
-        return _group(row, entries, where, places, apply_chat_template)
+        return _group(row | {"answers": entries}, entries, where, places, apply_chat_template)
     for name in _SIDES:
         if name not in row:
             raise missing_column(name, row, where)
@@ -258,9 +257,7 @@ def _marked(response: Text, entry: Row, where: str) -> Row:
     if (label := as_label(entry.pop("h", None), "h", where)) is not None:
         answer["h"] = label
     if key := next((key for key in _PREFERENCE_SIGNS if not is_blank(entry.get(key))), None):
-        if not math.isfinite(number := as_number(entry[key])):
-            raise UserError(f"{where}: `{key}` is {shown(entry[key])}. It must be a number.")
-        answer["preference"] = _PREFERENCE_SIGNS[key] * number
+        answer["preference"] = _PREFERENCE_SIGNS[key] * as_score(entry[key], key, where)
     entry.pop("preference", None)
     if (spans := entry.pop("false_spans", None)) is not None:
         answer["false_spans"] = as_spans(spans, answer_text(response), "false_spans", where)
