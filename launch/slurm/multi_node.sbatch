@@ -3,13 +3,15 @@
 #
 #   sbatch --partition=gpu launch/slurm/multi_node.sbatch RECIPE OUTPUT_DIR [--key value ...]
 #
-# Options given to sbatch, such as --nodes=4 or --gpus-per-node=8, take the place of those below. Before the time
+# Options given to sbatch, such as --nodes=4 or --mem-per-gpu=32G, take the place of those below. Before the time
 # limit the run saves and the job is requeued. For a whole study, `factual-dpo sweep --slurm` writes its own scripts.
 
 #SBATCH --job-name=factual-dpo
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-gpu=8
+#SBATCH --mem-per-gpu=64G
 #SBATCH --time=12:00:00
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue

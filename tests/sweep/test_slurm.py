@@ -82,6 +82,7 @@ def test_cancelled_stays_cancelled_nothing_is_queued_twice_and_a_report_follows_
     assert list(first) == ["prepare", "train", "eval", "report"]
     assert states(sweep) == ["queued"] * 4
     assert submit(sweep) == {}
+    assert slurm("squeue", "--noheader", f"--jobs={first['eval']}", "--format=%c %m") == "2 3600M"  # half a node
     assert slurm("squeue", "--noheader", f"--jobs={first['eval']}", "--format=%k") == comment.partition("=")[2]
     rig.wait_for(lambda: states(sweep) == ["running", "finished", "failed", "failed"], pause=0.5)
     causes = [run.cause for run in sweep_status(hostile)]
@@ -194,8 +195,11 @@ def test_one_run_spans_two_nodes(confined, tmp_path, tiny_model, script, monkeyp
     else:
         monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         options = ["--parsable", "--gpus-per-node=1", f"--chdir={bundled('')}", f"--output={tmp_path}/job.log"]
+        options += ["--cpus-per-gpu=2", "--mem-per-gpu=3G"]  # these nodes are smaller than a site's
         arguments = [tmp_path / "recipe.yaml", entry.folder.path, "--factuality_lambda", "20"]
         job = slurm("sbatch", *options, bundled("launch/slurm/multi_node.sbatch"), *arguments)
+    asked = slurm("scontrol", "show", "job", job)
+    assert ("MinMemoryNode=1800M" if script == "the sweep's" else "MemPerTres=gres:gpu:3072") in asked
     rig.wait_for(lambda: not slurm("squeue", "--noheader", f"--jobs={job}"), seconds=200, pause=1)
     summary = entry.folder.summary()
     assert (summary["world_size"], summary["wrapper"]) == (2, "DistributedDataParallel")

@@ -11,6 +11,7 @@ from factual_dpo.storage import read_json
 
 STAGES = ("prepare", "train", "eval", "report", "shards", "merge")
 _PATIENCE_SECONDS = 120.0
+_SINFO_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,19 @@ def call(*command: str, timeout: float = _PATIENCE_SECONDS) -> str:
 
 def cluster_has_gpus() -> bool:
     return "gpu" in call("sinfo", "--noheader", "--all", "--format=%G")
+
+
+def node_sizes(partitions: str | None) -> list[tuple[int, int, str]]:
+    """Each node's CPUs, megabytes and `Gres`, in these partitions or the default one. Empty if Slurm does not say."""
+    try:
+        listing = call("sinfo", "--noheader", "--all", "--Node", "--format=%P %c %m %G", timeout=_SINFO_SECONDS)
+    except (UserError, OSError):
+        return []
+    return [
+        (int(cpus), int(megabytes), gres)
+        for name, cpus, megabytes, gres in re.findall(r"^(\S+) (\d+)\+? (\d+)\+? (.*)$", listing, re.MULTILINE)
+        if (name.rstrip("*") in partitions.split(",") if partitions else name.endswith("*"))
+    ]
 
 
 def job_name(jobs_folder: Path, stage: str) -> str:

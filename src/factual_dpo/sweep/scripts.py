@@ -11,10 +11,13 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from factual_dpo.sweep.commands import Launch
-from factual_dpo.sweep.queue import job_name
+from factual_dpo.sweep.queue import job_name, node_sizes
 from factual_dpo.sweep.settings import SlurmSettings
 
 _WARNING_SECONDS = 300
+# CPUs and megabytes. Left unasked, many sites give a job one CPU and too little memory to load a model.
+_FOR_A_GPU, _WITHOUT_GPU = (8, 65536), (4, 16384)
+_USABLE_MEMORY = 0.9  # sites keep some of a node's for the system
 
 
 @dataclass(frozen=True)
@@ -74,12 +77,33 @@ def _directives(stage: str, jobs: Path, slurm: SlurmSettings, resources: Resourc
         "nodes": resources.nodes,
         "ntasks-per-node": 1,
         "gres": ":".join(filter(None, ["gpu", gpu_type, str(resources.gpus)])) if resources.gpus else None,
+        **_cpus_and_memory(slurm, gpu_type, resources.gpus),
         "array": None if tasks is None else f"0-{tasks - 1}{at_once}",
         "open-mode": "append",
         "signal": f"B:USR1@{warning}",
     }
     options = [f"--{name}={value}" for name, value in ours.items() if value is not None]
     return [_directive(option) for option in _later_wins([*options, "--requeue", *slurm.options])]
+
+
+def _cpus_and_memory(slurm: SlurmSettings, gpu_type: str, gpus: int) -> dict[str, str]:
+    """The usual amounts, or the job's share of the largest node if that is less. The user's options come first."""
+    given = dict(option.partition("=")[::2] for option in slurm.options)
+    usual = tuple(gpus * amount for amount in _FOR_A_GPU) if gpus else _WITHOUT_GPU
+    shares = []
+    for node_cpus, node_megabytes, gres in node_sizes(given.get("--partition", slurm.partition)):
+        kinds = re.findall(r"\bgpu:(?:([^:,(]+):)?(\d+)", gres)
+        if not gpus or sum(int(count) for kind, count in kinds if gpu_type in ("", kind)) >= gpus:
+            share = gpus / sum(int(count) for _, count in kinds) if gpus else 1 / 4
+            shares.append((max(int(share * node_cpus), 1), int(share * node_megabytes * _USABLE_MEMORY)))
+    cpus, megabytes = map(min, usual, max(shares, key=lambda share: share[::-1], default=usual))
+    # Slurm refuses two ways of asking for one thing. A site that does not count memory gives its nodes 1 MB.
+    asked = {}
+    if not given.keys() & {"--cpus-per-task", "--cpus-per-gpu"}:
+        asked["cpus-per-task"] = str(cpus)
+    if megabytes and not given.keys() & {"--mem", "--mem-per-cpu", "--mem-per-gpu"}:
+        asked["mem"] = f"{megabytes}M"
+    return asked
 
 
 def _later_wins(options: Sequence[str]) -> list[str]:
