@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from factual_dpo.evaluation.statistics import estimate, mean_with_interval, paired_difference
+from factual_dpo.evaluation.statistics import aggregate_with_interval, estimate, mean_with_interval, paired_difference
 
 TRIALS = 1500
 
@@ -94,3 +94,30 @@ def test_a_single_prompt_has_no_interval():
 def test_a_difference_uses_only_the_items_that_both_have_scored():
     result = paired_difference([[1, 1, np.nan, 0]], [[0, np.nan, 1, 0]], list("abcd"))
     assert (result.value, result.prompts) == (0.5, 2)
+
+
+@pytest.mark.parametrize("count", [2, 8, 200])
+def test_equal_shares_are_no_more_certain_than_the_exact_interval_allows(count):
+    low, high = mean_with_interval([1.0] * count, range(count), "accuracy")["interval"]
+    assert low <= stats.binomtest(count, count).proportion_ci().low + 1e-9 and high == 1
+    assert mean_with_interval([0.3] * count, range(count), "margin")["interval"] is None
+
+
+@pytest.mark.parametrize("prompts", [2, 5, 8, 25, 60])
+def test_the_interval_of_a_share_holds_on_few_prompts_and_near_its_ends(prompts):
+    counts = np.arange(prompts + 1)
+    ends = np.array([estimate(1.0 * (counts[1:] <= k), range(prompts), metric="accuracy").interval for k in counts])
+    worst = min(
+        stats.binom.pmf(counts, prompts, truth)[(ends[:, 0] <= truth) & (truth <= ends[:, 1])].sum()
+        for truth in np.linspace(0.01, 0.99, 99)
+    )
+    print(f"a share of {prompts} prompts, at worst: {worst:.1%}")
+    assert worst >= 0.92
+
+
+def test_a_figure_that_is_no_mean_resamples_whole_prompts():
+    values = np.random.default_rng(0).exponential(size=6).tolist()
+    once = aggregate_with_interval(np.mean, values, range(6), "perplexity")
+    copied = aggregate_with_interval(np.mean, values * 10, [*range(6)] * 10, "perplexity")
+    assert copied["interval"] == pytest.approx(once["interval"])
+    assert aggregate_with_interval(np.mean, [2.0] * 8, range(8), "perplexity")["interval"] is None

@@ -12,11 +12,10 @@ import numpy as np
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.held_out import question_key
 from factual_dpo.evaluation.journal import Journal, Row, in_chunks
-from factual_dpo.evaluation.statistics import mean_with_interval
+from factual_dpo.evaluation.statistics import aggregate_with_interval, mean_with_interval
 from factual_dpo.store import content_key
 
 _QUESTIONS_PER_CHUNK = 128
-_RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -53,10 +52,12 @@ class Benchmark:
         """The task's first metric as `value` and `interval`, and all of them under `metrics`."""
         prompts = [row["prompt_id"] for row in rows]
         metrics = {
-            name: mean_with_interval([row["metrics"].get(name) for row in rows], prompts) for name in rows[0]["metrics"]
+            name: mean_with_interval([row["metrics"].get(name) for row in rows], prompts, name)
+            for name in rows[0]["metrics"]
         }
         for name in rows[0]["parts"]:
-            metrics[name] = _resample(self.task.aggregation()[name], [row["parts"][name] for row in rows])
+            parts = [row["parts"][name] for row in rows]
+            metrics[name] = aggregate_with_interval(self.task.aggregation()[name], parts, prompts, name)
         first = next((name for name in self.task.aggregation() if name in metrics), next(iter(metrics)))
         return {**metrics[first], "metric": first, "metrics": metrics}
 
@@ -130,11 +131,3 @@ def _question(task: Any, request: Any) -> str:
 
 def _plain(value: Any) -> Any:
     return [_plain(part) for part in value] if isinstance(value, tuple | list) else np.asarray(value).tolist()
-
-
-def _resample(aggregate: Callable[[list[Any]], float], parts: list[Any]) -> dict[str, Any]:
-    random = np.random.default_rng(0)
-    draws = (random.integers(len(parts), size=len(parts)) for _ in range(_RESAMPLES))
-    values = [aggregate([parts[index] for index in draw]) for draw in draws]
-    interval = np.quantile(values, [0.025, 0.975]).tolist() if len(parts) > 1 else None
-    return {"value": float(aggregate(parts)), "interval": interval, "items": len(parts), "unscored": 0}

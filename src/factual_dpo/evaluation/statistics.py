@@ -2,10 +2,11 @@
 
 Prompts are resampled whole, since the items of one prompt are not independent. Seeds are too few to resample (three
 seeds have ten resamples, and their interval is far too narrow), so their spread widens the interval by Student's t.
+Resampling knows only the values that occurred, so where prompts are few, or nearly all alike, the interval is widened.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -15,29 +16,38 @@ from scipy.special import ndtr, stdtrit
 
 _RESAMPLES = 2000
 _TAIL = 0.025
+FEW_PROMPTS = 30
+_FEW_UNUSUAL = 10  # prompts that differ from the commonest value
+_NO_WIDTH = 1e-12
+
+Limits = tuple[float, float]  # the least and the most that a value can be
+_SHARE, _UNLIMITED = (0.0, 1.0), (-np.inf, np.inf)
+_LIMITS = {
+    **dict.fromkeys(("margin", "factual_logratio", "hallucinated_logratio"), _UNLIMITED),
+    "length": (0.0, np.inf),
+    "factuality_score": (0.0, 10.0),
+    "f1": _SHARE,
+    "mcc": (-1.0, 1.0),
+}
 
 
 @dataclass(frozen=True)
 class Estimate:
     value: float
-    interval: tuple[float, float] | None  # a single prompt has none
+    interval: tuple[float, float] | None  # none for a single prompt, and for equal values that have no limits
     prompts: int
     seeds: int
 
-    def within(self, least: float, most: float) -> "Estimate":
-        """Cut to what is possible: the seeds' part of an interval does not know that a share ends at 0 and 1."""
-        if self.interval is None:
-            return self
-        return replace(self, interval=(max(self.interval[0], least), min(self.interval[1], most)))
 
-
-def mean_with_interval(values: Sequence[float | None], prompt_ids: Sequence[Any]) -> dict[str, Any]:
+def mean_with_interval(
+    values: Sequence[float | None], prompt_ids: Sequence[Any], metric: str | None = None
+) -> dict[str, Any]:
     """One model's mean over its `items` scored values. None is unscored: counted apart, never read as 0.
 
-    `value` is None where nothing was scored, and `interval` where fewer than two prompts were.
+    `value` is None where nothing was scored, and `interval` where the sample allows none.
     """
     numbers = np.array(values, dtype=float)
-    mean = estimate(numbers, prompt_ids)
+    mean = estimate(numbers, prompt_ids, metric=metric)
     scored = int(np.isfinite(numbers).sum())
     return {
         "value": mean.value if mean else None,
@@ -47,17 +57,55 @@ def mean_with_interval(values: Sequence[float | None], prompt_ids: Sequence[Any]
     }
 
 
-def paired_difference(arm: ArrayLike, control: ArrayLike, prompt_ids: ArrayLike, best_of: int = 1) -> Estimate | None:
+def aggregate_with_interval(
+    aggregate: Callable[[list[Any]], float], parts: Sequence[Any], prompt_ids: Sequence[Any], metric: str
+) -> dict[str, Any]:
+    """As `mean_with_interval`, for a figure that is no mean of its items, such as a perplexity or an F1."""
+    by_prompt: dict[Any, list[Any]] = {}
+    for prompt, part in zip(prompt_ids, parts, strict=True):
+        by_prompt.setdefault(prompt, []).append(part)
+    groups, value = list(by_prompt.values()), float(aggregate(list(parts)))
+
+    def figure(times: np.ndarray) -> float:
+        return aggregate([part for group, count in zip(groups, times.tolist(), strict=True) for part in group * count])
+
+    interval = None
+    if (prompts := len(groups)) > 1:
+        ends = _percentiles(np.array([figure(times) for times in _draws(prompts)]), prompts)
+        if prompts < FEW_PROMPTS:
+            ends += _jackknife(value, np.array([figure(times) for times in 1 - np.eye(prompts, dtype=int)]))
+        interval = _interval(np.min(ends), np.max(ends), _LIMITS.get(metric, _UNLIMITED))
+    return {"value": value, "interval": interval and list(interval), "items": len(parts), "unscored": 0}
+
+
+def paired_difference(
+    arm: ArrayLike, control: ArrayLike, prompt_ids: ArrayLike, best_of: int = 1, metric: str | None = None
+) -> Estimate | None:
     """Arm minus control on the items that both have scored. A control with one row stands against every seed."""
-    return estimate(np.asarray(arm, dtype=float) - np.asarray(control, dtype=float), prompt_ids, best_of)
+    ours, theirs = np.asarray(arm, dtype=float), np.asarray(control, dtype=float)
+    least, most = _limits(metric, np.append(ours, theirs))
+    return _estimate(ours - theirs, prompt_ids, best_of, (least - most, most - least))
 
 
-def estimate(values: ArrayLike, prompt_ids: ArrayLike, best_of: int = 1) -> Estimate | None:
+def estimate(values: ArrayLike, prompt_ids: ArrayLike, best_of: int = 1, metric: str | None = None) -> Estimate | None:
     """The mean of a seeds × items table in which NaN is unscored, or None if all of it is.
 
     `best_of` is the number of arms from which this one was picked, on other prompts but with these very seeds.
     """
-    table = np.atleast_2d(np.asarray(values, dtype=float))
+    table = np.asarray(values, dtype=float)
+    return _estimate(table, prompt_ids, best_of, _limits(metric, table))
+
+
+def _limits(metric: str | None, values: np.ndarray) -> Limits:
+    """A metric is a share unless its name or a value says otherwise. Nameless values are one if they are 0s and 1s."""
+    scored = values[np.isfinite(values)]
+    if metric is None:
+        return _SHARE if set(scored.tolist()) == {0, 1} else _UNLIMITED
+    return _LIMITS.get(metric, _SHARE if ((scored >= 0) & (scored <= 1)).all() else _UNLIMITED)
+
+
+def _estimate(values: np.ndarray, prompt_ids: ArrayLike, best_of: int, limits: Limits) -> Estimate | None:
+    table = np.atleast_2d(values)
     scored = np.isfinite(table)
     if not scored.any():
         return None
@@ -71,20 +119,56 @@ def estimate(values: ArrayLike, prompt_ids: ArrayLike, best_of: int = 1) -> Esti
     value = float(sums.sum() / counts.sum())
     if prompt_count < 2:
         return Estimate(value, None, prompt_count, seed_count)
-    low, high = _bootstrap_prompts(sums.sum(axis=0), counts.sum(axis=0))
+    ends = _prompt_ends(sums.sum(axis=0), counts.sum(axis=0), limits)
     seed_reach = _seed_reach(sums, counts, best_of)
-    interval = value - float(np.hypot(value - low, seed_reach)), value + float(np.hypot(high - value, seed_reach))
-    return Estimate(value, interval, prompt_count, seed_count)
+    low, high = value - np.hypot(value - min(ends), seed_reach), value + np.hypot(max(ends) - value, seed_reach)
+    return Estimate(value, _interval(low, high, limits), prompt_count, seed_count)
 
 
-def _bootstrap_prompts(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _interval(low: float, high: float, limits: Limits) -> tuple[float, float] | None:
+    """Cut to what is possible. Values that are all alike give no width, which is not certainty."""
+    return (float(max(low, limits[0])), float(min(high, limits[1]))) if _NO_WIDTH < high - low < np.inf else None
+
+
+def _prompt_ends(sums: np.ndarray, counts: np.ndarray, limits: Limits) -> list[float]:
+    """The points that an interval over these prompts has to hold."""
     prompts = len(sums)
     draws = _draws(prompts)
     drawn_items = counts.sum() if np.ptp(counts) == 0 else np.einsum("rp,p->r", draws, counts)
-    means = np.einsum("rp,p->r", draws, sums) / drawn_items
+    ends = _percentiles(np.einsum("rp,p->r", draws, sums) / drawn_items, prompts)
+    unusual = prompts - np.unique((sums / counts).round(12), return_counts=True)[1].max()
+    if prompts >= FEW_PROMPTS and unusual >= _FEW_UNUSUAL:
+        return ends
+    ends += _student(sums, counts)
+    if np.isfinite(limits).all():
+        # Made-up prompts at both limits: two each for a share (Agresti-Coull), one for a difference (Bonett-Price).
+        extremes, size = np.repeat(limits, 1 if limits[0] < 0 else 2), counts.mean()
+        ends += _student(np.append(sums, size * extremes), np.append(counts, np.full(len(extremes), size)))
+        # A kind of prompt can be this common and still be missing from the sample (Clopper-Pearson).
+        missed, value = 1 - _TAIL ** (1 / prompts), sums.sum() / counts.sum()
+        ends += [value + missed * (limit - value) for limit in limits]
+    return ends
+
+
+def _percentiles(resampled: np.ndarray, prompts: int) -> list[float]:
     # Plain percentiles are too narrow for few prompts; these "expanded" ones reach as far as Student's t would.
     tail = ndtr(stdtrit(prompts - 1, _TAIL) * np.sqrt(prompts / (prompts - 1)))
-    return np.quantile(means, [tail, 1 - tail])
+    return np.quantile(resampled, [tail, 1 - tail]).tolist()
+
+
+def _student(sums: np.ndarray, counts: np.ndarray) -> list[float]:
+    prompts, value = len(sums), sums.sum() / counts.sum()
+    error = np.sqrt(((sums - value * counts) ** 2).sum() * prompts / (prompts - 1)) / counts.sum()
+    reach = stdtrit(prompts - 1, 1 - _TAIL) * error
+    return [value - reach, value + reach]
+
+
+def _jackknife(value: float, without_each: np.ndarray) -> list[float]:
+    """Student's interval, from the figure without each prompt in turn. A positive figure's is taken in its log."""
+    prompts, positive = len(without_each), value > 0 and (without_each > 0).all()
+    spread = np.std(np.log(without_each) if positive else without_each)
+    reach = stdtrit(prompts - 1, 1 - _TAIL) * spread * np.sqrt(prompts - 1) * np.array([-1, 1])
+    return (value * np.exp(reach) if positive else value + reach).tolist()
 
 
 @lru_cache(maxsize=8)
