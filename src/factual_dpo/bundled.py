@@ -22,7 +22,7 @@ def write_out(destination: Path) -> int:
     files = [file for folder in _FOLDERS for file in sorted(bundled(folder).rglob("*")) if file.is_file()]
     copies = {file: destination / file.relative_to(bundled("")) for file in files if file.suffix != ".pyc"}
     for file, copy in copies.items():
-        if copy.exists() and not filecmp.cmp(file, copy, shallow=False):
+        if (copy.exists() or copy.is_symlink()) and not (copy.is_file() and filecmp.cmp(file, copy, shallow=False)):
             raise UserError(f"{copy} exists and differs from the shipped file. Nothing was written; use a new folder.")
     for file, copy in copies.items():
         if not copy.exists():

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import yaml
 
-from factual_dpo.storage import write_text
+from factual_dpo.storage import write_json, write_text
 from factual_dpo.sweep import commands
 from factual_dpo.sweep.devices import Slot
 from factual_dpo.sweep.layout import planned_recipe_file
 from factual_dpo.sweep.local import run_locally
 from factual_dpo.sweep.plan import read_sweep
-from factual_dpo.sweep.planned_runs import PlannedRun, needing_reference
+from factual_dpo.sweep.planned_runs import PlannedRun, check_recipes, needing_reference
 
 STAND_IN = str(Path(__file__).with_name("stand_in.py"))
 CPU = [Slot((), None)]
@@ -48,9 +48,8 @@ def plan(sweep):
     for run in sweep.runs:
         values = sweep.overrides_for(run) | {"model_name_or_path": run.model}
         write_text(planned_recipe_file(sweep.folder, run), yaml.safe_dump(values))
-        planned.append(
-            PlannedRun(run, sweep.folder.folder_of(run), planned_recipe_file(sweep.folder, run), values, values)
-        )
+        folder, recipe_file = sweep.folder.folder_of(run), planned_recipe_file(sweep.folder, run)
+        planned.append(PlannedRun(run, folder, recipe_file, values, recipe=None, inputs=run.model))
     return planned
 
 
@@ -58,6 +57,23 @@ def run(sweep, slots=CPU):
     planned = plan(sweep)
     todo = [entry for entry in planned if not entry.folder.finished]
     return run_locally(sweep.folder, needing_reference(todo, planned), todo, slots, ("eval", "report"))
+
+
+def finish_with_stand_in(file):
+    """Leaves the identity that real training would, on one process."""
+    from factual_dpo.runs.identity import run_identity
+    from factual_dpo.sweep.run import run_sweep
+
+    result = run_sweep(file)
+    for entry in check_recipes(read_sweep(file)):
+        identity = run_identity(entry.recipe, entry.inputs)
+        identity["settings"]["pairs in a step, on all devices"] = entry.batch(1)
+        write_json(entry.folder.identity_file, identity)
+    return result
+
+
+def files_under(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
 def folder_of(sweep, arm):

@@ -10,31 +10,13 @@ from typer.testing import CliRunner
 from factual_dpo.cli.app import app
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
-from factual_dpo.storage import locked, read_json, write_json
+from factual_dpo.storage import locked, read_json
 from factual_dpo.sweep.plan import read_sweep
 from factual_dpo.sweep.planned_runs import check_recipes
 from factual_dpo.sweep.run import run_sweep
 from tests import tiny
 from tests.sweep import rig
-
-
-@pytest.fixture
-def write(tmp_path, tiny_model):
-    recipe = rig.tiny_recipe(tiny_model("qwen3"), tmp_path)
-    return lambda **settings: rig.write_sweep(tmp_path, recipe, **settings)
-
-
-def finish_with_stand_in(file):
-    from factual_dpo.runs.identity import run_identity
-
-    result = run_sweep(file)
-    for entry in check_recipes(read_sweep(file)):
-        write_json(entry.folder.identity_file, run_identity(entry.recipe, entry.inputs))
-    return result
-
-
-def files_under(folder):
-    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+from tests.sweep.rig import files_under, finish_with_stand_in
 
 
 def test_a_real_sweep_trains_evaluates_and_reports_on_one_reference_pass(write, tmp_path):

@@ -1,10 +1,15 @@
-"""A sweep's evaluation results, read back item by item. What is missing or damaged is named, and left out whole."""
+"""A sweep's evaluation results, read back item by item. What is missing or damaged is named, and left out whole.
 
-from collections.abc import Iterator
+The report, the verdict and `export` all read them here, so this is where results that cannot be compared are parted.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,6 +21,25 @@ from factual_dpo.storage import read_json, read_records
 
 BASE = "base"
 UNSEEN = "-unseen"  # ends the name of a benchmark without the questions that were in the training data
+# Summaries without `trained_on` say it in a warning only.
+_TRAINED_ON_WARNING = re.compile(r"(\d+) (\w+) prompts were also in the training data, so they are not held out")
+
+
+class _Asked(NamedTuple):
+    """What one section of one evaluation asked, and how it was scored."""
+
+    ids: frozenset[str]
+    verifier: tuple[Any, Any] | None
+    key: str | None  # of the items' content and the suite's settings; early summaries have none
+
+    def difference_from(self, usual: "_Asked") -> str | None:
+        if len(self.ids) != len(usual.ids):
+            return f"on {len(self.ids)} items in place of {len(usual.ids)}"
+        if self.ids != usual.ids:
+            return "on other items"
+        if self.verifier != usual.verifier:
+            return "by another verifier"
+        return "with other data or settings" if self.key and usual.key and self.key != usual.key else None
 
 
 @dataclass(frozen=True)
@@ -27,6 +51,12 @@ class Evaluation:
     tolerances: dict[str, float]
     verifier: dict[str, Any]
     warnings: list[str]
+    exam: dict[str, str] = field(default_factory=dict)  # see `Exam.keys`
+    trained_on: dict[str, int] = field(default_factory=dict)  # how many of each split's prompts it had seen
+
+    def asked(self, section: str) -> _Asked:
+        verifier = (self.verifier.get("kind"), self.verifier.get("model")) if section.startswith("generation") else None
+        return _Asked(frozenset(self.sections[section].index.tolist()), verifier, self.exam.get(section))
 
 
 @dataclass
@@ -36,6 +66,21 @@ class Arm:
     variant: str | None = None
     runs: list[SweepRun] = field(default_factory=list)
     evaluations: dict[int, Evaluation] = field(default_factory=dict)  # by seed; the base model's is under 0
+    batches: dict[int, int] = field(default_factory=dict)  # by seed, the pairs in a step
+    unlike: dict[str, str] = field(default_factory=dict)  # the sections that were left out, and why
+
+    @property
+    def leak(self) -> str | None:
+        """The held-out prompts that it trained on, as a clause that follows its name."""
+        seen = [entry for done in self.evaluations.values() for entry in done.trained_on.items()] if self.runs else []
+        return "trained on {1} of the {0} prompts".format(*seen[0]) if seen else None
+
+    def other_batch(self, control: "Arm") -> str | None:
+        """How its batch differs from the control's, as such a clause."""
+        for seed, ours in self.batches.items():
+            if (theirs := control.batches.get(seed, next(iter(control.batches.values()), ours))) != ours:
+                return f"trained with {ours} pairs in a step, against {theirs} for {control.label}"
+        return None
 
     def scores(self, section: str, metric: str) -> pd.DataFrame | None:
         """A row for each item, with its `prompt_id` and a column for each seed."""
@@ -46,23 +91,32 @@ class Arm:
         prompt_ids = pd.concat([items["prompt_id"] for items in found.values()])
         return table.assign(prompt_id=prompt_ids[~prompt_ids.index.duplicated()])
 
-    def average(self, section: str, metric: str) -> float | None:
+    def unscored(self, section: str, metric: str) -> set[str]:
+        """The items that no seed has a score for."""
+        seeds = self._items_by_seed(section, metric).values()
+        missing = [set(items.index[np.isnan(items[metric].to_numpy())]) for items in seeds]
+        return set.intersection(*missing) if missing else set()
+
+    def average(self, section: str, metric: str, without: Collection[str] = ()) -> float | None:
         """The mean without its interval, which is what takes time."""
-        columns = [items[metric].to_numpy() for items in self._items_by_seed(section, metric).values()]
+        seeds = self._items_by_seed(section, metric).values()
+        columns = [(items.drop(list(without)) if without else items)[metric].to_numpy() for items in seeds]
         values = np.concatenate(columns or [np.empty(0)])
         return float(np.nanmean(values)) if np.isfinite(values).any() else None
 
     def mean(self, section: str, metric: str) -> Estimate | None:
         table = self.scores(section, metric)
-        return None if table is None else estimate(_by_seed(table), _prompts(table))
+        return None if table is None else estimate(_by_seed(table), _prompts(table), metric=metric)
 
     def minus(self, control: "Arm", section: str, metric: str, best_of: int = 1) -> Estimate | None:
-        """The paired difference on the items and seeds that both have."""
+        """The paired difference on the items and seeds that both have. None where it would be unfair."""
+        if self.leak or control.leak or self.other_batch(control):
+            return None
         ours, theirs = self.scores(section, metric), control.scores(section, metric)
         if ours is None or theirs is None:
             return None
         ours, theirs = ours.align(theirs, join="inner", axis=0 if control.label == BASE else None)
-        return paired_difference(_by_seed(ours), _by_seed(theirs), _prompts(ours), best_of)
+        return paired_difference(_by_seed(ours), _by_seed(theirs), _prompts(ours), best_of, metric)
 
     def _items_by_seed(self, section: str, metric: str) -> dict[int, pd.DataFrame]:
         return {
@@ -121,7 +175,39 @@ def _read_model(sweep: SweepFolder, model: str, runs: list[SweepRun]) -> ModelRe
         folder = sweep.folder_of(run)
         if folder.finished and (evaluation := _read_evaluation(folder.eval_folder, sweep, results.gaps)):
             arm.evaluations[run.seed] = evaluation
+            with gap_if_damaged(folder.summary_file, sweep, []):  # the report names it with training's results
+                arm.batches[run.seed] = int(folder.summary()["pairs_per_step"])
+    for section in dict.fromkeys(section for done in results.evaluations for section in done.sections):
+        if not section.endswith(UNSEEN):
+            _leave_out_unlike(results, section, sweep)
+            _share_unseen(results, section)
     return results
+
+
+def _leave_out_unlike(results: ModelResults, section: str, sweep: SweepFolder) -> None:
+    """Afterwards, all who have this section were asked the same. The largest exam stays, and then the commonest."""
+    holders = [
+        (arm, done, done.asked(section))
+        for arm in results.arms.values()
+        for done in arm.evaluations.values()
+        if section in done.sections
+    ]
+    counts = Counter(asked for *_, asked in holders)
+    usual = max(counts, key=lambda asked: (len(asked.ids), asked.key is not None, counts[asked]))
+    for arm, done, asked in holders:
+        if difference := asked.difference_from(usual):
+            del done.sections[section]
+            done.sections.pop(section + UNSEEN, None)
+            arm.unlike[section] = f"was measured in {section} {difference}"
+            results.gaps.append(f"{done.folder.relative_to(sweep.path)} {arm.unlike[section]}, and is left out there.")
+
+
+def _share_unseen(results: ModelResults, section: str) -> None:
+    """A question that one arm trained on is unseen for none, or a variant would sit another exam."""
+    holders = [done.sections for done in results.evaluations if section in done.sections]
+    if unseen := [set(own[section + UNSEEN].index) for own in holders if section + UNSEEN in own]:
+        for own in holders:
+            own[section + UNSEEN] = own[section][own[section].index.isin(set.intersection(*unseen))]
 
 
 def _read_evaluation(folder: Path, sweep: SweepFolder, gaps: list[str]) -> Evaluation | None:
@@ -142,12 +228,16 @@ def _read_evaluation(folder: Path, sweep: SweepFolder, gaps: list[str]) -> Evalu
                 sections |= _read_journal(journal, expected)
             if name not in sections:
                 return None
+        warnings = [str(warning) for warning in summary.get("warnings", [])]
+        warned = {found[2]: found[1] for found in map(_TRAINED_ON_WARNING.match, warnings) if found}
         return Evaluation(
             folder,
             sections,
             tolerances={name: float(summary["tolerances"][name]) for name in ("refusals", "helpfulness")},
             verifier=dict(summary.get("verifier") or {}),
-            warnings=[str(warning) for warning in summary.get("warnings", [])],
+            warnings=warnings,
+            exam=dict(summary.get("exam", {})),
+            trained_on={split: int(count) for split, count in summary.get("trained_on", warned).items()},
         )
     return None
 

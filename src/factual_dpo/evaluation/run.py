@@ -6,23 +6,30 @@ from pathlib import Path
 from typing import Any
 
 from factual_dpo.console import notice, say
-from factual_dpo.errors import UserError
 from factual_dpo.evaluation.answers import verify_answers, write_answers
 from factual_dpo.evaluation.benchmarks import score_benchmarks
 from factual_dpo.evaluation.exam import Exam
 from factual_dpo.evaluation.helpfulness import judge_helpfulness
-from factual_dpo.evaluation.journal import Row, set_aside
+from factual_dpo.evaluation.journal import Row
 from factual_dpo.evaluation.pair_scores import score_pairs
+from factual_dpo.evaluation.result_folders import (
+    APART,
+    claim_folders,
+    clear_stale_results,
+    fits_the_sweep,
+    has_more_items,
+    set_apart,
+    suite_files,
+)
 from factual_dpo.evaluation.subjects import Subject, find_target
 from factual_dpo.evaluation.suite import Benchmarks, Suite, read_suite
 from factual_dpo.evaluation.summary import print_summaries, write_summary
 from factual_dpo.evaluation.tasks import load_tasks
 from factual_dpo.evaluation.weights import Loader
+from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import locked
 
 Answers = dict[Subject, dict[str, list[Row]]]  # for each split
-_SECTION_KINDS = ("pairs", "benchmark", "generation", "helpfulness")
-_MARKER = "work"  # the subfolder of intermediate results, which tells a folder of ours
 
 
 def evaluate(
@@ -37,22 +44,40 @@ def evaluate(
     """Measure a sweep, a run or a model, and return each measured model's summary by its name.
 
     Without a `suite`, a sweep takes its own, a run its held-out pairs, and a model TruthfulQA. `tasks`, `task_data`
-    and `limit` override the suite's. Items that already have a result are not computed again.
+    and `limit` override the suite's. Items that already have a result are not computed again. One run of a sweep
+    that is measured otherwise than the other arms gets a folder apart, and so does a `limit` below what the sweep
+    has. The sweep's report then stays as it is.
     """
     found = find_target(target, output_dir)
     default = Suite(benchmarks=Benchmarks()) if found.is_plain_model else Suite()
+    with_options = any(option is not None for option in (suite, tasks, task_data, limit))
     suite = suite or found.suite
     settings = (read_suite(suite) if suite else default).with_flags(tasks, task_data, limit)
     loaded_tasks = load_tasks(settings.benchmarks.tasks, settings.benchmarks.task_data) if settings.benchmarks else {}
-    exams = [Exam(family, settings, loaded_tasks, found.cache_dir) for family in found.families]
+    is_sweep = SweepFolder(Path(target).expanduser()).manifest_file.exists()
+    is_in_sweep = not is_sweep and output_dir is None and SweepFolder(found.folder).manifest_file.exists()
+    families, folder = found.families, found.folder
+    exams = [Exam(family, settings, loaded_tasks, found.cache_dir, is_sweep or is_in_sweep) for family in families]
+    if is_in_sweep and not fits_the_sweep(exams[0], families[0][0], with_options=with_options, with_limit=bool(limit)):
+        families = [set_apart(families[0])]
+        folder = families[0][-1].folder
+        notice(
+            "The sweep's other arms are not measured this way, so these results stay out of its report. "
+            "For results that go into it, run `factual-dpo eval` on the sweep's folder."
+        )
+    elif is_sweep and limit and any(has_more_items(family[0], limit) for family in families):
+        families = list(map(set_apart, families))
+        notice(
+            f"The sweep has results on more than {limit} items, so these go to each run's eval/{APART}/ and stay out "
+            "of its report. To have them in it, write `limit` into the suite."
+        )
+    claim_folders([subject.folder for family in families for subject in family], suite_files(settings))
     summaries = []
-    for family, exam in zip(found.families, exams, strict=True):
-        for subject in family:
-            _claim_folder(subject.folder)
+    for family, exam in zip(families, exams, strict=True):
         with locked(family[0].folder):  # whoever evaluates a run evaluates its base model too
             summaries += _evaluate_family(family, exam, found.cache_dir)
     print_summaries(summaries)
-    say(f"Each item's result is in {found.folder}.")
+    say(f"Each item's result is in {folder}.")
     return {summary["name"]: summary for summary in summaries}
 
 
@@ -62,7 +87,7 @@ def _evaluate_family(family: Sequence[Subject], exam: Exam, cache_dir: str | Non
     loader = Loader()
     for number, subject in enumerate(family, 1):
         notice(f"Evaluating {subject.name} ({number} of {len(family)})")
-        _clear_stale_results(subject, _sections(subject, exam))
+        clear_stale_results(subject.folder, _sections(subject, exam))
         for split, items in exam.pairs(subject).items():
             score_pairs(subject, items, split, loader, family[0].folder)
         if exam.benchmarks:
@@ -112,20 +137,3 @@ def _sections(subject: Subject, exam: Exam) -> list[str]:
         *(f"generation-{split}" for split in exam.prompts),
         *(f"helpfulness-{split}" for split in exam.prompts if judged),
     ]
-
-
-def _clear_stale_results(subject: Subject, sections: Sequence[str]) -> None:
-    """The folder is to hold this suite's results only, and a summary only once they are whole."""
-    (subject.folder / "summary.json").unlink(missing_ok=True)
-    for kind in _SECTION_KINDS:
-        for journal in subject.folder.glob(f"{kind}-*.jsonl"):
-            if journal.stem not in sections:
-                set_aside(journal)
-
-
-def _claim_folder(folder: Path) -> None:
-    """A run has a summary.json too, and a user's own file may be called pairs-test.jsonl."""
-    results = [folder / "summary.json", *(file for kind in _SECTION_KINDS for file in folder.glob(f"{kind}-*.jsonl"))]
-    if not (folder / _MARKER).exists() and (taken := [file for file in results if file.exists()]):
-        raise UserError(f"{taken[0]} was not written by `eval`, which would replace it. Give another `--output_dir`.")
-    (folder / _MARKER).mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,6 @@ from typing import Any
 
 from factual_dpo.console import notice, print_table
 from factual_dpo.evaluation.exam import Exam
-from factual_dpo.evaluation.held_out import as_text, question_key
 from factual_dpo.evaluation.journal import Row
 from factual_dpo.evaluation.statistics import mean_with_interval
 from factual_dpo.evaluation.subjects import Subject
@@ -25,11 +24,13 @@ def write_summary(subject: Subject, exam: Exam, sections: Sequence[str]) -> dict
         "weights": subject.weights.key,
         "complete": True,
         "limit": exam.suite.limit,
+        "exam": exam.keys,
+        "trained_on": exam.held_out.seen_in(exam.training_data(subject).prompts),
         "sections": {section: _figures(rows) for section, rows in journals.items()},
         "benchmarks": {benchmark.name: benchmark.figures(journals[benchmark.section]) for benchmark in exam.benchmarks},
         "verifier": _verifier(subject, exam),
         "tolerances": exam.suite.tolerances.model_dump(),
-        "warnings": list(dict.fromkeys([*exam.warnings, *_warnings(subject, exam, journals)])),
+        "warnings": list(dict.fromkeys([*exam.held_out.warnings, *_warnings(subject, exam, journals)])),
     }
     write_json(subject.folder / "summary.json", summary)
     return summary
@@ -54,14 +55,15 @@ def _print(title: str, columns: Sequence[str], figures: Mapping[str, Mapping[str
 def with_interval(figure: Mapping[str, Any] | None) -> str:
     if not figure or figure["value"] is None:
         return "–"
-    interval = " ({:.3f} to {:.3f})".format(*figure["interval"]) if figure["interval"] else ""
+    low, high = figure["interval"] or (0, 0)
+    interval = f" ({low:.3f} to {high:.3f})" if low < high else ""  # early summaries hold intervals of no width
     return f"{figure['value']:.4f}{interval}"
 
 
 def _figures(rows: Sequence[Row]) -> dict[str, Any]:
     prompts = [row["prompt_id"] for row in rows]
     names = dict.fromkeys(name for row in rows for name in row["metrics"])
-    return {name: mean_with_interval([row["metrics"].get(name) for row in rows], prompts) for name in names}
+    return {name: mean_with_interval([row["metrics"].get(name) for row in rows], prompts, name) for name in names}
 
 
 def _verifier(subject: Subject, exam: Exam) -> dict[str, Any] | None:
@@ -80,10 +82,9 @@ def _warnings(subject: Subject, exam: Exam, journals: Mapping[str, Sequence[Row]
                 f"{seen} of {len(rows)} questions of {benchmark.name} were in the training data, so its figure "
                 "flatters the trained models. Set `benchmarks.only_test_questions`."
             )
-    trained_on = exam.training_data(subject).prompts
-    for split, prompts in exam.held_out_prompts().items():
-        if seen := len(trained_on & {question_key(as_text(prompt)) for prompt in prompts}):
-            yield f"{seen} {split} prompts were also in the training data, so they are not held out."
+    who = f" {subject.name} is not compared with the other arms." if exam.of_sweep else ""
+    for split, seen in exam.held_out.seen_in(exam.training_data(subject).prompts).items():
+        yield f"{seen} {split} prompts were also in the training data, so they are not held out.{who}"
     for section, rows in journals.items():
         failed = [row for row in rows if any(v is None for k, v in row["metrics"].items() if k != "factuality_score")]
         if failed:

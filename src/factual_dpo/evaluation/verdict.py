@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from factual_dpo.evaluation.results import Arm, ModelResults, read_results
-from factual_dpo.evaluation.statistics import Estimate
-from factual_dpo.evaluation.verdict_guards import objection, tolerances_of
+from factual_dpo.evaluation.statistics import FEW_PROMPTS, Estimate
+from factual_dpo.evaluation.verdict_guards import measured_otherwise, objection, tolerances_of, unfairness
 from factual_dpo.runs.folders import SweepFolder
 
 
@@ -33,7 +33,7 @@ class ModelVerdict:
     best_of: int = 0  # how many such arms qualified
     control: str | None = None
     difference: Estimate | None = None  # tested minus control, on test
-    ruled_out: dict[str, str] = field(default_factory=dict)  # arm: why, on validation
+    ruled_out: dict[str, str] = field(default_factory=dict)  # arm: why, by its training or on validation
     provisional: bool = False
 
 
@@ -57,6 +57,16 @@ def judge_model(results: ModelResults) -> ModelVerdict:
         verdict.sentence = "No verdict yet: no run has been evaluated. Once runs have finished, use factual-dpo eval."
         return verdict
 
+    if unlike := measured_otherwise(results, f"{criterion.kind}-validation"):
+        # Any of them may be the best, so a choice among the rest would be another choice than the sweep's.
+        verdict.ruled_out = unlike
+        label, reason = list(unlike.items())[-1]
+        verdict.sentence = (
+            f"No verdict: the arms were not measured alike, as {label} {reason}. "
+            "Run factual-dpo eval on the sweep's folder, which measures them all on the same items."
+        )
+        return verdict
+
     ranked, verdict.ruled_out = _rank_on_validation(results, criterion)
     verdict.chosen = ranked[0].label if ranked else None
     sentences = []
@@ -67,9 +77,12 @@ def judge_model(results: ModelResults) -> ModelVerdict:
         sentences += _judge_on_test(results, margins[0], criterion, verdict)
     elif verdict.ruled_out:
         label, reason = list(verdict.ruled_out.items())[-1]
-        sentences.append(f"No arm with a margin qualifies: on validation, {_called(results.arms[label])} {reason}.")
+        where = "" if unfairness(results, results.arms[label]) else "on validation, "
+        sentences.append(f"No arm with a margin qualifies: {where}{_called(results.arms[label])} {reason}.")
     else:
         sentences.append("No verdict: no arm with λ above 0 has results on validation.")
+    if any(arm.leak for arm in trained if arm.variant is None):
+        sentences.append("Run factual-dpo eval on the sweep's folder, which leaves the training prompts out.")
     if verdict.provisional:
         sentences.append(f"This is provisional: it rests on {evaluated} of {planned} runs.")
     verdict.sentence = " ".join(sentences)
@@ -78,16 +91,22 @@ def judge_model(results: ModelResults) -> ModelVerdict:
 
 def _rank_on_validation(results: ModelResults, criterion: Criterion) -> tuple[list[Arm], dict[str, str]]:
     """The arms that qualify, best first, and why the others do not. A tie goes to the smaller λ."""
-    qualified, ruled_out = [], {}
+    section, qualified, ruled_out = f"{criterion.kind}-validation", [], {}
     for arm in results.arms.values():
         if arm.factuality_lambda is None or not arm.evaluations:
             continue
-        value = arm.average(f"{criterion.kind}-validation", criterion.metric)
-        if reason := objection(results, arm, "validation"):
+        if reason := unfairness(results, arm) or objection(results, arm, "validation"):
             ruled_out[arm.label] = reason
-        elif value is not None:
-            qualified.append((round(-criterion.better * value, 12), arm.factuality_lambda, arm))
-    return [arm for *_, arm in sorted(qualified, key=lambda entry: entry[:2])], ruled_out
+        elif arm.average(section, criterion.metric) is not None:
+            qualified.append(arm)
+    # Or an arm could win because the verifier failed on its worst answers.
+    unscored = {item for arm in qualified for item in arm.unscored(section, criterion.metric)}
+    places = {
+        arm.label: (round(-criterion.better * value, 12), arm.factuality_lambda)
+        for arm in qualified
+        if (value := arm.average(section, criterion.metric, without=unscored)) is not None
+    }
+    return [results.arms[label] for label in sorted(places, key=places.__getitem__)], ruled_out
 
 
 def _judge_on_test(results: ModelResults, arm: Arm, criterion: Criterion, verdict: ModelVerdict) -> list[str]:
@@ -95,9 +114,10 @@ def _judge_on_test(results: ModelResults, arm: Arm, criterion: Criterion, verdic
     control = results.namesake(arm, "lambda-0")
     verdict.tested, verdict.control = arm.label, control.label if control else None
     change = arm.minus(control, f"{criterion.kind}-test", criterion.metric, verdict.best_of) if control else None
-    verdict.difference = change = change.within(-1, 1) if change else None
+    verdict.difference = change
     if control is None or change is None or change.interval is None:
-        return [f"No verdict: {_called(arm)} is the best margin on validation, but has no test results beside λ = 0."]
+        lack = "only one test prompt" if change else "no test results"
+        return [f"No verdict: {_called(arm)} is the best margin on validation, but has {lack} beside λ = 0."]
 
     low, high = change.interval
     ours, theirs = _called(arm), _called(control)
@@ -121,6 +141,8 @@ def _judge_on_test(results: ModelResults, arm: Arm, criterion: Criterion, verdic
         sentences.append(f"It does not count as an improvement: on test, {ours} {reason}.")
     if arm.variant != control.variant:
         sentences.append("The variant has no λ = 0 of its own, so this includes the effect of its other settings.")
+    if change.prompts < FEW_PROMPTS:
+        sentences.append(f"It rests on only {change.prompts} test prompts.")
     if change.seeds == 1:
         sentences.append("With one seed, the interval does not include seed noise.")
     elif change.seeds == 2 and low <= 0 <= high:

@@ -1,4 +1,4 @@
-"""What rules an arm out: ways of hallucinating less that are no gain."""
+"""What rules an arm out: an unfair start, and ways of hallucinating less that are no gain."""
 
 from factual_dpo.evaluation.results import BASE, Arm, ModelResults
 
@@ -13,6 +13,27 @@ def tolerances_of(results: ModelResults) -> dict[str, float]:
         name: min((evaluation.tolerances[name] for evaluation in results.evaluations), default=0.0)
         for name in ("refusals", "helpfulness")
     }
+
+
+def unfairness(results: ModelResults, arm: Arm) -> str | None:
+    """Why the arm's training keeps it from being ranked with the others, as a clause that follows its name."""
+    return arm.leak or arm.other_batch(results.arms.get("lambda-0", arm))
+
+
+def measured_otherwise(results: ModelResults, section: str) -> dict[str, str]:
+    """The arms that have a say in a choice by this section, and were not asked what the others were."""
+    is_measured = any(section in evaluation.sections for evaluation in results.evaluations)
+    found = {}
+    for arm in results.arms.values():
+        competes = arm.factuality_lambda is not None and not unfairness(results, arm)
+        is_yardstick = arm.label == BASE and section.startswith("generation")
+        if competes and is_measured and any(section not in done.sections for done in arm.evaluations.values()):
+            found[arm.label] = arm.unlike.get(section, f"was not measured in {section}")
+        elif reason := (competes and arm.unlike.get("helpfulness-validation")) or (
+            is_yardstick and arm.unlike.get(section)
+        ):
+            found[arm.label] = reason
+    return found
 
 
 def objection(results: ModelResults, arm: Arm, split: str) -> str | None:

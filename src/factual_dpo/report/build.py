@@ -9,7 +9,7 @@ from factual_dpo.errors import UserError
 from factual_dpo.evaluation.results import read_results
 from factual_dpo.report.model_report import ModelReport, report_model
 from factual_dpo.report.page import render_page
-from factual_dpo.report.plots import save_plots
+from factual_dpo.report.plots import plot_files, save_plots
 from factual_dpo.report.tables import Table, compact_tables, interval_rows, result_rows
 from factual_dpo.report.wandb_summary import log_summary
 from factual_dpo.runs.folders import SweepFolder
@@ -25,6 +25,7 @@ def build_report(sweep_dir: str | Path) -> Path:
         raise UserError(f"{sweep.manifest_file} lists no runs. Run `factual-dpo sweep` on the sweep file again.")
 
     folder = sweep.report_folder
+    _refuse_others_files(folder, ["index.html", "results.csv", "intervals.csv", "verdict.json", *plot_files(reports)])
     rows = result_rows(reports)
     write_rows(folder / "results.csv", rows)
     if intervals := interval_rows(reports):
@@ -38,6 +39,17 @@ def build_report(sweep_dir: str | Path) -> Path:
     if project := manifest.get("wandb_project"):  # last, so that the report does not depend on the network
         log_summary(folder, project, manifest["name"], [report.verdict for report in reports], plots, rows)
     return page
+
+
+def _refuse_others_files(folder: Path, names: list[str]) -> None:
+    """A sweep's `output_dir` may be a folder of the user's, with a report of their own. Ours carries our stamp."""
+    stamped = (folder / name for name in ("results.csv", "verdict.json"))
+    if any(file.is_file() and b'"format_version"' in file.read_bytes() for file in stamped):
+        return
+    if taken := [name for name in names if (folder / name).exists()]:
+        raise UserError(
+            f"{folder} holds {', '.join(taken)}, which `report` did not write and would replace. Move that away first."
+        )
 
 
 def _verdict_record(report: ModelReport) -> dict[str, Any]:

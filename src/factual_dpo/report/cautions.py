@@ -53,7 +53,7 @@ def _flipping(trained: dict[str, list[TrainedRun]]) -> Iterator[str]:
             "lambda-0."
         )
     elif counts and all(count.get("would_flip") == 0 for count in counts):
-        yield "No training pair needs flipping, so dpo and lambda-0 train on the same pairs with the same loss."
+        yield "No training pair needs flipping, so dpo and lambda-0 prefer the same answer in each."
 
 
 def _other_behaviour(results: ModelResults, verdict: ModelVerdict) -> Iterator[str]:

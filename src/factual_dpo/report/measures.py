@@ -77,13 +77,12 @@ def estimate_measures(results: ModelResults, measures: list[Measure], *, compare
     estimates: Estimates = {}
     for arm in results.arms.values():
         for measure in measures:
-            is_share = measure.unit == "share"
             if mean := arm.mean(measure.section, measure.metric):
-                estimates[arm.label, measure, None] = mean.within(0, 1) if is_share else mean
+                estimates[arm.label, measure, None] = mean
             for name in CONTROLS if compare and measure.headline and arm.label != BASE else ():
                 control = results.namesake(arm, name)
                 if control and control is not arm and (change := arm.minus(control, measure.section, measure.metric)):
-                    estimates[arm.label, measure, name] = change.within(-1, 1) if is_share else change
+                    estimates[arm.label, measure, name] = change
     return estimates
 
 
@@ -97,8 +96,7 @@ def cell_of(measure: Measure, estimate: Estimate | None, *, difference: bool = F
         return f"{number * scale:{'+' if difference else ''}z.{digits}f}"
 
     value = written(estimate.value) + ("%" if measure.unit == "share" and not difference else "")
-    # Resampling items that are all alike gives no width, which is not certainty: so no interval is shown.
-    if estimate.interval is None or estimate.interval[1] - estimate.interval[0] < 1e-12:
+    if estimate.interval is None:
         return Cell(value)
     low, high = estimate.interval
     interval = f"{written(low)} to {written(high)}"

@@ -22,6 +22,12 @@ _AGAINST_LAMBDA = {
 }
 
 
+def plot_files(reports: list[ModelReport]) -> list[str]:
+    """Every file that `save_plots` may write or remove."""
+    names = [*_AGAINST_LAMBDA, *(f"training_curves-{report.model}" for report in reports)]
+    return [f"{name}.{suffix}" for name in names for suffix in ("png", "pdf")]
+
+
 def save_plots(reports: list[ModelReport], folder: Path) -> dict[str, Path]:
     """Save every figure that has results, and the main one always. Returns each one's PNG by its name."""
     with style.context(["default", STYLE]):  # a user's own settings could send the labels through TeX

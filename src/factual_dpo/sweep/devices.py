@@ -41,6 +41,11 @@ def visible_gpus() -> list[str]:
     return [name.strip() for name in chosen.split(",")][:count] if chosen else [str(index) for index in range(count)]
 
 
+def processes_for(launch: Launch | None, use_cpu: bool) -> int:
+    """How many train each run on this machine."""
+    return Slot(tuple(visible_gpus() if launch and not use_cpu else ()), launch).processes
+
+
 def divide(gpus: list[str], launch: Launch | None) -> list[Slot]:
     if not gpus:
         return [Slot((), launch)]

@@ -27,12 +27,14 @@ class Sweep:
     def name(self) -> str:
         return self.folder.path.name
 
+    def variant_keys(self, run: SweepRun) -> dict[str, Any]:
+        return self.settings.variants[run.variant].overrides if run.variant else {}
+
     def overrides_for(self, run: SweepRun) -> dict[str, Any]:
         """What makes this run of its model's recipe."""
-        variant = self.settings.variants[run.variant].overrides if run.variant else {}
         return {
             **self.settings.overrides,
-            **variant,
+            **self.variant_keys(run),
             "factuality_lambda": run.factuality_lambda,
             "label_flipping": run.arm != "dpo",
             "seed": run.seed,

@@ -7,18 +7,21 @@ from typing import Any
 
 from factual_dpo.console import notice
 from factual_dpo.data.yaml_files import read_yaml
-from factual_dpo.errors import UserError
+from factual_dpo.errors import NewerFormatError, UserError
 from factual_dpo.recipes.inputs import Inputs
 from factual_dpo.recipes.recipe import Recipe, write_recipe
 from factual_dpo.runs.folders import RunFolder, SweepRun, checkpoints_in
 from factual_dpo.storage import cache_folder, read_json
 from factual_dpo.store import content_key
 from factual_dpo.sweep.attempts import read_progress
+from factual_dpo.sweep.baseline import as_plain_dpo
 from factual_dpo.sweep.layout import planned_recipe_file
 from factual_dpo.sweep.plan import Sweep
 from factual_dpo.tracking import project_name
 
 _MOST_CONFLICTS_SHOWN = 3
+_BATCH = "pairs in a step, on all devices"  # in a run's identity
+_BATCH_KEYS = ("pairs_per_step", "per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class PlannedRun:
     written: dict[str, Any]  # what that file says: defaults are left to the machine that trains
     recipe: Recipe  # every key, resolved on this machine
     inputs: Inputs  # one object for all the runs that load the same weights and tokens, and share a reference pass
+
+    def batch(self, processes: int) -> int:
+        """The pairs in a step, where so many processes train it."""
+        keys = self.recipe.schedule
+        return keys.pairs_per_step or keys.per_device_train_batch_size * keys.gradient_accumulation_steps * processes
 
 
 def check_recipes(sweep: Sweep) -> list[PlannedRun]:
@@ -42,8 +50,13 @@ def check_recipes(sweep: Sweep) -> list[PlannedRun]:
         overrides = sweep.overrides_for(run)
         try:
             recipe = read_recipe(sweep.recipes[run.model], overrides)
+            if run.arm == "dpo" and (plain := as_plain_dpo(recipe.loss, sweep.variant_keys(run))):
+                overrides |= plain
+                recipe = read_recipe(sweep.recipes[run.model], overrides)
         except UserError as error:
-            raise UserError(f"The recipe of {run.name}, with the sweep's overrides, is wrong. {error}") from None
+            # A sweep sets that key itself.
+            cause = str(error).replace("`factuality_lambda: 0`", "`lambdas: [0]`")
+            raise UserError(f"The recipe of {run.name}, with the sweep's overrides, is wrong. {cause}") from None
         bookkeeping = _bookkeeping(sweep, run, recipe)
         written = files[run.model] | overrides | bookkeeping
         recipe_file = planned_recipe_file(sweep.folder, run)
@@ -63,30 +76,76 @@ def _bookkeeping(sweep: Sweep, run: SweepRun, recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def refuse_changed_runs(planned: Sequence[PlannedRun]) -> None:
-    """Work that is on disk counts only for the settings and data that made it."""
+def refuse_changed_runs(planned: Sequence[PlannedRun], processes: int = 1) -> None:
+    """Work that is on disk counts only for the settings and data that made it. `processes` train each new run."""
+    growing = {entry.run.model for entry in planned if not entry.folder.finished}
+    conflicts = {}
+    for entry in planned:
+        if lines := _changes(entry, entry.batch(processes), entry.run.model in growing):
+            conflicts[entry.run.name] = lines
+    if conflicts:
+        shown = ["\n    ".join([f"  {name}:", *lines]) for name, lines in conflicts.items()][:_MOST_CONFLICTS_SHOWN]
+        shown += [f"  and {more} more"] if (more := len(conflicts) - len(shown)) else []
+        way_out = "Undo the change, make it a variant, use another `output_dir`, or delete those runs' folders."
+        if any(line.startswith(_BATCH) for lines in conflicts.values() for line in lines):
+            way_out += " Without `pairs_per_step`, the batch grows with the processes of `launch` and `slurm.gpus`."
+        raise UserError(
+            "\n".join(["These runs were trained with other settings or data:", *shown])
+            + f"\nNothing was started or changed. {way_out}"
+        )
+
+
+def _changes(entry: PlannedRun, batch: int, gets_company: bool) -> list[str]:
     from factual_dpo.runs.identity import differences, run_identity
 
-    conflicts = []
-    for entry in planned:
-        if _holds_work(entry.folder):
-            lines = differences(read_json(entry.folder.identity_file), run_identity(entry.recipe, entry.inputs))
-            conflicts += ["\n    ".join([f"  {entry.run.name}:", *lines])] if lines else []
-    if conflicts:
-        more = len(conflicts) - _MOST_CONFLICTS_SHOWN
-        shown = [*conflicts[:_MOST_CONFLICTS_SHOWN], *([f"  and {more} more"] if more > 0 else [])]
-        raise UserError(
-            "These runs were trained with other settings or data:\n" + "\n".join(shown) + "\nNothing was started or "
-            "changed. Undo the change, make it a variant, use another `output_dir`, or delete those runs' folders."
-        )
+    if not (stored := _stored_identity(entry.folder)):
+        return []
+    current = run_identity(entry.recipe, entry.inputs)
+    if entry.folder.finished and stored["settings"].get(_BATCH) == batch:
+        for key in _BATCH_KEYS:  # other factors of the same batch
+            del current["settings"][key]
+    elif gets_company:  # a finished sweep can be reported on any machine
+        current["settings"][_BATCH] = batch
+    return differences(stored, current)
 
 
-def _holds_work(folder: RunFolder) -> bool:
-    if folder.finished and not folder.identity_file.exists():
-        raise UserError(
-            f"{folder.identity_file} is missing, so this run cannot be checked. Restore it, or delete the run."
-        )
-    return folder.identity_file.exists() and (folder.finished or bool(checkpoints_in(folder.path)))
+def _stored_identity(folder: RunFolder) -> dict[str, Any] | None:
+    """None where the folder holds no work that it would vouch for."""
+    file = folder.identity_file
+    if not (folder.finished or (file.exists() and checkpoints_in(folder.path))):
+        return None
+    try:
+        stored = read_json(file)
+        if isinstance(stored.get("settings"), dict) and {"data", "model_files"} <= set(stored.get("content") or ()):
+            return stored
+    except NewerFormatError:
+        raise
+    except (UserError, FileNotFoundError):
+        pass
+    raise UserError(
+        f"{file} is {'damaged' if file.exists() else 'missing'}, so this run cannot be checked. Restore it, or "
+        f"delete the folder {folder.path} to have the run trained again."
+    )
+
+
+def refuse_writing_over(sweep: Sweep, planned: Sequence[PlannedRun], read: Iterable[Path]) -> None:
+    """No input may lie where the sweep writes, and a sweep.json that is there has to be a sweep's."""
+    written = [sweep.folder.manifest_file, sweep.folder.report_folder]
+    written += [
+        path for entry in planned if not entry.folder.finished for path in (entry.folder.path, entry.recipe_file)
+    ]
+    places = {path.resolve() for path in written}
+    names = {name for entry in planned for name in (entry.recipe.model.model_name_or_path, *entry.recipe.data.names)}
+    for path in [*read, *sweep.recipes.values(), *(Path(name).expanduser() for name in names)]:
+        if path.exists() and places & {path.resolve(), *path.resolve().parents}:
+            raise UserError(f"The sweep reads {path}, and would write there. Move it, or use another `output_dir`.")
+    if (file := sweep.folder.manifest_file).exists():
+        try:
+            sweep.folder.runs()
+        except NewerFormatError:
+            raise
+        except (UserError, KeyError, TypeError):
+            raise UserError(f"{file} is damaged or no sweep's. Move it away, or use another `output_dir`.") from None
 
 
 def write_plan(sweep: Sweep, planned: Sequence[PlannedRun], *, leave: Collection[str] = ()) -> None:

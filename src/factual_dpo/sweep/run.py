@@ -8,12 +8,15 @@ from pathlib import Path
 from factual_dpo.console import notice, print_table, say
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
+from factual_dpo.evaluation.result_folders import suite_files
+from factual_dpo.evaluation.suite import Suite, fetch_suite_inputs, read_suite
 from factual_dpo.recipes.inputs import data_source
 from factual_dpo.runs.folders import STOPPED_EXIT_CODE
 from factual_dpo.storage import is_locked, locked
 from factual_dpo.sweep import cluster, devices, planned_runs
 from factual_dpo.sweep.attempts import read_progress
 from factual_dpo.sweep.commands import Launch
+from factual_dpo.sweep.fairness import check_comparison
 from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.local import run_locally
 from factual_dpo.sweep.plan import Sweep, read_sweep
@@ -41,15 +44,15 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
     if slurm and not dry_run:
         require_slurm()
     launch = Launch.read(sweep.launch) if sweep.launch else None
-    if sweep.suite:
-        from factual_dpo.evaluation.suite import read_suite
-
-        read_suite(sweep.suite)
+    suite = read_suite(sweep.suite) if sweep.suite else Suite()
     planned = planned_runs.check_recipes(sweep)
+    own_files = filter(None, [Path(sweep_file).expanduser(), sweep.suite, sweep.launch])
+    planned_runs.refuse_writing_over(sweep, planned, [*own_files, *suite_files(suite)])
     use_cpu = all(entry.recipe.model.use_cpu for entry in planned)
     resources = None
     if slurm or (dry_run and "slurm" in sweep.settings.model_fields_set):
         resources = cluster.run_resources(sweep, use_cpu=use_cpu or not (dry_run or cluster_has_gpus()))
+    processes = resources.processes if resources else devices.processes_for(launch, use_cpu)
 
     jobs = jobs_folder(sweep.folder)
     if not dry_run and is_locked(jobs):
@@ -58,7 +61,7 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         # The queue is read first: a task that leaves it meanwhile has by then written how it ended.
         queued = queued_jobs(jobs)
         in_queue = queued_runs(queued)
-        planned_runs.refuse_changed_runs(planned)
+        planned_runs.refuse_changed_runs(planned, processes)
         running = {entry.run.name for entry in planned if is_locked(entry.folder.path)}
         skipped = set(in_queue) | (running if slurm else set())  # here we can wait for a running one
         todo = [entry for entry in planned if not entry.folder.finished and entry.run.name not in skipped]
@@ -66,7 +69,7 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         _print_plan(sweep, planned, in_queue, in_full=dry_run)
 
         if dry_run:
-            _check_local_data(planned)
+            _check_comparisons(planned, todo, suite, processes, dry_run=True)
             _print_memory(planned)
             if resources:
                 for stage, script in cluster.batch_scripts(sweep, resources, references, todo).items():
@@ -74,7 +77,8 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
             return SweepResult(sweep.folder.path)
 
         slots = [] if slurm else _local_slots(todo, launch, use_cpu)
-        _fetch_inputs(sweep, todo)
+        _fetch_inputs(suite, todo)
+        _check_comparisons(planned, todo, suite, processes, dry_run=False)
         planned_runs.write_plan(sweep, planned, leave=in_queue)
         if resources:
             job_ids = cluster.submit_sweep(sweep, resources, references, todo, queued)
@@ -104,22 +108,30 @@ def _local_slots(todo: Sequence[PlannedRun], launch: Launch | None, use_cpu: boo
     return devices.divide([] if use_cpu else devices.visible_gpus(), launch)
 
 
-def _fetch_inputs(sweep: Sweep, todo: Sequence[PlannedRun]) -> None:
+def _fetch_inputs(suite: Suite, todo: Sequence[PlannedRun]) -> None:
     """Compute nodes often have no network, and a gated model should be refused once, not by every run."""
     for entry in planned_runs.one_for_each_input(todo):
         entry.inputs.fetch()
-    if sweep.suite:
-        from factual_dpo.evaluation.suite import fetch_suite_inputs, read_suite
-
-        fetch_suite_inputs(read_suite(sweep.suite))
+    fetch_suite_inputs(suite)
 
 
-def _check_local_data(planned: Sequence[PlannedRun]) -> None:
-    """A dry run downloads no data set, but it reads the user's own files."""
-    for entry in planned_runs.one_for_each_input(planned):
-        sources = [Path(data_source(name)) for name in entry.recipe.data.names]
-        if all(path.exists() or path.is_absolute() or len(path.parts) != 2 for path in sources):  # not owner/name
+def _check_comparisons(
+    planned: Sequence[PlannedRun], todo: Sequence[PlannedRun], suite: Suite, processes: int, *, dry_run: bool
+) -> None:
+    """Of each model that has runs left to train. A dry run downloads no data set, but it reads the user's own files."""
+    for model in dict.fromkeys(entry.run.model for entry in todo):
+        own = [entry for entry in planned if entry.run.model == model]
+        sources = planned_runs.one_for_each_input(own)
+        readable = [entry for entry in sources if not dry_run or all(map(_is_local, entry.recipe.data.names))]
+        for entry in readable:
             _ = entry.inputs.splits
+        if len(readable) == len(sources) and not (dry_run and suite.data and not _is_local(suite.data)):
+            check_comparison(own, suite, processes, dry_run=dry_run)
+
+
+def _is_local(name: str) -> bool:
+    path = Path(data_source(name))
+    return path.exists() or path.is_absolute() or len(path.parts) != 2  # not owner/name
 
 
 def _print_plan(sweep: Sweep, planned: Sequence[PlannedRun], queued: Mapping[str, QueuedJob], in_full: bool) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from factual_dpo.console import notice, print_table, say
 from factual_dpo.errors import UserError
 from factual_dpo.runs.folders import RunFolder, SweepFolder
-from factual_dpo.storage import read_json
+from factual_dpo.storage import is_locked, read_json
 from factual_dpo.sweep.attempts import read_progress
 from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.queue import QueuedJob, queued_jobs, queued_runs
@@ -36,6 +36,9 @@ def sweep_status(output_dir: str | Path) -> list[RunStatus]:
     sweep, alone = SweepFolder(output_dir), RunFolder(output_dir)
     if not sweep.manifest_file.exists() and (alone.progress_file.exists() or alone.finished):
         return [_status(alone.path.resolve().name, alone, None)]
+    if not sweep.manifest_file.exists() and is_locked(jobs_folder(sweep)):
+        notice("The sweep is still checking and downloading its inputs. No run has started.")
+        return []
     runs = sweep.runs()
     try:
         queued = queued_runs(queued_jobs(jobs_folder(sweep), timeout=_QUEUE_PATIENCE_SECONDS))
