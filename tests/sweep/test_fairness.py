@@ -4,7 +4,9 @@ import shutil
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
+from factual_dpo.cli.app import app
 from factual_dpo.errors import UserError
 from factual_dpo.sweep.run import run_sweep
 from tests import tiny
@@ -74,6 +76,26 @@ def test_a_sweep_with_nothing_held_out_is_refused(write):
     assert_refused(write(overrides={"validation_size": 0, "test_size": 0}), "there is no validation or test split")
 
 
-def test_a_sweep_whose_labels_are_all_equal_is_refused(write, tmp_path):
+@pytest.mark.parametrize("label", [0, 1, None])
+def test_a_sweep_whose_labels_are_all_equal_is_refused(write, tmp_path, label):
+    data = write_data(tmp_path / "data", h_w=label, h_l=label)
+    assert_refused(write(overrides={"dataset_name": str(data)}), "no training row of .* has labels that differ")
+
+
+def test_equal_labels_are_refused_even_where_there_is_something_to_measure(write, tmp_path):
+    data, labelled = write_data(tmp_path / "data", h_w=0, h_l=0, answer="Rome"), tmp_path / "labelled"
+    suite = write_suite(tmp_path / "suite.yaml", generation={"verifier": {"kind": "reference"}})
+    settings = {"overrides": {"dataset_name": str(data)}, "suite": str(suite)}
+    assert_refused(write(**settings), r"Label the data with `factual-dpo label`, or set `lambdas: \[0\]`")
+    assert run_sweep(write(**settings, lambdas=[0]), dry_run=True).exit_code == 0
+
+    rows = [row | {"answer": row["chosen"], "h_w": 0, "h_l": 0} for row in tiny.make_pairs(40)]
+    command = ["label", str(tiny.write_jsonl(labelled / "equal.jsonl", rows)), "--verifier", "reference"]
+    assert CliRunner().invoke(app, [*command, "--output", str(labelled / "pairs.jsonl")]).exit_code == 0
+    assert run_sweep(write(overrides={"dataset_name": str(labelled / "pairs.jsonl")}), dry_run=True).exit_code == 0
+
+
+def test_held_out_labels_that_are_all_equal_leave_nothing_to_measure(write, tmp_path):
     data = write_data(tmp_path / "data", h_w=0, h_l=0)
-    assert_refused(write(overrides={"dataset_name": str(data)}), "labels that differ")
+    tiny.write_jsonl(data / "train.jsonl", tiny.make_pairs(8))
+    assert_refused(write(overrides={"dataset_name": str(data)}), "no held-out pair has labels that differ")

@@ -96,14 +96,12 @@ def _journals(folder: Path) -> list[Path]:
 
 def _is_result(file: Path) -> bool:
     """Told by what it holds. A torn file is taken for ours only in a folder that has our subfolder."""
-    if not (file.parent / _MARKER).is_dir():
-        return False
     is_summary = file.suffix == ".json"
     with file.open("rb") as stream:
         text = stream.read() if is_summary else stream.readline()
     try:
         record = json.loads(text)
     except ValueError:
-        return True
+        return (file.parent / _MARKER).is_dir()
     fields = {"format_version", "sections"} if is_summary else {"prompt_id", "metrics"}
     return isinstance(record, dict) and fields <= record.keys()

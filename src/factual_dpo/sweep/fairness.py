@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from factual_dpo.console import notice
+from factual_dpo.data.groups import answers_of
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.exam import HeldOut
 from factual_dpo.evaluation.held_out import TrainingData
@@ -13,6 +14,12 @@ from factual_dpo.sweep.planned_runs import PlannedRun, one_for_each_input
 def check_comparison(planned: Sequence[PlannedRun], suite: Suite, processes: int, *, dry_run: bool = False) -> None:
     """`planned` holds one model's runs, a plain one first."""
     plain = planned[0]
+    for entry in one_for_each_input(entry for entry in planned if entry.run.factuality_lambda):
+        if not any(len({answer.h for answer in answers_of(row)}) > 1 for row in entry.inputs.splits["train"]):
+            raise UserError(
+                f"{entry.run.name}: no training row of {', '.join(entry.recipe.data.names)} has labels that differ, "
+                "so λ could change nothing. Label the data with `factual-dpo label`, or set `lambdas: [0]`."
+            )
     trained_on = TrainingData.of(plain.inputs.splits["train"]).prompts
     held_out = HeldOut(suite, plain.inputs, lambda: plain.recipe.data.apply_chat_template, trained_on)
     if held_out.emptied:
