@@ -1,4 +1,5 @@
 # Several GPUs that share one copy of the model, for models that do not fit on one.
+# 4-bit weights cannot be sharded, so a recipe with `load_in_4bit: true` runs under DDP instead.
 # It takes every GPU of the machine; `--num_processes N` takes fewer. Precision comes from the recipe.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP

@@ -7,10 +7,13 @@ import sys
 from contextlib import ExitStack, suppress
 from unittest.mock import patch
 
+import pytest
+import torch
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
 from factual_dpo import FactualDPOTrainer
+from factual_dpo.errors import UserError
 from factual_dpo.runs.folders import StoppedOnRequest
 from factual_dpo.training.run import train_recipe
 
@@ -30,6 +33,20 @@ def allow_fsdp_on_the_cpu():
     AcceleratorState.__init__ = init
 
 
+def copy_as_cuda_does():
+    """FSDP gathers weights with `_foreach_copy_`. On CUDA that goes through float, which has one spelling of NaN."""
+    original = torch._foreach_copy_
+
+    def copy(targets, *args, **kwargs):
+        result = original(targets, *args, **kwargs)
+        for target in targets:
+            if target.dtype == torch.bfloat16:
+                target.view(torch.int16).masked_fill_(target.isnan(), 0x7FFF)
+        return result
+
+    torch._foreach_copy_ = copy
+
+
 def signal_after(method, step, name):
     """Send this process a signal when `method` returns, `step` steps into the run. Only the last rank does."""
     original = getattr(FactualDPOTrainer, method)
@@ -46,9 +63,12 @@ def signal_after(method, step, name):
 if __name__ == "__main__":
     if os.environ.get("ACCELERATE_USE_FSDP") == "true":
         allow_fsdp_on_the_cpu()
+        copy_as_cuda_does()
     for job in json.loads(sys.argv[1]):
         with ExitStack() as stack, suppress(StoppedOnRequest):
             if fault := job.pop("fault", None):
                 stack.enter_context(signal_after(*fault))
+            if refusal := job.pop("refusal", None):
+                stack.enter_context(pytest.raises(UserError, match=refusal))
             train_recipe(None, **job)
         AcceleratorState._reset_state()

@@ -11,6 +11,7 @@ OVERRIDDEN = {
     "_get_grad_norm": "model grad_norm",
     "_get_num_items_in_batch": "batch_samples device",
     "_get_output_dir": "trial",
+    "_load_best_model": "",
     "_load_from_checkpoint": "resume_from_checkpoint model",
     "_precompute_ref_logps": "dataset name batch_size",
     "_prepare_dataset": "dataset processing_class args dataset_name",

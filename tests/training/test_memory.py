@@ -11,7 +11,7 @@ from factual_dpo.logprobs.forward import enable_tree, run_pack
 from factual_dpo.logprobs.pack import Pack
 from factual_dpo.logprobs.tree import ScoredSequence
 from factual_dpo.recipes.reading import read_recipe
-from factual_dpo.training.memory import Workload, describe_memory, recipe_workload
+from factual_dpo.training.memory import PackShape, Workload, describe_memory, recipe_workload
 from tests.training.trainers import lora
 
 config_of = runpy.run_path(Path(__file__).parents[2] / "benchmarks/architectures.py")["config_of"]
@@ -56,10 +56,10 @@ def test_a_layers_estimate_is_near_what_autograd_keeps(model_type, dtype):
         autocast = torch.autocast("cpu", enabled=dtype == torch.bfloat16)
         with torch.autograd.graph.saved_tensors_hooks(keep, keep), autocast, disable_input_dtype_casting(model):
             totals = run_pack(model, pack)
-        assert totals.logps.requires_grad
+        assert totals.requires_grad
         weights = {parameter.data_ptr() for parameter in model.parameters()}
         return config, sum(size for pointer, size in kept.items() if pointer not in weights)
 
     (config, two), (_, three) = kept_bytes(2), kept_bytes(3)
-    estimate = Workload(config, 0, 0, pack.computed_tokens, dtype.itemsize).layer_bytes_per_token()
-    assert estimate * pack.computed_tokens == pytest.approx(three - two, rel=0.15)
+    workload = Workload(config, 0, 0, PackShape(pack.computed_tokens), dtype.itemsize, device_type="cpu")
+    assert workload.layer_bytes_per_token() * pack.computed_tokens == pytest.approx(three - two, rel=0.15)

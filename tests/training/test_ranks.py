@@ -1,6 +1,7 @@
 """Real ranks over gloo, started by `accelerate launch` with the shipped configs."""
 
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +11,11 @@ import torch
 from accelerate.state import AcceleratorState
 from transformers import AutoModelForCausalLM
 
+from factual_dpo.errors import UserError
 from factual_dpo.runs.folders import RunFolder
 from factual_dpo.training.run import train_recipe
-from tests.training.jobs import job, run_jobs, saved_weights
+from tests.training.jobs import job, launcher, run_jobs, save_experts, saved_weights
+from tests.training.test_run import stop_after_one_step
 from tests.training.trainers import assert_same
 
 WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDP"}
@@ -55,7 +58,8 @@ def test_two_ranks_end_with_one_processs_weights(tiny_model, tmp_path, config):
         AcceleratorState._reset_state(reset_partial_state=True)
         alone = train_recipe(**job(model, tmp_path, f"{name}-alone", **changes))
         summary = RunFolder(tmp_path / name).summary()
-        assert summary["world_size"] == 2 and summary["wrapper"].startswith(WRAPPERS[config])
+        assert summary["world_size"] == 2
+        assert summary["wrapper"].startswith(WRAPPERS["ddp" if name == "4-bit" else config])
         assert summary["path"] == ("plain" if name == "plain" else "packed")
         assert summary["reference"]["computed"] == 12
         if name == "full":
@@ -108,3 +112,52 @@ def test_a_killed_or_stopped_run_resumes_to_the_same_weights(tiny_model, tmp_pat
     for name in ("loss", "num_tokens", "learning_rate"):
         assert [row[name] for row in found] == pytest.approx([row[name] for row in expected], rel=1e-5)
     assert json.loads(Path(folder.progress_file).read_text())["status"] == "finished"
+
+
+@pytest.mark.slow
+def test_fsdp2_leaves_4bit_weights_as_they_are(tiny_model, tmp_path):
+    """The ranks copy as CUDA does. The first step's log-probs are the starting model's, so they show any damage."""
+    changes = {"load_in_4bit": True, "dtype": "bfloat16", "bf16": True, "max_steps": 1, "max_tokens_per_pack": 1}
+    launched, alone = (job(tiny_model("qwen2"), tmp_path, name, **changes) for name in ("launched", "alone"))
+    result = run_jobs("fsdp2", [launched])
+    train_recipe(**alone)
+    found, expected = (RunFolder(run["output_dir"]).metrics()[0] for run in (launched, alone))
+    for name in ("logps/chosen", "logps/rejected"):
+        assert found[name] == pytest.approx(expected[name], rel=1e-5)
+    assert_same(*(saved_weights(run["output_dir"], "lora_B") for run in (launched, alone)))
+    assert result.stderr.count("takes DDP in place of FSDP2") == 1
+
+
+@pytest.mark.slow
+def test_a_checkpoint_names_the_launcher_that_it_needs(tiny_model, tmp_path):
+    changes = {"optim": "adamw_torch", "learning_rate": 1e-3}
+    whole, alone, sharded = (job(tiny_model(), tmp_path, name, **changes) for name in ("whole", "alone", "sharded"))
+    train_recipe(**whole)
+    expected = saved_weights(whole["output_dir"], "lora_B")
+    stop_after_one_step(alone)
+    again = sharded | {"overwrite_output_dir": True}
+    stopped = again | {"fault": ["_pack_loss", 1, "SIGTERM"]}
+    kept = stopped | {"output_dir": str(tmp_path / "kept")}
+    run_jobs("fsdp2", [alone | {"refusal": "without FSDP2.*in one process"}, stopped, again, kept])
+
+    train_recipe(**alone)
+    for run in (alone, sharded):
+        assert_same(saved_weights(run["output_dir"], "lora_B"), expected, 1e-3)
+    with pytest.raises(UserError, match=r"checkpoint-2 was saved under FSDP2") as refusal:
+        train_recipe(**sharded | {"output_dir": kept["output_dir"]})
+    assert shlex.split(str(refusal.value).split("`")[1])[-1] in launcher("fsdp2")  # which resumed `sharded` above
+
+
+@pytest.mark.slow
+def test_sharded_experts_come_back_from_a_checkpoint(tmp_path):
+    model, jobs = save_experts(tmp_path / "model"), []
+    for name, use_peft in (("lora", True), ("full", False)):
+        changes = {"use_peft": use_peft, "lora_dropout": 0.0, "router_aux_loss_coef": 0.0, "save_strategy": "steps"}
+        whole = job(
+            model, tmp_path, name, **changes, optim="adamw_torch", learning_rate=1e-3, max_steps=2, save_steps=1
+        )
+        named = {"resume_from_checkpoint": f"{whole['output_dir']}/checkpoint-1"}
+        jobs += [whole, whole | named | {"output_dir": f"{whole['output_dir']}-resumed"}]
+    run_jobs("fsdp2", jobs)
+    for whole, resumed in (jobs[:2], jobs[2:]):
+        assert_same(*(saved_weights(run["output_dir"], "experts") for run in (resumed, whole)), 1e-6)

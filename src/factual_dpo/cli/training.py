@@ -53,7 +53,7 @@ def run_training(flags: Sequence[str]) -> None:
 def _stopping_politely() -> Iterator[None]:
     try:
         yield
-    except StoppedOnRequest:
-        notice("Stopped on request. The same command goes on from the last checkpoint.")
+    except StoppedOnRequest as stop:
+        notice(f"Stopped on request. {str(stop) or 'The same command goes on from the last checkpoint.'}")
         # A launcher answers any other exit code by killing the ranks that are still closing their files.
         raise SystemExit(0 if int(os.environ.get("WORLD_SIZE", 1)) > 1 else STOPPED_EXIT_CODE) from None

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
+from transformers.integrations import sdpa_attention
 
 from factual_dpo.console import notice
 from factual_dpo.logprobs.pack import Segments
@@ -19,8 +20,26 @@ from factual_dpo.logprobs.tree import build_tree
 # A kernel takes queries, and keys and values gathered by `Segments.keys`, each as (tokens, heads, head size).
 Kernel = Callable[[Tensor, Tensor, Tensor, Segments, float | None], Tensor]
 
-# cuDNN is left out: it plans anew for every shape, and nearly every segment has its own.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_transformers_would_group = sdpa_attention.use_gqa_in_sdpa
+
+
+def steer_sdpa() -> None:
+    """Keep every SDPA call of this process off two bad kernels. Call it before any model runs.
+
+    cuDNN's plans anew for each shape, and has given NaN gradients and corrupt generations. The math kernel builds whole
+    score matrices. These are switches and no context, since a checkpointed layer runs again in the backward pass.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    sdpa_attention.use_gqa_in_sdpa = _may_leave_heads_grouped
+
+
+def _may_leave_heads_grouped(attention_mask: Tensor | None, key: Tensor, value: Tensor) -> bool:
+    return _transformers_would_group(attention_mask, key, value) and _has_flash(value)
+
+
+def _has_flash(states: Tensor) -> bool:
+    """Only flash takes grouped heads. Without it (a T4, or float32) they would rule out the efficient kernel too."""
+    return states.is_cpu or can_use_flash_attention(SDPAParams(states, states, states, None, 0.0, False, False))
 
 
 def tree_attention(
@@ -43,6 +62,8 @@ def tree_attention(
 
 
 def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
+    if not _has_flash(value.transpose(0, 1)[None]):
+        key, value = _one_head_for_each(query, key, value)
     # `split`, not slices: the gradient of each slice would be a zero-filled copy of the whole row.
     pieces = zip(
         query.split(segments.query_lengths),
@@ -51,13 +72,13 @@ def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segme
         strict=True,
     )
     outputs = []
-    with sdpa_kernel(_BACKENDS):
-        for piece in pieces:
-            queries, keys, values = (states.transpose(0, 1)[None] for states in piece)
-            # The segment's tokens are the last of its keys; `is_causal` would take them for the first.
-            causal = causal_lower_right(queries.shape[2], keys.shape[2])
-            output = scaled_dot_product_attention(queries, keys, values, causal, scale=scale, enable_gqa=True)
-            outputs.append(output.squeeze(0).transpose(0, 1))
+    for piece in pieces:
+        queries, keys, values = (states.transpose(0, 1)[None] for states in piece)
+        # The segment's tokens are the last of its keys; `is_causal` would take them for the first.
+        causal = causal_lower_right(queries.shape[2], keys.shape[2])
+        grouped = queries.shape[1] != keys.shape[1]
+        output = scaled_dot_product_attention(queries, keys, values, causal, scale=scale, enable_gqa=grouped)
+        outputs.append(output.squeeze(0).transpose(0, 1))
     return torch.cat(outputs)
 
 
@@ -68,13 +89,17 @@ def attend_in_one_call(query: Tensor, key: Tensor, value: Tensor, segments: Segm
     if _takes_grouped_heads(varlen.varlen_attn):
         options["enable_gqa"] = True
     else:
-        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+        key, value = _one_head_for_each(query, key, value)
     longest = max(segments.query_lengths), max(segments.key_lengths)
     output = varlen.varlen_attn(
         query.contiguous(), key, value, segments.query_offsets, segments.key_offsets, *longest, **options
     )
     assert isinstance(output, Tensor)
     return output
+
+
+def _one_head_for_each(query: Tensor, *grouped: Tensor) -> list[Tensor]:
+    return [states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in grouped]
 
 
 @functools.cache
@@ -85,6 +110,7 @@ def _takes_grouped_heads(function: Callable[..., Any]) -> bool:
 @functools.cache
 def choose_kernel(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, head_size: int) -> Kernel:
     """One call a layer where the device offers it and it proves right; otherwise one call a segment."""
+    steer_sdpa()
     if device.type != "cuda" or dtype == torch.float32:
         return attend_by_segment
     if fault := fault_of_one_call(device, dtype, heads, key_heads, head_size):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from factual_dpo.errors import UserError
+from factual_dpo.logprobs.attention import steer_sdpa
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
 from factual_dpo.models.files import (
     ModelFiles,
@@ -55,6 +56,7 @@ def load_base(files: ModelFiles, *, as_stored: bool = False, **options: Any) -> 
     """Without the adapter, but of its class. TRL unpacks FP8 weights to train on them; `as_stored` does not."""
     from trl.trainer.utils import create_model_from_path
 
+    steer_sdpa()
     kind = model_class(files, options.get("trust_remote_code", False))
     options |= {"revision": files.revision, "output_loading_info": True, "ignore_mismatched_sizes": True}
     with explained_loading(files.base):
@@ -76,6 +78,7 @@ def load_base(files: ModelFiles, *, as_stored: bool = False, **options: Any) -> 
 
 def load_weights(model_class: Any, name: str, *, dtype: str, device: str | None, **options: Any) -> Any:
     """For a classifier, whose checkpoint often has spare layers. Those that it lacks would be filled at random."""
+    steer_sdpa()
     with explained_loading(name):
         model, report = model_class.from_pretrained(
             name, **placement(dtype, device), output_loading_info=True, **options

@@ -10,12 +10,14 @@ from factual_dpo.errors import UserError
 from factual_dpo.storage import is_locked, read_json, read_records, write_json
 
 STOPPED_EXIT_CODE = 75  # EX_TEMPFAIL: saved on request, and the same command goes on from there
+STAGING = ".partial-checkpoint"  # where a checkpoint lies until it is whole
+RESUME_RECORD = "resume.json"  # in each checkpoint
 
 Status = Literal["pending", "running", "stopped", "killed", "failed", "finished"]
 
 
 class StoppedOnRequest(BaseException):
-    """Training has saved and left off; the same call resumes it. Like Ctrl-C, it passes `except Exception`."""
+    """Training has saved and left off; any text says what a resume needs. Like Ctrl-C, it passes `except Exception`."""
 
 
 def arm_name(factuality_lambda: float, label_flipping: bool) -> str:

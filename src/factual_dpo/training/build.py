@@ -1,6 +1,5 @@
 """The trainer that a recipe describes, with its model loaded."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,9 +22,6 @@ def build_trainer(
     model = library_config(recipe, ModelConfig)
     if model.load_in_4bit and model.dtype == "auto":
         model.dtype = "bfloat16" if args.bf16 else "float32"  # bitsandbytes needs a real type to compute in
-    if args.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true":
-        # FSDP2 shards 4-bit weights only when they are stored as floats.
-        model.bnb_4bit_quant_storage = model.bnb_4bit_quant_storage or model.dtype
     args.model_init_kwargs = {
         "revision": model.model_revision,
         "attn_implementation": model.attn_implementation,

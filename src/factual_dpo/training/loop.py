@@ -2,6 +2,9 @@
 
 import math
 import shutil
+from collections.abc import Container
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +12,18 @@ from peft import PeftModel
 from transformers.trainer import TRAINING_ARGS_NAME
 from trl import DPOTrainer
 
+from factual_dpo.console import notice
+from factual_dpo.data.token_cache import UNLIKE_TRL
 from factual_dpo.errors import UserError
+from factual_dpo.logprobs.attention import steer_sdpa
 from factual_dpo.models.files import Origin
+from factual_dpo.runs.claim import START_AFRESH, refuse_writing_over
+from factual_dpo.runs.folders import RESUME_RECORD, STAGING, RunFolder
 from factual_dpo.storage import naming_failed_write
-from factual_dpo.training.checkpoints import STAGING, last_checkpoint, publish_checkpoint
-from factual_dpo.training.sharding import gathered_adapters, is_sharded, reshard
+from factual_dpo.training import resume
+from factual_dpo.training.checkpoints import on_main_rank, publish_checkpoint
+from factual_dpo.training.machine import refuse_emulated_bf16
+from factual_dpo.training.sharding import ddp_in_place_of_fsdp, gathered_adapters, has_4bit_weights, is_sharded, reshard
 from factual_dpo.training.steps import Step, StepLoader
 
 
@@ -21,7 +31,8 @@ class NotFinite(UserError):
     def __init__(self, what: str, step: int) -> None:
         super().__init__(
             f"The {what} of step {step} is NaN or infinite. Training stopped before that step changed any weight, and "
-            "earlier checkpoints are kept. Lower `learning_rate`, or use bf16 or float32 in place of fp16."
+            "earlier checkpoints are kept. Lower `learning_rate`, or use bf16 or float32 in place of fp16. Either "
+            "makes a new run, so give it another `output_dir`."
         )
 
 
@@ -33,27 +44,90 @@ class StepLoop(DPOTrainer):
     _origin: Origin
     _staging = False
     _weights_changed = False
+    _fingerprint: str  # of the reference model
+    _token_remarks: Container[str] = ()  # of the training rows
+    _facts: dict[str, Any] | None = None
+    _vouched_for: str | None = None
+
+    def __init__(self, model: Any, args: Any, ref_model: Any = None, **options: Any) -> None:
+        steer_sdpa()
+        if args.mixed_precision == "bf16" and not args.use_cpu:
+            refuse_emulated_bf16("Set `bf16=False, fp16=True`, and load the model in float16 or float32.")
+        with ddp_in_place_of_fsdp(args) if has_4bit_weights(model) or has_4bit_weights(ref_model) else nullcontext():
+            super().__init__(model, ref_model, args, **options)
 
     def _fill_references(self) -> None:
         """Called once the model is placed, while it still has its starting weights."""
         raise NotImplementedError
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        if resume_from_checkpoint is True:
-            found = last_checkpoint(Path(self.args.output_dir))
-            if found is None:
-                raise UserError(f"{self.args.output_dir} holds no whole checkpoint to resume from.")
-            resume_from_checkpoint = str(found)
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        for model in (self.model, self.ref_model):
+            if source := getattr(model, "name_or_path", None):
+                refuse_writing_over(self.args.output_dir, "The model", source)
+        checkpoint = None
+        if resume_from_checkpoint:
+            checkpoint = on_main_rank(self.args, lambda: self._resume_point(resume_from_checkpoint))
+            if self.args.ignore_data_skip:
+                notice("`ignore_data_skip` is left aside: skipping costs no time here, and keeps the resume exact.")
+                self.args.ignore_data_skip = False
+        try:
+            return super().train(checkpoint, *args, **kwargs)
+        finally:
+            self._facts = self._vouched_for = None  # either may change before the next call
 
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def _training_facts(self) -> dict[str, Any]:
+        if self._facts is None:
+            self._facts = resume.training_facts(self.args, self.model, self.train_dataset, self._fingerprint)
+        return self._facts
+
+    def _resume_point(self, wanted: str | Path | bool) -> str:
+        """The named checkpoint, or for True the last whole one, if going on from it is exact."""
+        if wanted == self._vouched_for:
+            return str(wanted)
+        if isinstance(wanted, bool):
+            checkpoint = resume.last_whole_checkpoint(Path(self.args.output_dir))
+        else:
+            checkpoint = Path(wanted).expanduser()
+            self.args.resume_from_checkpoint = str(checkpoint)
+            try:
+                resume.check_whole(checkpoint)
+            except resume.Damaged as fault:
+                raise UserError(f"{fault} Name a whole checkpoint-N folder. {START_AFRESH}") from None
+        resume.check_continues(checkpoint, self._training_facts(), self.model, sharded=self.is_fsdp_enabled)
+        if self.args.load_best_model_at_end and (best := resume.best_checkpoint_beside(checkpoint)):
+            try:
+                resume.check_whole(best)
+            except resume.Damaged as fault:
+                raise UserError(f"{fault} `load_best_model_at_end` needs it, so restore it. {START_AFRESH}") from None
+        of_first_release = not (checkpoint / RESUME_RECORD).exists()
+        if of_first_release and UNLIKE_TRL in self._token_remarks:
+            raise UserError(
+                f"An earlier release saved {checkpoint}, and scored other tokens of some of these conversations, so "
+                f"the run cannot go on as it began. {START_AFRESH}"
+            )
+        if of_first_release and not RunFolder(checkpoint.parent).identity_file.exists():
+            notice(
+                f"{checkpoint} has no record of its settings and data. The resume is exact only if they are the same."
+            )
+        self._vouched_for = str(checkpoint)
+        return self._vouched_for
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         self._fill_references()
         self._weights_changed = True
-        super()._load_from_checkpoint(*args, **kwargs)
+        load = partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+        resume.load_checkpoint(Path(resume_from_checkpoint), self.model, load)
 
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        prepared = super()._prepare_for_training(*args, **kwargs)
+    def _load_best_model(self) -> None:
+        resume.load_checkpoint(Path(self.state.best_model_checkpoint), self.model, super()._load_best_model)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        if resume_from_checkpoint and (best := resume.best_checkpoint_beside(Path(resume_from_checkpoint))):
+            self.state.best_model_checkpoint = str(best) if best.exists() else None
+        prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self._fill_references()
+        # A new PEFT wrapper is in training mode and the loaded layers in it are not, and those would not checkpoint.
+        self.model.train()
         return prepared
 
     def _shard_if_needed(self) -> None:
@@ -89,15 +163,20 @@ class StepLoop(DPOTrainer):
 
     def _get_output_dir(self, trial: Any) -> str:
         folder = super()._get_output_dir(trial)
-        return str(Path(folder) / STAGING) if self._staging else folder
+        # At the end transformers clears out all but the best checkpoint here, and would take a named one too.
+        hidden = self._staging or (trial is None and self.args.resume_from_checkpoint)
+        return str(Path(folder) / STAGING) if hidden else folder
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if trial is not None:  # a hyperparameter search keeps its own folders
             super()._save_checkpoint(model, trial)
             return
         reshard(self.model)
-        self._staging = True
         staging = Path(self.args.output_dir) / STAGING
+        if self.args.should_save:
+            shutil.rmtree(staging, ignore_errors=True)  # a killed run's files would pass for this checkpoint's
+        self.accelerator.wait_for_everyone()
+        self._staging = True
         try:
             with naming_failed_write(staging):
                 super()._save_checkpoint(model, trial)
@@ -106,10 +185,11 @@ class StepLoop(DPOTrainer):
             raise
         finally:
             self._staging = False
-        if best := self.state.best_model_checkpoint:
+        if (best := self.state.best_model_checkpoint) and Path(best).parent == staging:
             self.state.best_model_checkpoint = str(Path(self.args.output_dir) / Path(best).name)
         self.accelerator.wait_for_everyone()
-        publish_checkpoint(self.args, self.state)
+        weights = resume.trained_weights_hash(self.model)
+        publish_checkpoint(self.args, self.state, lambda it: resume.seal(it, self._training_facts(), weights))
         self.accelerator.wait_for_everyone()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

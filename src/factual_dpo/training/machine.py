@@ -16,18 +16,31 @@ GIB = 2**30
 
 def check_machine(recipe: Recipe) -> None:
     model = recipe.model
-    asks_for_gpu = [key for key in ("load_in_4bit", "bf16", "fp16", "tf32") if getattr(model, key)]
-    if model.bf16 is None and not asks_for_gpu:
-        asks_for_gpu = ["bf16"]  # TRL's default
+    switches = {"bf16": not model.fp16 if model.bf16 is None else model.bf16, "fp16": model.fp16, "tf32": model.tf32}
+    asks_for_gpu = [key for key, is_on in ({"load_in_4bit": model.load_in_4bit} | switches).items() if is_on]
     if asks_for_gpu and not model.use_cpu and not torch.accelerator.is_available():
+        flags = "".join(f" --{key} false" for key, is_on in switches.items() if is_on or key == "bf16")
         raise UserError(
             f"This recipe is for a GPU (`{'`, `'.join(asks_for_gpu)}`), and torch finds none on this machine. "
-            "To run it on the CPU anyway, add `--use_cpu true --bf16 false`; recipes/smollm2-135m runs anywhere."
+            f"To run it on the CPU anyway, add `--use_cpu true{flags}`; `factual-dpo demo` runs anywhere."
         )
+    if not model.use_cpu and (switches["bf16"] or model.dtype == "bfloat16"):
+        dtype = "float16" if model.dtype != "float32" else "float32"
+        refuse_emulated_bf16(f"Add `--bf16 false --fp16 true --dtype {dtype}{' --tf32 false' * bool(model.tf32)}`.")
     needed = {"bitsandbytes": model.load_in_4bit, "wandb": "wandb" in recipe.operation.report_to}
     for package, is_needed in needed.items():
         if is_needed and find_spec(package) is None:
             raise UserError(f"This recipe needs {package}, which is not installed. Run: pip install {package}")
+
+
+def emulates_bf16() -> bool:
+    """torch and transformers count emulation as support, and a T4 or V100 would then crawl."""
+    return torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def refuse_emulated_bf16(way_out: str) -> None:
+    if emulates_bf16():
+        raise UserError(f"This GPU has no bf16, and would emulate it at a fraction of its speed. {way_out}")
 
 
 def device_capacity(device: torch.device) -> int:

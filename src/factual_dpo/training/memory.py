@@ -1,21 +1,67 @@
 """Will it fit? An estimate of one device's memory from the model's shape."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from factual_dpo.logprobs.head import LOGITS_PER_TILE
+from factual_dpo.logprobs.packer import Packer
 from factual_dpo.recipes.reading import peft_config_of
-from factual_dpo.recipes.recipe import Recipe
-from factual_dpo.training.machine import GIB, device_capacity
+from factual_dpo.recipes.recipe import LossKeys, Recipe
+from factual_dpo.training.machine import GIB, device_capacity, emulates_bf16
+from factual_dpo.training.sharding import FSDP_LAUNCH
+from factual_dpo.training.steps import GroupTable, Step, draw_steps
 
 CARD_SIZES = (24, 48, 80)
 USABLE_SHARE = 0.85  # the rest is for the CUDA context, fragmentation and the estimate's error
-OUT_OF_MEMORY_ADVICE = (
-    "Lower `max_tokens_per_pack` (it changes no result) or `max_length`, set `activation_checkpointing: true` or "
-    "`load_in_4bit: true`, or shard over several GPUs with launch/accelerate/fsdp2.yaml."
-)
+_SAMPLED_STEPS = 8
+
+
+def memory_advice(recipe: Recipe) -> str:
+    """Only what this recipe can take, and apart from it what a started run cannot."""
+    anew = ["lower `max_length`"]
+    if not recipe.model.load_in_4bit:  # 4-bit weights are never sharded
+        anew += ["set `load_in_4bit: true`"] if recipe.adapter.use_peft else []
+        anew.append(f"shard over several GPUs with {FSDP_LAUNCH}")
+    return (
+        "Lower `max_tokens_per_pack` or set `activation_checkpointing: true`; neither changes the result. "
+        f"Or, as a new run in another `output_dir`: {', or '.join(anew)}."
+    )
+
+
+class Copies(NamedTuple):
+    """What the backward pass keeps where the weights' type is not the one that their products are computed in."""
+
+    adapter_inputs: int = 0  # values for each token, in all layers; every adapter casts its input for itself
+    adapter_input_bytes: int = 0
+    weights: int = 0  # autocast's half-precision copies of float32 weights
+
+    @staticmethod
+    def of(model: Any, *, half: bool, mixed: bool, in_4bit: bool = False) -> "Copies":
+        """`half` is for the frozen weights, and `mixed` for autocast."""
+        if half == mixed:
+            return Copies()
+        inputs = sum(layer.in_features for layer in model.modules() if hasattr(layer, "lora_A"))
+        if half:
+            return Copies(inputs, 4)
+        linears = [] if in_4bit else [layer for layer in model.modules() if type(layer) is torch.nn.Linear]
+        return Copies(inputs, 2, sum(layer.weight.numel() for layer in linears))
+
+
+class PackShape(NamedTuple):
+    tokens: int  # in the largest pack
+    keys_per_token: float = 2  # a prefix's keys and values are gathered once for each answer that follows it
+
+
+def pack_shape(table: GroupTable, keys: LossKeys, max_tokens: int, rows_per_step: int) -> PackShape:
+    """How much a pack shares is taken from a few steps. Groups can share much, and so can pairs of one prompt."""
+    packer = Packer(True, max_tokens, torch.device("cpu"))
+    steps = (Step(table, rows, packer, keys) for rows in draw_steps(len(table), rows_per_step, 0)[:_SAMPLED_STEPS])
+    packs = (placed.pack for step in steps for placed in step.packs)
+    gathered, tokens = max((len(pack.segments.keys), pack.computed_tokens) for pack in packs if pack.segments)
+    longest_pair = 2 * table.longest_sequence()  # a group is split where it must be, but a pair never
+    return PackShape(max(max_tokens, longest_pair), max(gathered / tokens, 2))
 
 
 @dataclass(frozen=True)
@@ -23,11 +69,12 @@ class Workload:
     config: Any  # the model's
     frozen_bytes: float
     trainable_parameters: int
-    tokens: int  # in the largest pack
+    pack: PackShape
     value_bytes: int  # of one activation
     packed: bool = True
     shards: int = 1
     device_type: str = "cuda"
+    copies: Copies = Copies()
 
     def layer_bytes_per_token(self) -> int:
         """What one decoder layer keeps for the backward pass."""
@@ -38,8 +85,14 @@ class Workload:
         norms = 2 * hidden * (4 + value)  # a norm keeps its input in float32, and the projections its output
         if config.model_type == "qwen3":
             norms += 4 * (queries + keys)
-        attention = value * (3 * queries + 4 * keys)  # a prompt's keys and values are gathered once for each answer
-        return norms + attention + 4 * value * (getattr(config, "intermediate_size", None) or 4 * hidden)
+        if self.device_type == "cuda" and (value == 4 or emulates_bf16()):
+            keys = queries  # without flash attention, the key heads are repeated
+        attention = value * (3 * queries + round(2 * keys * (self.pack.keys_per_token if self.packed else 2)))
+        inner = getattr(config, "intermediate_size", None) or 4 * hidden
+        copied = self.copies.adapter_inputs * self.copies.adapter_input_bytes // config.num_hidden_layers
+        if copied:  # they stand in for the inputs that the projections would have shared
+            copied = max(copied - value * (2 * hidden + inner), 0)
+        return norms + attention + 4 * value * inner + copied
 
     def total_bytes(self, *, checkpointing: bool) -> float:
         config = self.config
@@ -51,17 +104,19 @@ class Workload:
         if checkpointing:
             per_token = config.num_hidden_layers * config.hidden_size * self.value_bytes
             per_token += 2 * self.layer_bytes_per_token()  # the layer being run again, and its gradients
-        logits = self.tokens * config.vocab_size
+        else:
+            weights += 2 * self.copies.weights
+        logits = self.pack.tokens * config.vocab_size
         if self.packed:
             logits = min(logits, LOGITS_PER_TILE["cpu" if self.device_type == "cpu" else "accelerator"])
-        return weights + self.tokens * per_token + logits * (12 + self.value_bytes)
+        return weights + self.pack.tokens * per_token + logits * (12 + self.value_bytes)
 
     def fits(self, capacity: float, *, checkpointing: bool) -> bool:
         return self.total_bytes(checkpointing=checkpointing) <= USABLE_SHARE * capacity
 
 
-def recipe_workload(recipe: Recipe, config: Any) -> Workload:
-    """Counts the weights of a model built on the meta device, which has shapes and no values."""
+def recipe_workload(recipe: Recipe, config: Any, table: GroupTable | None = None) -> Workload:
+    """Counts the weights of a model built on the meta device. Without a `table`, the rows are taken to be pairs."""
     from peft import get_peft_model
     from transformers import AutoModelForCausalLM
 
@@ -78,16 +133,25 @@ def recipe_workload(recipe: Recipe, config: Any) -> Workload:
         scales = 1 / 64 if recipe.model.use_bnb_nested_quant else 4 / 64  # one for each block of 64 weights
         frozen_bytes += projections * (0.5 + scales - (2 if half else 4))
     mixed = recipe.model.fp16 or recipe.model.bf16 is not False
-    tokens = max(recipe.operation.max_tokens_per_pack, 2 * (recipe.tokens.max_length or 0))
-    device_type = "cpu" if recipe.model.use_cpu else "cuda"
-    value_bytes = 2 if mixed or half else 4
+    max_tokens, schedule = recipe.operation.max_tokens_per_pack, recipe.schedule
+    pack = PackShape(max(max_tokens, 2 * (recipe.tokens.max_length or 0)))
+    if table is not None:
+        rows = schedule.pairs_per_step or schedule.per_device_train_batch_size * schedule.gradient_accumulation_steps
+        pack = pack_shape(table, recipe.loss, max_tokens, rows)
     return Workload(
-        config.get_text_config(), frozen_bytes, trainable, tokens, value_bytes, recipe.operation.packing, 1, device_type
+        config.get_text_config(),
+        frozen_bytes,
+        trainable,
+        pack,
+        value_bytes=2 if mixed or half else 4,
+        packed=recipe.operation.packing,
+        device_type="cpu" if recipe.model.use_cpu else "cuda",
+        copies=Copies.of(model, half=half and recipe.adapter.use_peft, mixed=mixed, in_4bit=recipe.model.load_in_4bit),
     )
 
 
-def describe_memory(recipe: Recipe, config: Any) -> str:
-    workload = recipe_workload(recipe, config)
+def describe_memory(recipe: Recipe, config: Any, table: GroupTable | None = None) -> str:
+    workload = recipe_workload(recipe, config, table)
     asked = [
         key
         for key in (recipe.operation.activation_checkpointing, recipe.operation.gradient_checkpointing)
@@ -96,7 +160,7 @@ def describe_memory(recipe: Recipe, config: Any) -> str:
     modes = asked[:1] or [False, True]
     names = {False: "without activation checkpointing", True: "with activation checkpointing"}
     sizes = ", ".join(f"{workload.total_bytes(checkpointing=mode) / GIB:.1f} GiB {names[mode]}" for mode in modes)
-    lines = [f"Estimated memory for each device, unsharded, at {workload.tokens:,} tokens a pack: {sizes}."]
+    lines = [f"Estimated memory for each device, unsharded, at {workload.pack.tokens:,} tokens a pack: {sizes}."]
 
     if recipe.model.use_cpu or torch.cuda.is_available():
         capacity = device_capacity(torch.device(workload.device_type))
@@ -105,9 +169,9 @@ def describe_memory(recipe: Recipe, config: Any) -> str:
         devices = {f"{size} GB": size * GIB for size in CARD_SIZES}
     for name, capacity in devices.items():
         fitting = [mode for mode in modes if workload.fits(capacity, checkpointing=mode)]
-        verdict = f"fits {names[fitting[0]]}." if fitting else f"will not fit. {OUT_OF_MEMORY_ADVICE}"
+        verdict = f"fits {names[fitting[0]]}." if fitting else f"will not fit. {memory_advice(recipe)}"
         sharded = (n for n in (2, 4, 8) if replace(workload, shards=n).fits(capacity, checkpointing=modes[-1]))
-        if not fitting and (devices_needed := next(sharded, None)):
+        if not fitting and not recipe.model.load_in_4bit and (devices_needed := next(sharded, None)):
             verdict += f" Sharded, it fits on {devices_needed}."
         lines.append(f"  On {name}: {verdict}")
     return "\n".join(lines)

@@ -20,11 +20,13 @@ class MetricsFile(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.is_world_process_zero:
             self._folder = RunFolder(args.output_dir)
-            # Steps after the checkpoint are about to be taken again.
-            kept = [row for row in self._folder.metrics() if row["step"] <= state.global_step]
-            kept = kept if state.global_step else []
-            write_records(self._folder.metrics_file, kept)
-            self._last_step = kept[-1]["step"] if kept else -1
+            # From the checkpoint, which may be another folder's; the steps after it are about to be taken again.
+            rows: dict[int, dict[str, Any]] = {}
+            for logs in state.log_history:
+                if "train_runtime" not in logs:
+                    rows.setdefault(logs["step"], {"step": logs["step"]}).update(logs)
+            write_records(self._folder.metrics_file, rows.values())
+            self._last_step = max(rows, default=-1)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if self._folder is None or "train_runtime" in logs:  # the closing totals belong to no step

@@ -1,13 +1,12 @@
 """One run, from a recipe to its adapter and `summary.json`."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import broadcast_object_list
 
 from factual_dpo.console import say
 from factual_dpo.data.tokens import TokenizedGroups
@@ -16,17 +15,18 @@ from factual_dpo.recipes.inputs import DEMO_DATA, Inputs
 from factual_dpo.recipes.reading import library_config, read_recipe
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.recipes.trainer_config import FactualDPOConfig
-from factual_dpo.runs.claim import claimed
+from factual_dpo.runs.claim import Claim
 from factual_dpo.runs.folders import Progress, RunFolder, arm_name
 from factual_dpo.storage import write_json
 from factual_dpo.tracking import open_wandb_run
 from factual_dpo.training.build import build_trainer
-from factual_dpo.training.checkpoints import StopRequest, last_checkpoint
+from factual_dpo.training.checkpoints import StopRequest, on_main_rank
 from factual_dpo.training.data_account import print_account, require_labels
 from factual_dpo.training.machine import check_machine
-from factual_dpo.training.memory import OUT_OF_MEMORY_ADVICE, describe_memory
+from factual_dpo.training.memory import describe_memory, memory_advice
 from factual_dpo.training.progress import ProgressFile
 from factual_dpo.training.set_up import pairs_per_step
+from factual_dpo.training.steps import GroupTable
 from factual_dpo.training.summary import final_validation, summarise
 
 
@@ -35,8 +35,8 @@ def train_recipe(recipe_path: str | Path | None = None, **overrides: Any) -> dic
     recipe = _with_real_paths(read_recipe(recipe_path, overrides))
     inputs = Inputs(recipe)
     if recipe.start.dry_run:
-        _read_data(recipe, inputs, speak=True)
-        say(describe_memory(recipe, inputs.model_config))
+        data = _read_data(recipe, inputs, speak=True)
+        say(describe_memory(recipe, inputs.model_config, GroupTable(data["train"].dataset)))
         return {}
     check_machine(recipe)
     # Without `use_cpu`, ranks on a machine with no GPU would each train alone.
@@ -44,37 +44,46 @@ def train_recipe(recipe_path: str | Path | None = None, **overrides: Any) -> dic
         recipe, FactualDPOConfig, use_cpu=recipe.model.use_cpu or not torch.accelerator.is_available()
     )
     if not recipe.start.reference_only:
-        return _train_in_folder(recipe, inputs, args)
-    with tempfile.TemporaryDirectory() as args.output_dir, _explaining_out_of_memory():  # transformers makes the folder
+        return _train_in_folder(recipe, recipe_path, inputs, args)
+    # transformers makes the folder.
+    with tempfile.TemporaryDirectory() as args.output_dir, _explaining_out_of_memory(recipe):
         data = _read_data(recipe, inputs, speak=args.process_index == 0)
         build_trainer(recipe, args, inputs.tokenizer, data)._fill_references()
     return {}
 
 
 @contextmanager
-def _explaining_out_of_memory() -> Iterator[None]:
+def _explaining_out_of_memory(recipe: Recipe) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise UserError(f"Out of memory. Checkpoints are kept. {OUT_OF_MEMORY_ADVICE}\n{error}") from None
+        raise UserError(f"Out of memory. Checkpoints are kept. {memory_advice(recipe)}\n{error}") from None
 
 
-def _train_in_folder(recipe: Recipe, inputs: Inputs, args: FactualDPOConfig) -> dict[str, Any]:
+def _train_in_folder(
+    recipe: Recipe, recipe_path: str | Path | None, inputs: Inputs, args: FactualDPOConfig
+) -> dict[str, Any]:
     folder, is_main = RunFolder(args.output_dir), args.process_index == 0
     stop = StopRequest(folder.stop_file)
+    claim = Claim(recipe, recipe_path, inputs, pairs_per_step(args))
     with ExitStack() as held:
         held.enter_context(stop.listening())
-        _on_main_rank(args, lambda: held.enter_context(claimed(folder, recipe, inputs, pairs_per_step(args))))
-        held.enter_context(_explaining_out_of_memory())
+        on_main_rank(args, lambda: held.enter_context(claim.held()))
+        held.enter_context(_explaining_out_of_memory(recipe))
         data = _read_data(recipe, inputs, speak=is_main)
         del inputs.splits  # the text is not needed again, and can be gigabytes
         trainer = build_trainer(recipe, args, inputs.tokenizer, data)
+        if recipe.start.overwrite_output_dir:
+            trainer._fill_references()  # the last check of the inputs, before anything is removed
+        trainer._token_remarks = data["train"].report["remarks"]
+        checkpoint = on_main_rank(args, lambda: claim.begin(trainer._resume_point))
+        if checkpoint and is_main:
+            say(f"Resuming from {checkpoint}")
         trainer.add_callback(stop)
         trainer.add_callback(ProgressFile(folder))
         if is_main and "wandb" in recipe.operation.report_to:
             held.enter_context(_wandb_run(recipe, folder))
 
-        checkpoint = recipe.start.resume_from_checkpoint or _on_main_rank(args, lambda: _resume_point(folder))
         trainer.train(checkpoint)
         validation = final_validation(trainer) if "validation" in data else {}
         trainer.save_model()
@@ -99,31 +108,12 @@ def _with_real_paths(recipe: Recipe) -> Recipe:
         model_name_or_path=model,
         dataset_name=sources if len(sources) > 1 else sources[0],
         output_dir=str(Path(recipe.operation.output_dir or usual).expanduser()),
+        resume_from_checkpoint=(checkpoint := recipe.start.resume_from_checkpoint) and real(checkpoint),
     )
 
 
 def _arm(recipe: Recipe) -> str:
     return arm_name(recipe.loss.factuality_lambda, recipe.loss.label_flipping)
-
-
-def _on_main_rank(args: FactualDPOConfig, action: Callable[[], Any]) -> Any:
-    """Its result, or its refusal, on every rank: the others must not wait for a rank that has given up."""
-    outcome: list[Any] = [None, None]
-    if args.process_index == 0:
-        try:
-            outcome[0] = action()
-        except (UserError, OSError) as error:
-            outcome[1] = str(error)
-    result, refusal = broadcast_object_list(outcome)
-    if refusal:
-        raise UserError(refusal)
-    return result
-
-
-def _resume_point(folder: RunFolder) -> str | None:
-    if checkpoint := last_checkpoint(folder.path):
-        say(f"Resuming from {checkpoint}")
-    return str(checkpoint) if checkpoint else None
 
 
 def _read_data(recipe: Recipe, inputs: Inputs, *, speak: bool) -> dict[str, TokenizedGroups]:

@@ -13,9 +13,10 @@ from trl import DPOTrainer
 from factual_dpo.console import notice
 from factual_dpo.logprobs.forward import causal_lm_of, enable_tree, reason_against_tree
 from factual_dpo.logprobs.packer import Packer
+from factual_dpo.recipes.recipe import LossKeys
 from factual_dpo.recipes.trainer_config import FactualDPOConfig
 from factual_dpo.training.machine import device_capacity
-from factual_dpo.training.memory import Workload
+from factual_dpo.training.memory import Copies, Workload, pack_shape
 from factual_dpo.training.steps import GroupTable
 
 
@@ -76,17 +77,17 @@ def fits_without_checkpointing(model: Any, table: GroupTable, packer: Packer, ar
     config = causal_lm_of(model).config.get_text_config()
     if not all(hasattr(config, key) for key in ("hidden_size", "num_attention_heads", "num_hidden_layers")):
         return False  # the estimate knows only transformers' usual shape
-    longest_pair = 2 * table.longest_sequence()  # a pair is never split
     parameters = list(model.parameters())
     workload = Workload(
         config,
         frozen_bytes=sum(parameter.nbytes for parameter in parameters if not parameter.requires_grad),
         trainable_parameters=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
-        tokens=max(packer.max_tokens, longest_pair),
+        pack=pack_shape(table, LossKeys.of(args), packer.max_tokens, args.pairs_per_step),
         value_bytes=2 if args.bf16 or args.fp16 else model.dtype.itemsize,
         packed=packer.packed,
         shards=packer.ranks if sharded else 1,
         device_type=packer.device.type,
+        copies=Copies.of(model, half=model.dtype.itemsize == 2, mixed=bool(args.bf16 or args.fp16)),
     )
     sharing = packer.ranks if packer.device.type == "cpu" else 1
     return workload.fits(device_capacity(packer.device) / sharing, checkpointing=False)

@@ -1,0 +1,201 @@
+"""A resume is exact or refused. Each checkpoint records its files and all that decides the steps after it."""
+
+import hashlib
+import json
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import torch
+import xxhash
+from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
+from safetensors import SafetensorError, safe_open
+from transformers.trainer import TRAINER_STATE_NAME
+
+from factual_dpo.console import notice
+from factual_dpo.errors import NewerFormatError, UserError
+from factual_dpo.recipes.reading import default_values
+from factual_dpo.recipes.recipe import Recipe
+from factual_dpo.runs.claim import START_AFRESH
+from factual_dpo.runs.folders import RESUME_RECORD, checkpoints_in
+from factual_dpo.runs.identity import changed_values
+from factual_dpo.storage import read_json, write_json
+from factual_dpo.training.sharding import DDP_LAUNCH, FSDP_LAUNCH, has_4bit_weights, is_sharded, reshard, whole
+
+_OPTIMIZER, _SHARDED_OPTIMIZER = "optimizer.pt", "optimizer.bin"
+# They follow from the launcher or from other keys, or count through `pairs_per_step` and the model's fingerprint.
+_COUNTED_OTHERWISE = {"per_device_train_batch_size", "gradient_accumulation_steps", "model_init_kwargs", "use_cpu"}
+_COUNTED_OTHERWISE |= {"accelerator_config", "average_tokens_across_devices", "do_eval", "ignore_data_skip"}
+_ADAPTER_KEYS = ("r", "lora_alpha", "alpha_pattern", "rank_pattern", "use_rslora", "use_dora")
+
+
+class Damaged(UserError):
+    """A file is not as it was written. An earlier checkpoint can stand in."""
+
+
+def training_facts(args: Any, model: Any, tokenized: Any, reference_fingerprint: str) -> dict[str, Any]:
+    """All that decides what the next step does to the weights, beside the checkpoint itself."""
+    defaults = default_values()
+    given = {key: value for key, value in args.to_dict().items() if key in defaults}
+    deciding = Recipe.of(defaults | given).result_keys().keys() - _COUNTED_OTHERWISE
+    if given["lr_scheduler_type"] in ("constant", "constant_with_warmup") and not 0 < args.warmup_steps < 1:
+        deciding -= {"max_steps", "num_train_epochs"}  # the steps so far are those of a longer run too
+    settings = {key: value for key, value in given.items() if key in deciding}
+    for adapter in [model.active_peft_config] if hasattr(model, "active_peft_config") else []:
+        settings |= {f"the adapter's {key}": getattr(adapter, key, None) for key in _ADAPTER_KEYS}
+    dropouts = [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]
+    if dropout := max([*dropouts, getattr(model.config, "attention_dropout", 0) or 0]):
+        # Its masks are drawn on each device, a pack at a time.
+        settings |= {"dropout": dropout, "devices": args.world_size, "max_tokens_per_pack": args.max_tokens_per_pack}
+    content = {"the training tokens and labels": _tokens_hash(tokenized), "the starting model": reference_fingerprint}
+    return json.loads(json.dumps({"settings": settings, "content": content}, default=str))
+
+
+def seal(checkpoint: Path, facts: Mapping[str, Any], trained_weights: str) -> None:
+    files = {str(file.relative_to(checkpoint)): _file_hash(file) for file in checkpoint.rglob("*") if file.is_file()}
+    write_json(checkpoint / RESUME_RECORD, {**facts, "trained_weights": trained_weights, "files": files})
+
+
+def last_whole_checkpoint(folder: Path) -> Path:
+    faults: list[str] = []
+    for checkpoint in reversed(checkpoints_in(folder)):
+        try:
+            check_whole(checkpoint)
+        except Damaged as fault:
+            faults.append(str(fault))
+        else:
+            for skipped in faults:
+                notice(f"{skipped} The run goes on from {checkpoint.name}.")
+            return checkpoint
+    raise UserError(" ".join([*faults, f"{folder} holds no whole checkpoint to resume from. {START_AFRESH}"]))
+
+
+def check_whole(checkpoint: Path) -> None:
+    if (record := _record_of(checkpoint)) is not None:
+        intact = {
+            name: (checkpoint / name).is_file() and _file_hash(checkpoint / name) == written
+            for name, written in record["files"].items()
+        }
+    else:
+        intact = {str(file.relative_to(checkpoint)): _opens(file) for file in checkpoint.rglob("*") if file.is_file()}
+        needed = [TRAINER_STATE_NAME, "*model*.*[sn]"]  # safetensors, or bin
+        needed += ["scheduler.pt", "rng_state*.pth"] if _has_optimizer(checkpoint) else []
+        intact |= {pattern: False for pattern in needed if not any(checkpoint.glob(pattern))}
+    for name, is_intact in sorted(intact.items()):
+        exists = (checkpoint / name).exists()
+        # Whoever removes the optimizer's state means to keep the weights, so that is no case for going back.
+        if not is_intact and (exists or name not in (_OPTIMIZER, _SHARDED_OPTIMIZER)):
+            raise Damaged(f"{checkpoint / name} is {'damaged' if exists else 'missing'}.")
+
+
+def check_continues(checkpoint: Path, facts: Mapping[str, Any], model: Any, *, sharded: bool) -> None:
+    """Refuse a whole checkpoint from which this trainer would not take the steps that its own run would have."""
+    if not _has_optimizer(checkpoint):
+        raise UserError(
+            f"{checkpoint} has no {_OPTIMIZER}: it was saved with `save_only_model`, or the file was removed. "
+            f"Without the optimizer's state, the run cannot go on as it would have. {START_AFRESH}"
+        )
+    if (checkpoint / _SHARDED_OPTIMIZER).exists() != sharded:
+        if sharded:
+            need = f"was saved without FSDP2. Resume it in one process, or with {DDP_LAUNCH}."
+        elif has_4bit_weights(model):
+            need = "was saved under FSDP2, which damages 4-bit weights, so it cannot be continued."
+        else:
+            need = f"was saved under FSDP2. Resume it with {FSDP_LAUNCH}."
+        raise UserError(f"{checkpoint} {need} {START_AFRESH}")
+    if (record := _record_of(checkpoint)) is not None:
+        changes = changed_values(record["settings"], facts["settings"])
+        changes += [f"{name} changed" for name, now in facts["content"].items() if record["content"][name] != now]
+        if changes:
+            listed = "".join(f"\n  {change}" for change in changes)
+            raise UserError(f"{checkpoint} is of a different run:{listed}\nUndo that to resume. {START_AFRESH}")
+
+
+def load_checkpoint(checkpoint: Path, model: Any, as_transformers_does: Callable[[], None]) -> None:
+    """transformers only warns of weights that it could not match, and leaves them as they started."""
+    if hasattr(model, "peft_config") and not isinstance(model, PeftModel) and not is_sharded(model):
+        # It saves an adapter that its own `load_adapter` put on, but has no way to load that back.
+        stored_adapter = load_peft_weights(str(checkpoint), device="cpu")
+        adapter = {name.removeprefix("base_model.model."): weight for name, weight in stored_adapter.items()}
+        set_peft_model_state_dict(model, adapter, model.active_adapters()[0])
+    else:
+        as_transformers_does()
+    if not is_sharded(model):
+        stored = {name for file in checkpoint.glob("model*.safetensors") for name in safe_open(file, "pt").keys()}  # noqa: SIM118
+        if stored - model.state_dict().keys():  # saved in the Hub's layout, as experts are, which only this undoes
+            model.load_state_dict(
+                type(model).from_pretrained(checkpoint, config=model.config, dtype=model.dtype).state_dict()
+            )
+    saved = (_record_of(checkpoint) or {}).get("trained_weights")
+    if saved is not None and saved != trained_weights_hash(model):
+        raise UserError(f"The weights in {checkpoint} did not load into this model as they were saved. {START_AFRESH}")
+
+
+def trained_weights_hash(model: Any) -> str:
+    """All ranks must call it, since each may hold only a part."""
+    reshard(model)
+    digest = xxhash.xxh3_128()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            digest.update(whole(parameter).reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def best_checkpoint_beside(checkpoint: Path) -> Path | None:
+    """The best one so far. Its recorded path no longer holds once the folder has moved."""
+    best = json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes()).get("best_model_checkpoint")
+    return checkpoint.parent / Path(best).name if best else None
+
+
+def _has_optimizer(checkpoint: Path) -> bool:
+    return any((checkpoint / name).exists() for name in (_OPTIMIZER, _SHARDED_OPTIMIZER))
+
+
+def _record_of(checkpoint: Path) -> dict[str, Any] | None:
+    """None for a checkpoint of the first release."""
+    file = checkpoint / RESUME_RECORD
+    try:
+        return read_json(file) if file.exists() else None
+    except NewerFormatError:
+        raise
+    except UserError:
+        raise Damaged(f"{file} is damaged.") from None
+
+
+def _opens(file: Path) -> bool:
+    try:
+        if file.suffix == ".json":
+            json.loads(file.read_bytes())
+        elif file.suffix == ".safetensors":
+            safe_open(file, "pt")
+        elif file.suffix in (".pt", ".pth", ".bin"):
+            with zipfile.ZipFile(file) as archive:
+                return archive.testzip() is None
+    except (ValueError, OSError, SafetensorError, zipfile.BadZipFile):
+        return False
+    return True
+
+
+def _file_hash(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+
+
+def _tokens_hash(tokenized: Any) -> str:
+    """Of the values alone: the same tokens can lie in other files and chunks."""
+
+    def flattened(values: pa.Array) -> Iterator[bytes]:
+        if pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
+            yield from flattened(values.value_lengths())
+            yield from flattened(values.flatten())
+        else:
+            yield values.to_numpy(zero_copy_only=False).astype("float64").tobytes()
+
+    digest = xxhash.xxh3_128()
+    for batch in tokenized.with_format("arrow").iter(10_000):
+        for name in sorted(batch.column_names):
+            for piece in flattened(batch[name].combine_chunks()):
+                digest.update(piece)
+    return digest.hexdigest()
