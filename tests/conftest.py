@@ -62,6 +62,7 @@ def fresh_accelerate():
     yield
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
+        assert not sys.modules["torch"]._C.is_autocast_enabled("cpu"), "later tests would compute in bf16"
 
 
 @pytest.fixture(autouse=True)

@@ -55,7 +55,7 @@ def project(tmp_path_factory, tiny_model):
     (folder / "MODEL/generation_config.json").write_text(json.dumps({"eos_token_id": list(range(0, 384, 4))}))
     save_nli_model(folder / "cross-encoder/nli-deberta-v3-small", labels=("neutral", "entailment"))
 
-    pairs = [row | {"evidence": f"The {row['chosen']}"} for row in tiny.make_pairs(40)]
+    pairs = [row | {"evidence": f"The {row['chosen']}"} for row in tiny.make_pairs(200)]
     answers = [
         {"prompt": row["prompt"], "evidence": row["evidence"], "response": row[side], "correct": side == "chosen"}
         for row in pairs
@@ -63,7 +63,7 @@ def project(tmp_path_factory, tiny_model):
     ]
     files = {
         ("pairs", "halueval-qa", "vector-institute/Factuality_Alignment/train"): pairs,
-        ("answers", "qa-feedback", "prompts", "true"): answers,
+        ("answers", "qa-feedback", "prompts", "true"): answers[:80],
         ("scores",): [row | {"step_scores": [0.9 if row["correct"] else 0.2]} for row in answers],
     }
     for names, rows in files.items():

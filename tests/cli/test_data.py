@@ -17,7 +17,7 @@ def test_audit_prints_a_table_or_json(tmp_path):
     arguments = ["audit", tiny.write_jsonl(tmp_path / "[red]\x1b.jsonl", rows), "--columns", "prompt=question"]
     text = command(*arguments)
     assert "h_w,h_l = 0,1" in text
-    assert f"warning: Pairs with identical answers: 1, the first at {tmp_path}/[red]\\x1b.jsonl, line 1" in text
+    assert f"warning: Rows with identical answers: 1, the first at {tmp_path}/[red]\\x1b.jsonl, line 1" in text
     figures = json.loads(command(*arguments, "--json", "--max_length", 1))
     assert (figures["format_version"], figures["tokens"]["share_without_answer"]) == (1, 1)
 

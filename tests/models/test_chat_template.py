@@ -157,9 +157,9 @@ def test_a_lost_message_is_noticed_though_its_words_stand_elsewhere(tokenizer):
 
 
 def test_options_that_reach_no_token_are_counted(tokenizer):
-    unread = PLAIN | {"chat_template_kwargs": {"documents": ["PROMPT2"], "enable_thinking": False}}
+    unread = PLAIN | {"chat_template_kwargs": {"persona": "PROMPT2", "enable_thinking": False}}
     assert as_trained(tokenizer, "qwen3", unread)[3] == {
-        "the template does not read `documents` of `chat_template_kwargs`"
+        "the template does not read `persona` of `chat_template_kwargs`"
     }
     raw = {"prompt": "How deep?", "chosen": " 9 m", "rejected": " 8 m"} | TOOLS
     assert rendered_row(raw, "row 1", tokenizer, None).prompt.remarks == {"raw text leaves out `tools`"}

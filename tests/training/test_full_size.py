@@ -97,8 +97,8 @@ ROWS = {"pairs": (4, 512, 2, 256), "groups": (2, 1792, 8, 32)}
 def traced_peak(recipe, config, table, monkeypatch, *, checkpointing):
     monkeypatch.setattr(attention, "choose_kernel", lambda *_: attention.attend_in_one_call)
     # The meta device has no autocast, so this stands in for what it does to a linear layer.
-    autocast, linear = torch.autocast, torch.nn.functional.linear
-    monkeypatch.setattr(torch, "autocast", lambda device_type, **kw: autocast("cpu", enabled=False))
+    linear = torch.nn.functional.linear
+    monkeypatch.setattr(torch, "autocast", lambda device_type, **_: nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: recipe.model.bf16)
     monkeypatch.setattr(torch, "get_autocast_dtype", lambda *_: torch.bfloat16)
     if recipe.model.bf16:

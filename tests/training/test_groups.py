@@ -1,19 +1,27 @@
 """Groups against stock TRL on their pairs, and masks against a plain computation, token by token."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import psutil
 import pytest
 import torch
 from accelerate.state import AcceleratorState
 from transformers import AutoTokenizer
 
 from factual_dpo import train_recipe
+from factual_dpo.bundled import bundled
 from factual_dpo.errors import UserError
 from factual_dpo.logprobs import packer
+from factual_dpo.logprobs.packer import Packer
+from factual_dpo.recipes.reading import read_recipe
 from factual_dpo.runs.folders import RunFolder
+from factual_dpo.training.steps import Step
 from tests import tiny
 from tests.training import plain
 from tests.training.jobs import job, run_jobs, saved_weights
+from tests.training.test_full_size import rows_of
 from tests.training.trainers import assert_same, chat, lora, oracle, ours, update
 
 GROUPS = tiny.make_groups(5)
@@ -217,3 +225,21 @@ def test_groups_and_masks_on_two_ranks(tiny_model, tmp_path, config):
         )
         expected = saved_weights(tmp_path / ("masked" if way["factuality_mask"] else "unmasked"), "lora_B")
         assert_same(saved_weights(tmp_path / f"way-{number}", "lora_B"), expected)
+
+
+def test_packing_ahead_starts_no_threads_beside_the_models():
+    """A second team of OpenMP threads makes the first one sleep between operations, which costs a CPU step 25%."""
+
+    def started():
+        before = psutil.Process().num_threads()
+        Step(rows_of(2, 64, 3, 5000), np.arange(2), Packer(True, 20_000, torch.device("cpu")), keys)
+        return psutil.Process().num_threads() - before
+
+    keys, usual = read_recipe(bundled("recipes/smollm2-135m/fdpo.yaml")).loss, torch.get_num_threads()
+    rows_of(2, 8, 2, 4)  # Arrow's own threads start here
+    torch.set_num_threads(2)
+    try:
+        with ThreadPoolExecutor(1) as packing:
+            assert packing.submit(started).result() == 0
+    finally:
+        torch.set_num_threads(usual)

@@ -33,8 +33,8 @@ class PlacedPack(TensorBundle):
     ):
         self.members = members
         self.pack = Pack([sequences[index] for index in members] or _FILLER, packed=packed)
-        self.places = torch.cat(
-            [torch.arange(offsets[index], offsets[index + 1]) for index in members] or [torch.arange(0)]
+        self.places = torch.from_numpy(
+            np.concatenate([np.arange(offsets[index], offsets[index + 1]) for index in members] or [np.arange(0)])
         )
 
     def run(self, model: torch.nn.Module) -> Tensor:

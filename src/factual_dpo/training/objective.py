@@ -57,14 +57,15 @@ class Comparisons(TensorBundle):
         self.spanned = torch.tensor(spanned)  # whether each side's answer has false spans
         # One entry for each token of each side.
         self.tokens = torch.from_numpy(np.concatenate(tokens))
-        self.sides = torch.repeat_interleave(torch.tensor([len(own) for own in tokens]))
+        # In NumPy: torch's would start a second team of threads in the thread that packs, and slow a CPU's step.
+        self.sides = torch.from_numpy(np.repeat(np.arange(len(tokens)), [len(own) for own in tokens]))
         self.weights, self.counted, self.kinds = (
             torch.from_numpy(np.concatenate(parts)) for parts in (weights, counted, kinds)
         )
         self.lengths = torch.tensor([int(own.sum()) for own in counted]).view(-1, 2)
         left_out = (self.labels[:, 0] >= HALLUCINATED_FROM) & (keys.sft_answers == "factual")
         self.sft_shares = self.shares * ~left_out
-        self.sft_tokens = float(self.sft_shares @ self.lengths[:, 0].double())
+        self.sft_tokens = float(self.sft_shares.numpy() @ self.lengths[:, 0].numpy())
         self.group_count = len(groups)
 
     def sums(self, values: Tensor, weights: Tensor) -> Tensor:
