@@ -48,7 +48,8 @@ def test_a_batch_that_the_kernel_kills_ends_the_tuning_and_not_the_benchmark(mon
     assert [trial["batch_size"] for trial in trials] == [2, 1]
 
 
-def test_the_docs_show_the_stored_result():
+@pytest.mark.parametrize("name", ["cpu", "cpu-groups"])
+def test_the_docs_show_the_stored_result(name):
     table = runpy.run_path(str(BENCHMARKS / "speed_table.py"))["render"]
     page = (BENCHMARKS.parent / "docs/performance.md").read_text()
-    assert table(json.loads((BENCHMARKS / "results/cpu.json").read_text())) in page
+    assert table(json.loads((BENCHMARKS / f"results/{name}.json").read_text())) in page

@@ -120,3 +120,10 @@ def test_new_pairs_after_full_fine_tuning_meet_the_starting_model(tmp_path):
     tiny.save_model(tmp_path / "model", "llama", seed=1)
     with pytest.raises(UserError, match="need the starting model"):
         late.evaluate(chat(tiny.make_pairs(4, seed=10)))
+
+
+def test_the_reference_pass_computes_a_pairs_prompt_once_however_small_the_packs(tiny_model, tmp_path):
+    trainer, widths = ours(tiny_model(), tmp_path, max_tokens_per_pack=8), []
+    trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: widths.append(ids[0].numel()))
+    trainer._fill_references()
+    assert len(widths) == len(ROWS)

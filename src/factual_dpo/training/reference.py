@@ -21,7 +21,7 @@ from factual_dpo.logprobs.packer import Packer
 from factual_dpo.logprobs.tree import Indices
 from factual_dpo.training.reference_cache import Found, Keys, ReferenceCache, answer_keys
 from factual_dpo.training.reference_key import REFERENCE_ADAPTER
-from factual_dpo.training.steps import GroupTable, sequences_of
+from factual_dpo.training.steps import GroupTable, sequences_of, units_of
 
 _SECONDS_BETWEEN_WRITES = 60  # what a killed pass loses at most
 _PROBES_A_FILE = 4
@@ -104,9 +104,12 @@ class Reference:
                     unwritten, last_write = [], time.monotonic()
 
     def _score(self, model: Any, table: GroupTable, answers: Indices) -> np.ndarray:
-        rows = np.unique(np.searchsorted(table.first_answers, answers, side="right") - 1)
+        row_of_each = np.searchsorted(table.first_answers, answers, side="right") - 1
+        rows = np.unique(row_of_each)
         of_rows = dict(zip(table.answers_of(rows).tolist(), sequences_of(table.groups(rows)), strict=True))
-        packs = self.packer.packs([of_rows[answer] for answer in answers], [[index] for index in range(len(answers))])
+        sequences, starts = [of_rows[answer] for answer in answers], np.flatnonzero(np.diff(row_of_each, prepend=-1))
+        whole, alone = units_of(sequences, [*starts.tolist(), len(answers)], self.packer)
+        packs = self.packer.packs(sequences, whole + alone)
         logps = self.packer.score(model, packs, int(table.answer_lengths[answers].sum())).values[:, LOGP].cpu().numpy()
         if not np.isfinite(logps).all():
             raise UserError("The starting model gives NaN or infinite log-probs. Check its weights and `dtype`.")

@@ -12,7 +12,7 @@ import xxhash
 from datasets import Dataset
 
 from factual_dpo.data.tokens import TokenGroup, token_groups
-from factual_dpo.logprobs.packer import Packer, PlacedPack
+from factual_dpo.logprobs.packer import Packer, PlacedPack, Unit
 from factual_dpo.logprobs.tree import Indices, ScoredSequence
 from factual_dpo.recipes.recipe import LossKeys
 from factual_dpo.training.objective import Comparisons
@@ -72,8 +72,22 @@ def sequences_of(groups: Sequence[TokenGroup]) -> list[ScoredSequence]:
     ]
 
 
+def units_of(
+    sequences: Sequence[ScoredSequence], starts: Sequence[int], packer: Packer
+) -> tuple[list[Unit], list[Unit]]:
+    """The groups that stay whole, as a pair always does, and the single answers of those too long for one pack."""
+    whole: list[Unit] = []
+    alone: list[Unit] = []
+    for members in map(range, starts, starts[1:]):
+        if len(members) <= 2 or packer.fits(sequences[members.start : members.stop]):
+            whole.append(members)
+        else:
+            alone += [[index] for index in members]
+    return whole, alone
+
+
 class Step:
-    """A group that is too long for one pack is in `parts`, an answer at a time. A pair always stays whole."""
+    """A group that is too long for one pack is in `parts`, an answer at a time."""
 
     def __init__(self, table: GroupTable, rows: Indices, packer: Packer, keys: LossKeys) -> None:
         groups = table.groups(rows)
@@ -83,12 +97,7 @@ class Step:
         self.comparisons = Comparisons(groups, keys)
         starts = list(accumulate((len(group.answer_ids) for group in groups), initial=0))
         self._group_of = np.repeat(np.arange(len(groups)), np.diff(starts))
-        whole, alone = [], []
-        for members in map(range, starts, starts[1:]):
-            if len(members) == 2 or packer.fits(sequences[members.start : members.stop]):
-                whole.append(members)
-            else:
-                alone += [[index] for index in members]
+        whole, alone = units_of(sequences, starts, packer)
         self.parts = packer.packs(sequences, alone)
         self.packs = self.parts + packer.packs(sequences, whole)
 
