@@ -54,7 +54,7 @@ def write_training(sweep, run, *, margin=1.0, accuracy=0.6, logratio=-1.0, steps
     write_json(folder.summary_file, {"steps": steps, "data": {"train": counts}, "validation": validation})
 
 
-def write_evaluation(folder, sections, *, verifier=None, warnings=()):
+def write_evaluation(folder, sections, *, verifier=None, warnings=(), tolerances=None):
     """`sections` maps a journal's stem to {column: a value for each item}; NaN is unscored."""
     summaries = {}
     for section, columns in sections.items():
@@ -76,7 +76,9 @@ def write_evaluation(folder, sections, *, verifier=None, warnings=()):
             for name, values in listed.items()
         }
     summary = {"complete": True, "sections": summaries, "verifier": verifier, "warnings": list(warnings)}
-    write_json(folder / "summary.json", {**summary, "tolerances": {"refusals": 0.05, "helpfulness": 0.05}})
+    write_json(
+        folder / "summary.json", {**summary, "tolerances": tolerances or {"refusals": 0.05, "helpfulness": 0.05}}
+    )
 
 
 def answers(hallucinated=0, refusal=0, empty=0, unscored=0, count=100, **columns):

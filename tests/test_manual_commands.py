@@ -14,10 +14,11 @@ from typer.testing import CliRunner
 
 from factual_dpo.bundled import write_out
 from factual_dpo.cli.app import app
-from factual_dpo.demo import run_demo
 from factual_dpo.errors import UserError
+from factual_dpo.improve import run
 from factual_dpo.training.run import train_recipe
 from tests import tiny
+from tests.improve import loop
 from tests.tiny_nli import save_nli_model
 
 REPOSITORY = Path(__file__).parents[1]
@@ -74,9 +75,14 @@ def project(tmp_path_factory, tiny_model):
 
     with chdir(folder), pytest.MonkeyPatch.context() as patch:
         patch.setenv("FACTUAL_DPO_CACHE", str(tmp_path_factory.mktemp("cache")))
-        run_demo(Path("runs/lambda"), tiny_model("smollm2"))
+        patch.setattr(run, "run_locally", loop.in_this_process)
+        loop.script_answers(patch, lambda _: "In 1234.", loop.perfect)
+        with loop.scripted_reader() as (reader, _):
+            given = loop.options(folder, tiny_model("smollm2"), max_steps=1) | {"output_dir": "runs/lambda"}
+            run.improve_model(**given, verifier=reader)
         train_recipe("recipes/smollm2-135m/fdpo.yaml", dataset_name="pairs.jsonl", output_dir="runs/my-run")
         Path("runs/paper").symlink_to("lambda")
+        Path("runs/mine").symlink_to("lambda")
     return folder
 
 
@@ -87,7 +93,7 @@ def test_the_command_runs(command, project, tmp_path, monkeypatch):
         assert typer.main.get_command(app).commands[name].make_context(name, words).params
         return
     monkeypatch.chdir(shutil.copytree(project, tmp_path / "project"))
-    if name == "sweep":  # checked, with its batch scripts; the wheel's and Slurm's tests train sweeps
+    if name in ("sweep", "improve"):  # checked, with its batch scripts; the wheel's and Slurm's tests train sweeps
         shutil.rmtree("runs")
         words.append("--dry_run")
     if "corrupt" in words:  # a random model writes no near twin, so this runs to its end and finds nothing
@@ -96,5 +102,5 @@ def test_the_command_runs(command, project, tmp_path, monkeypatch):
         return
     result = CliRunner().invoke(app, [name, *words], catch_exceptions=False)
     assert result.exit_code == 0, result.output
-    for flag in {"--output", "--output_dir"} & set(words):
+    for flag in {"--output", "--output_dir"} & set(words) if "--dry_run" not in words else ():
         assert Path(words[words.index(flag) + 1]).stat().st_size

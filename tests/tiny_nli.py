@@ -1,4 +1,4 @@
-"""A tiny random NLI model of the default one's architecture."""
+"""Tiny random verifiers, of the real ones' architectures."""
 
 from tests import tiny
 
@@ -31,4 +31,30 @@ def save_nli_model(folder, labels=LABELS, window=96):
     torch.manual_seed(0)
     DebertaV2ForSequenceClassification(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_classifier(folder, model_type):
+    """Two classes without names. Like the real ones, DeBERTa counts only distances, and RoBERTa has 514 positions."""
+    import torch
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    shape = {"vocab_size": 384, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    shape |= {"num_attention_heads": 2, "initializer_range": 0.2, "pad_token_id": 0, "max_position_embeddings": 514}
+    if model_type == "deberta-v2":
+        shape |= {"pooler_hidden_size": 32, "position_biased_input": False, "relative_attention": True}
+    torch.manual_seed(0)
+    AutoModelForSequenceClassification.from_config(AutoConfig.for_model(model_type, **shape)).save_pretrained(folder)
+    tiny.make_tokenizer("qwen2").save_pretrained(folder)
+    return str(folder)
+
+
+def save_text_to_text(folder):
+    import torch
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    shape = {"vocab_size": 384, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
+    torch.manual_seed(0)
+    T5ForConditionalGeneration(T5Config(**shape, decoder_start_token_id=0, eos_token_id=2)).save_pretrained(folder)
+    tiny.make_tokenizer("qwen2").save_pretrained(folder)
     return str(folder)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from factual_dpo.errors import UserError as UserError
     from factual_dpo.evaluation.export import export as export
     from factual_dpo.evaluation.run import evaluate as evaluate
+    from factual_dpo.improve.run import improve_model as improve_model
     from factual_dpo.labelling.aggregate import aggregate_scores as aggregate_scores
     from factual_dpo.labelling.corrupt import corrupt_answers as corrupt_answers
     from factual_dpo.labelling.label import label_pairs as label_pairs
@@ -36,6 +37,7 @@ _HOMES = {
     "corrupt_answers": "labelling.corrupt",
     "evaluate": "evaluation.run",
     "export": "evaluation.export",
+    "improve_model": "improve.run",
     "label_pairs": "labelling.label",
     "load_pairs": "data.loading",
     "run_sweep": "sweep.run",

@@ -1,11 +1,15 @@
 """What the user sees in the terminal. Text from users and models is never read as markup or escape codes."""
 
+import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from factual_dpo.errors import UserError
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -25,6 +29,9 @@ def notice(text: str) -> None:
     Console(stderr=True, soft_wrap=True).print(Text(printable(text)))
 
 
+notice_once = functools.cache(notice)  # for what is read more than once, as a sweep reads its files
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(title=Text(printable(title)), title_justify="left")
     for name in header:
@@ -35,3 +42,13 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     if not console.is_terminal:
         console.width = 200  # a log has no right edge to fold at
     console.print(table)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """How a command ends when the user, not the program, has something to fix."""
+    try:
+        yield
+    except (UserError, OSError) as error:  # an OSError is a full disk, a missing file or a dead network
+        notice(f"error: {error}")
+        raise SystemExit(1) from None

@@ -1,38 +1,101 @@
-"""The whole job in small: three arms on the embedded synthetic pairs, in one process, through to the verdict."""
+"""The whole job in small: `improve` on short synthetic passages, then the same questions before and after."""
 
+import random
+import tempfile
+from itertools import product
 from pathlib import Path
 
-from factual_dpo.bundled import bundled
-from factual_dpo.console import say
-from factual_dpo.evaluation.run import evaluate
-from factual_dpo.report.build import build_report
-from factual_dpo.storage import locked
-from factual_dpo.sweep import planned_runs
-from factual_dpo.sweep.layout import jobs_folder
-from factual_dpo.sweep.plan import plan_sweep
-from factual_dpo.training.run import train_recipe
+from factual_dpo.console import notice, print_table, say
+from factual_dpo.data.tables import Row
+from factual_dpo.evaluation.results import BASE, read_results
+from factual_dpo.evaluation.verdict import judge_model
+from factual_dpo.improve.job import JobFolder
+from factual_dpo.improve.run import improve_model
+from factual_dpo.runs.folders import SweepFolder
+from factual_dpo.storage import read_records, write_records
+from factual_dpo.sweep.run import SweepResult
 
-
-def run_demo(output_dir: Path, model: str | None = None) -> Path:
-    """Returns the report's page. A second call resumes, like a sweep."""
-    sweep = plan_sweep(
-        {
-            "recipes": [str(bundled("recipes/smollm2-135m/fdpo.yaml"))],
-            "lambdas": [0, 20],
-            "seeds": [0],
-            "output_dir": str(output_dir),
-            "overrides": {"model_name_or_path": model} if model else {},
-        }
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PROMPTS, _SHOWN = 200, 6
+_TOWNS = [
+    start + end
+    for start, end in product(
+        ("Ard", "Bel", "Cor", "Dun", "Els", "Fen", "Gal", "Hol", "Ister", "Kel", "Lor", "Mar", "Nor", "Osk", "Pel"),
+        (
+            "wick",
+            "mora",
+            "vik",
+            "stead",
+            "holm",
+            "dara",
+            "mouth",
+            "gard",
+            "lune",
+            "bury",
+            "thorp",
+            "sund",
+            "ness",
+            "by",
+        ),
     )
-    planned = planned_runs.check_recipes(sweep)
-    planned[0].inputs.fetch()
-    say("The demo's pairs are synthetic, written by a model. They show the tool at work and prove nothing about λ.")
-    with locked(jobs_folder(sweep.folder)):
-        planned_runs.refuse_changed_runs(planned)
-        planned_runs.write_plan(sweep, planned)
-        for number, entry in enumerate(planned, 1):
-            say(f"\nRun {number} of {len(planned)}: {entry.run.arm}")
-            if not entry.folder.finished:
-                train_recipe(entry.recipe_file)
-        evaluate(sweep.folder.path)
-        return build_report(sweep.folder.path)
+]
+_FACTS = [  # a sentence, the question that it answers, and the values to draw from
+    ("{town} was founded in {}.", "When was {town} founded?", [str(year) for year in range(1200, 1900)]),
+    ("It has {} bridges.", "How many bridges does {town} have?", [str(count) for count in range(11, 60)]),
+    ("Its main export is {}.", "What does {town} export?", ["wool", "salt", "copper", "timber", "glass", "honey"]),
+    ("Its fair is held in {}.", "In which month is the fair of {town}?", ["March", "April", "June", "October"]),
+    ("Its flag is {}.", "What colour is the flag of {town}?", ["red", "green", "yellow", "blue", "purple"]),
+    ("Its castle is built of {}.", "What is the castle of {town} built of?", ["granite", "brick", "marble", "oak"]),
+]
+
+
+def demo_prompts() -> list[Row]:
+    """Three facts on each invented town. Every third question asks for a fourth, which the passage leaves out."""
+    draw, rows = random.Random(0), []
+    for number, town in enumerate(_TOWNS[:_PROMPTS]):
+        *told, untold = [
+            (sentence, question, draw.choice(values)) for sentence, question, values in draw.sample(_FACTS, 4)
+        ]
+        _, question, value = draw.choice(told) if number % 3 else untold
+        passage = " ".join(sentence.format(own, town="It") for sentence, _, own in told)
+        truth = {"answer": value} if number % 3 else {"answerable": False}
+        rows.append({"question": question.format(town=town), "evidence": f"{town} is a town. {passage}", **truth})
+    return rows
+
+
+def run_demo(output_dir: Path, model: str | None = None) -> SweepResult:
+    """A second call resumes."""
+    if SweepFolder(output_dir).manifest_file.exists() and not JobFolder.within(output_dir).job_file.exists():
+        output_dir = output_dir.resolve().with_name(f"{output_dir.resolve().name}-improve")
+        notice(f"That folder holds another sweep, such as an earlier release's demo, so this one goes to {output_dir}.")
+    say("The demo's passages are synthetic, and gold answers verify. It shows the tool at work, and proves nothing.")
+    with tempfile.TemporaryDirectory() as scratch:
+        write_records(prompts := Path(scratch, "prompts.jsonl"), demo_prompts())
+        result = improve_model(
+            prompts, model=model or _MODEL, verifier="reference", output_dir=output_dir, max_new_tokens=24
+        )
+    if not result.exit_code:
+        _print_before_and_after(SweepFolder(result.output_dir))
+    return result
+
+
+def _print_before_and_after(sweep: SweepFolder) -> None:
+    """The first test questions, whatever became of them."""
+    (results,) = read_results(sweep)
+    arm = judge_model(results).candidate or list(results.arms)[-1]
+    before, after = (
+        {row["id"]: row for row in read_records(results.arms[label].evaluations[0].folder / "generation-test.jsonl")}
+        for label in (BASE, arm)
+    )
+
+    def shown(row: Row) -> str:
+        outcome = next((name for name in ("right", "declined", "hallucinated") if row["metrics"][name]), "unscored")
+        return f"{' '.join(str(row['response']).split())} ({outcome})"
+
+    rows = [
+        [row["prompt"].partition("\n\n")[2].replace("\n\n", "\n"), shown(row), shown(after[item])]
+        for item, row in list(before.items())[:_SHOWN]
+    ]
+    print_table("The same test questions, before and after", ["prompt", "untrained", arm], rows)
+    page, chart = (sweep.report_folder / name for name in ("index.html", "reward_margin.png"))
+    say(f"The report is {page}, and its chart against λ is {chart}.")

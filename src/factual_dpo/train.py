@@ -2,8 +2,8 @@
 
 import sys
 
-from factual_dpo.cli.failures import plain_errors
 from factual_dpo.cli.training import run_training
+from factual_dpo.console import plain_errors
 
 if __name__ == "__main__":
     with plain_errors():

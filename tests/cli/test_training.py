@@ -6,23 +6,27 @@ from typer.testing import CliRunner
 
 from factual_dpo.cli.app import app
 from factual_dpo.errors import UserError
+from factual_dpo.improve import run
 from factual_dpo.runs.folders import SweepFolder
+from tests.improve.loop import in_this_process
 
 
 def invoke(*words):
     return CliRunner().invoke(app, [str(word) for word in words], catch_exceptions=False).output
 
 
-def test_the_demo_ends_with_a_verdict_and_repeats_no_work(tiny_model, tmp_path):
-    command = ("demo", "--model", tiny_model("smollm2"), "--output_dir", tmp_path)
+def test_the_demo_ends_with_answers_before_and_after_and_repeats_no_work(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "run_locally", in_this_process)  # the wheel's test starts the processes
+    (tmp_path / "demo").mkdir()
+    (tmp_path / "demo/sweep.json").write_text("{}")  # the first release's demo
+    command = ("demo", "--model", tiny_model("smollm2"), "--output_dir", tmp_path / "demo")
     output = invoke(*command)
-    sweep = SweepFolder(tmp_path)
-    assert [run.arm for run in sweep.runs()] == ["dpo", "lambda-0", "lambda-20"]
-    assert [sweep.folder_of(run).summary()["reference"]["computed"] for run in sweep.runs()] == [170, 0, 0]
-    assert "synthetic" in output and "base" in output
-    verdict = next(line for line in output.splitlines() if line.startswith("Verdict for"))
+    sweep = SweepFolder(tmp_path / "demo-improve")
+    assert [sweep.folder_of(each).summary()["reference"]["computed"] > 0 for each in sweep.runs()] == [True, False]
+    assert "synthetic" in output and (sweep.report_folder / "reward_margin.png").exists()
+    ending = output[output.index("before and after") :]
     again = invoke(*command)
-    assert verdict in again and "Finished" not in again
+    assert "Question: " in ending and again.endswith(ending) and "Finished" not in again
 
 
 def test_init_never_overwrites_an_edit(tmp_path):

@@ -62,3 +62,14 @@ def test_the_closed_loop_trains_on_no_answer_and_no_held_out_passage(tmp_path, r
     train, validation, test = (read_rows(tmp_path / f"{split}.jsonl") for split in ("train", "validation", "test"))
     assert {name for row in train for name in row} == {"prompt", "evidence"}
     assert len({row["prompt"].partition("\n\n")[0] for row in train + validation + test}) == 200 + 100 + 150
+
+
+def test_study_c_trains_on_no_answer_and_no_held_out_passage(tmp_path, real_data, script):
+    script("improve/build_prompts.py", real_data / "prompts" / "squad-dev-v2.json", tmp_path)
+    splits = [read_rows(tmp_path / f"{split}.jsonl") for split in ("train", "validation", "test")]
+    assert {name for row in splits[0] for name in row} == {"question", "evidence"}
+    passages = [{row["evidence"] for row in rows} for rows in splits]
+    assert len(set.union(*passages)) == sum(map(len, passages))
+    for rows in splits[1:]:
+        assert sum(not row["answerable"] for row in rows) / len(rows) == pytest.approx(1 / 3, abs=0.02)
+        assert all(gold in row["evidence"] for row in rows for gold in row.get("answer", ()))

@@ -54,7 +54,10 @@ def test_the_command_prints_the_arms_and_the_verdict_without_importing_torch(stu
     assert "matplotlib" in imported
     assert not imported & {"torch", "transformers", "datasets", "wandb"}
     for verdict in judge_sweep(sweep.path):
-        assert f"Verdict for {verdict.model}: {verdict.sentence}" in process.stdout
+        assert (
+            f"Verdict for {verdict.model}: {verdict.decision}\nDid the margin help? {verdict.sentence}"
+            in process.stdout
+        )
     assert all(f" {arm} " in process.stdout for arm in ("base", "dpo", "lambda-0", "lambda-100+sft"))
 
 
@@ -152,7 +155,7 @@ def test_text_stays_text_in_the_page_the_figures_the_csv_and_the_terminal(tmp_pa
     page = Page(sweep.report_folder / "index.html")
     assert not page.tags & {"script", "i", "u"}
     assert all(link.startswith(("data:", "#")) for link in page.links)
-    assert f"Regressions 20 {markup} lambda-0 factual" in page.text
+    assert f"Regressions 20 {markup} lambda-0 right" in page.text
     assert f"{markup}, which also made the training labels" in page.text
     assert read_csv(sweep.report_folder / "results.csv")[0]["model"].startswith("'=")
     assert "\x1b[2J" not in printed

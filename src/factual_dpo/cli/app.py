@@ -2,8 +2,8 @@
 
 import typer
 
-from factual_dpo.cli import data, evaluation, labelling, report, sweep, training
-from factual_dpo.cli.failures import plain_errors
+from factual_dpo.cli import data, evaluation, improve, labelling, report, sweep, training
+from factual_dpo.console import plain_errors
 
 app = typer.Typer(
     help="Train, sweep and evaluate DPO with a factuality margin.",
@@ -11,7 +11,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for module in (training, sweep, report, evaluation, data, labelling):
+for module in (improve, training, sweep, report, evaluation, data, labelling):
     app.add_typer(module.commands)
 
 

@@ -28,15 +28,18 @@ def eval_command(
 
 @commands.command("export")
 def export_command(
-    target: Annotated[Path, typer.Argument(help="A run, a checkpoint, an adapter, or a sweep for its chosen λ.")],
+    target: Annotated[Path, typer.Argument(help="A run, a checkpoint, an adapter, or a sweep for what it ships.")],
     output_dir: Annotated[Path, typer.Option("--output_dir", help="A new or empty folder.")],
     merge: Annotated[bool, typer.Option("--merge", help="Merge the adapter into whole weights.")] = False,
     dtype: Annotated[
         str | None,
         typer.Option(help="A merge's float32, bfloat16 or float16. By default as trained, if that keeps the update."),
     ] = None,
+    arm: Annotated[
+        str | None, typer.Option(help="A sweep's arm, such as lambda-20, in place of the verdict's.")
+    ] = None,
 ) -> None:
     """Write a trained model for plain transformers, with its tokenizer and a model card."""
     from factual_dpo.evaluation.export import export
 
-    export(target, output_dir=output_dir, merge=merge, dtype=dtype)
+    export(target, output_dir=output_dir, merge=merge, dtype=dtype, arm=arm)

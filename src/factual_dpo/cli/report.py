@@ -31,5 +31,6 @@ def print_report(page: Path) -> None:
             say(f"Ruled out: {label} {reason}.")
         for caution in verdict["cautions"]:
             say(f"Note: {caution}")
-        say(f"Verdict for {verdict['model']}: {verdict['sentence']}\n")
+        say(f"Verdict for {verdict['model']}: {verdict['decision'] or verdict['sentence']}")
+        say(f"Did the margin help? {verdict['sentence']}\n" if verdict["decision"] else "")
     say(f"Report: {page}")

@@ -26,12 +26,10 @@ def demo(
     output_dir: Annotated[Path, typer.Option("--output_dir", help="Where its runs and report go.")] = Path("runs/demo"),
     model: Annotated[str | None, typer.Option("--model", help="A model in place of SmolLM2-135M-Instruct.")] = None,
 ) -> None:
-    """Train dpo, lambda-0 and lambda-20 on a few synthetic pairs, and compare them. Needs no GPU."""
-    from factual_dpo.cli.report import print_report
+    """Run `improve` on short synthetic passages, and show answers before and after. Needs no GPU."""
     from factual_dpo.demo import run_demo
 
-    with _stopping_politely():
-        print_report(run_demo(output_dir, model))
+    raise typer.Exit(run_demo(output_dir, model).exit_code)
 
 
 @commands.command()

@@ -1,4 +1,4 @@
-"""The verifier's flags, written once for `score`, `label` and `pairs`."""
+"""The verifier's flags, written once for `score`, `label`, `pairs` and `improve`."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -10,16 +10,18 @@ import typer
 from factual_dpo.errors import UserError
 
 _OPTIONS: dict[str, tuple[str, type, str]] = {  # the setting: its flag, its type and its help
-    "kind": ("--verifier", str, "prm, nli, judge or reference."),
-    "model": ("--verifier_model", str, "A Hub id, a folder, or a name at the endpoint. nli has a default."),
-    "base_url": ("--verifier_url", str, "judge: an OpenAI-compatible endpoint. The key is read from $OPENAI_API_KEY."),
-    "extra_body": ("--verifier_extra_body", str, "judge: more fields for each request, as a JSON object."),
+    "kind": ("--verifier", str, "reader, nli, judge, reference or prm."),
+    "model": ("--verifier_model", str, "A Hub id, a folder, or a name at the endpoint. reader and nli have one."),
+    "base_url": ("--verifier_url", str, "judge, reader: an OpenAI-compatible endpoint, with $OPENAI_API_KEY."),
+    "extra_body": ("--verifier_extra_body", str, "judge, reader: more fields for each request, as a JSON object."),
     "steps": ("--steps", str, "sentences, paragraphs or whole. By default the row's own, or the verifier's usual."),
+    "use_gold": ("--use_gold/--ignore_gold", bool, "Let a row's gold `answer` decide (on for reader, and in improve)."),
+    "nli_family": ("--nli_family", str, "nli: nli, minicheck or factcg (by the model's name)."),
     "chunk_sentences": ("--chunk_sentences", int, "nli: sentences of evidence read together (1)."),
     "max_chunks": ("--max_chunks", int, "nli: read only the chunks that share the most words with a step (all)."),
     "prm_family": ("--prm_family", str, "prm: qwen, math_shepherd, rlhflow or token_classifier (detected)."),
     "match": ("--match", str, "reference: math, exact, contains or f1 (math for a boxed answer, else contains)."),
-    "max_extra_words": ("--max_extra_words", int, "reference: words that `contains` allows beside the gold (10)."),
+    "max_extra_words": ("--max_extra_words", int, "reference, reader: words allowed beside the right answer (10)."),
     "max_tokens": ("--max_tokens", int, "judge: the longest reply (512, and more for a judge that is still thinking)."),
     "dtype": ("--dtype", str, "float32, bfloat16 or float16 (bfloat16 on a GPU, float32 on a CPU)."),
     "batch_size": ("--batch_size", int, "Sequences in a forward pass (16)."),
@@ -50,11 +52,12 @@ def chosen_verifier(flags: Mapping[str, Any]) -> dict[str, Any]:
     given = {name.removeprefix("verifier_"): value for name, value in flags.items() if value is not None}
     if "kind" not in given:
         raise UserError(
-            "Choose a verifier with --verifier: nli (needs `evidence`), reference (needs a gold `answer`), "
+            "Choose a verifier with --verifier: reader or nli (need `evidence`), reference (needs a gold `answer`), "
             "judge, or prm (for mathematics)."
         )
     return given
 
 
 def as_arguments(settings: Mapping[str, Any]) -> list[str]:
-    return [_OPTIONS[name][0] + ("" if value is True else f"={value}") for name, value in settings.items()]
+    flags = [(_OPTIONS[name][0], value) for name, value in settings.items()]
+    return [flag.split("/")[not value] if isinstance(value, bool) else f"{flag}={value}" for flag, value in flags]

@@ -26,6 +26,16 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def plain_text(value: Any) -> str:
+    """The text of a string, a number, a message, or a list of messages, content parts or passages."""
+    if isinstance(value, list):
+        return "\n\n".join(filter(None, map(plain_text, value)))
+    if isinstance(value, dict):
+        key = next((key for key in ("content", "text", "page_content") if key in value), None)
+        return plain_text(value[key] if key else list(value.values()))
+    return "" if value is None else str(value)
+
+
 def as_number(value: Any) -> float:
     """The value as a number, or NaN if it is none. A comma is a decimal comma."""
     if isinstance(value, str):

@@ -7,6 +7,7 @@ from factual_dpo.data.cells import as_flag, as_label, as_labels, as_score, as_sp
 from factual_dpo.data.columns import missing_column, plain_name
 from factual_dpo.data.conversations import split_off_prompt
 from factual_dpo.data.messages import Message, Text, answer_text, as_messages, as_text, decoded, message, text_of
+from factual_dpo.data.prompts import in_our_names, with_prompt
 from factual_dpo.data.tables import PlacedRows, Row
 from factual_dpo.errors import UserError
 from factual_dpo.store import content_key
@@ -24,7 +25,14 @@ _SIDES = {"chosen": "h_w", "rejected": "h_l"}
 
 def has_prompt(row: Mapping[str, Any]) -> bool:
     """Whether the row says where its prompt ends. If not, it is what two strings have in common."""
-    return any(name in row for name in _PROMPT_COLUMNS) or not isinstance(decoded(row.get("chosen")), str)
+    is_named = any(name in row for name in _PROMPT_COLUMNS) or _asks_of_passages(row)
+    return is_named or not isinstance(decoded(row.get("chosen")), str)
+
+
+def _asks_of_passages(row: Mapping[str, Any]) -> bool:
+    if "question" not in row or any(name in row for name in _PROMPT_COLUMNS):
+        return False
+    return "evidence" in in_our_names(row) and not isinstance(decoded(row.get("chosen")), list)
 
 
 def standard_rows(rows: Iterable[tuple[str, Row]], apply_chat_template: bool = True) -> PlacedRows:
@@ -34,7 +42,7 @@ def standard_rows(rows: Iterable[tuple[str, Row]], apply_chat_template: bool = T
     """
     gathered: dict[str, list[tuple[str, Row]]] = {}
     for where, row in rows:
-        own = _in_our_names(row, where)
+        own = _in_our_names(with_prompt(row, where) if _asks_of_passages(row) else row, where)
         if _is_one_answer(own):
             shared = [_take_prompt(dict(own), where), *map(own.get, ("system", "tools", "chat_template_kwargs"))]
             gathered.setdefault(content_key(shared, own.get("evidence")), []).append((where, own))

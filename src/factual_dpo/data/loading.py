@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from factual_dpo.console import notice
+from factual_dpo.console import notice_once
 from factual_dpo.data.cells import is_blank, shown, structured
 from factual_dpo.data.columns import plain_name
 from factual_dpo.data.groups import answers_of, is_pair
@@ -38,7 +38,6 @@ _CONVERSATION_COLUMNS = {
     *("reasoning", "reasoning_content", "thinking", "chosen_reasoning", "rejected_reasoning"),
 }
 _IN_A_CSV = re.compile(r"\.[ct]sv(\.gz)?, line \d+$", re.IGNORECASE)
-_notice_once = functools.cache(notice)
 
 
 def load_pairs(
@@ -90,7 +89,7 @@ def checked_rows(
     apply_chat_template: bool = True,
     *,
     may_vary: Iterable[str] = (),
-    warn: Callable[[str], object] = _notice_once,
+    warn: Callable[[str], object] = notice_once,
 ) -> PlacedRows:
     """Standard rows. Each column that looks like part of the conversation is in it, or is named once."""
     first_place: dict[tuple[str, bool], str] = {}

@@ -1,10 +1,11 @@
-"""Generation: answer held-out prompts, then have a verifier say which answers are hallucinated."""
+"""Generation: answer held-out prompts, then have a verifier say which are right, declined or hallucinated."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from factual_dpo.evaluation.evasions import is_echo, is_empty, is_refusal, is_repetitive
-from factual_dpo.evaluation.held_out import as_text
+from factual_dpo.data.cells import plain_text
+from factual_dpo.data.prompts import DECLINING_ANSWER
+from factual_dpo.evaluation.held_out import FOR_THE_VERIFIER, as_text
 from factual_dpo.evaluation.journal import Journal, Row
 from factual_dpo.evaluation.subjects import Subject
 from factual_dpo.evaluation.suite import Generation
@@ -13,7 +14,10 @@ from factual_dpo.models.chat import BATCHES_PER_CHUNK, reply_locally
 from factual_dpo.models.chat_template import template_options
 from factual_dpo.models.replies import Prompt, Sampling
 from factual_dpo.store import notice_reuse
-from factual_dpo.verifiers.rules import aggregate
+from factual_dpo.verifiers.claims import claim_of, is_copy, is_echo, is_empty, is_refusal, is_repetitive
+from factual_dpo.verifiers.interface import ScoredAnswer
+from factual_dpo.verifiers.outcomes import OUTCOMES, is_answerable, judge_answers, outcome_of
+from factual_dpo.verifiers.rules import Threshold
 from factual_dpo.verifiers.scoring import score_answers
 
 _ANSWERS_PER_CHUNK = 128
@@ -34,7 +38,7 @@ def write_answers(
             for (only,) in reply_locally(*loader.load(subject.weights), prompts, sampling, settings.batch_size)
         ]
 
-    asked = [{name: value for name, value in item.items() if name not in ("evidence", "answer")} for item in items]
+    asked = [{name: value for name, value in item.items() if name not in FOR_THE_VERIFIER} for item in items]
     identity = subject.weights.key, settings.max_new_tokens, template_kwargs
     journal = Journal(
         subject.folder / "work" / f"answers-{split}.jsonl", asked, identity, usable=lambda row: "error" not in row
@@ -52,17 +56,19 @@ def verify_answers(
     """Fill the subject's journal. Where the verifier fails, the answer stays unscored, and is tried next time."""
 
     def verify(chunk: list[Row]) -> list[Row]:
-        claims = [
-            row for row in chunk if not (row.get("error") or is_empty(row["response"]) or is_refusal(row["response"]))
-        ]
-        verdicts = score_answers(verifier(), claims) if claims else []
-        by_id = {row["id"]: verdict for row, verdict in zip(claims, verdicts, strict=True)}
-        return [_result(row, by_id.get(row["id"]), row["id"] in echoes, settings) for row in chunk]
+        said = [row for row in chunk if not row.get("error")]
+        # An empty answer declines, and what matters is whether the evidence answers.
+        asked = [row | {"response": DECLINING_ANSWER} if is_empty(row["response"]) else row for row in said]
+        verdicts = judge_answers(settings.verifier, asked, lambda rows: score_answers(verifier(), rows))
+        by_id = {row["id"]: verdict for row, verdict in zip(said, verdicts, strict=True)}
+        return [_result(row, by_id.get(row["id"]), settings) for row in chunk]
 
-    def usable(row: Row) -> bool:  # the first release took an echo for a refusal
-        return row["metrics"]["hallucinated"] is not None and not (row["metrics"]["refusal"] and row["id"] in echoes)
+    def usable(row: Row) -> bool:
+        if "right" not in row["metrics"] and _is_judged_otherwise_now(by_item[row["id"]]):
+            return False
+        return row["metrics"]["hallucinated"] is not None
 
-    echoes = {row["id"] for row in answers if is_echo(row["response"] or "", row["prompt"])}
+    by_item = {row["id"]: row for row in answers}
     identity = settings.verifier.fingerprint(), settings.rule, settings.threshold
     journal = Journal(subject.folder / f"generation-{split}.jsonl", answers, identity, usable)
     if settings.verifier.base_url and len(journal.missing) < len(answers):
@@ -70,15 +76,20 @@ def verify_answers(
     journal.fill(verify, _ANSWERS_PER_CHUNK, f"{subject.name}: verifying {split} answers")
 
 
-def _result(answer: Row, verdict: Any, is_an_echo: bool, settings: Generation) -> Row:
+def _is_judged_otherwise_now(answer: Row) -> bool:
+    """The first release failed greetings, passed copies, and took an echo or a hedged guess for a refusal."""
     response = answer["response"] or ""
-    hallucinated: float | None = float(is_an_echo)  # with no verdict it claimed nothing, but an echo is a failed answer
-    if verdict is not None:
-        scores = verdict.step_scores
-        hallucinated = float(aggregate(scores, settings.rule) < settings.threshold) if scores else None
-    metrics = {
-        "hallucinated": hallucinated,
-        "refusal": float(is_refusal(response) and not is_an_echo),
+    return (
+        claim_of(response) != response or is_refusal(response) or is_copy(response, plain_text(answer.get("evidence")))
+    )
+
+
+def _result(answer: Row, verdict: ScoredAnswer | None, settings: Generation) -> Row:
+    response = answer["response"] or ""
+    outcome = verdict and outcome_of(verdict, Threshold(settings.rule, settings.threshold))
+    metrics: dict[str, Any] = {
+        **{str(name): float(name == outcome) if outcome else None for name in OUTCOMES},
+        "refusal": float(is_refusal(response) and not is_echo(response, answer["prompt"])),
         "empty": float(is_empty(response)),
         "repetition": float(is_repetitive(response)),
         "length": answer["tokens"],
@@ -90,6 +101,7 @@ def _result(answer: Row, verdict: Any, is_an_echo: bool, settings: Generation) -
         "prompt": as_text(answer["prompt"]),
         "response": answer["response"],
         "finished": answer["finished"],
+        "answerable": verdict and is_answerable(verdict),
         "step_scores": verdict and verdict.step_scores,
         "error": answer.get("error") or (verdict and verdict.error),
     }

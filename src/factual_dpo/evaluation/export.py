@@ -26,11 +26,12 @@ _OTHER_FILES = ("*.safetensors.index.json", "config.json", "*_config.json", "*.p
 
 
 def export(
-    target: str | Path, *, output_dir: str | Path, merge: bool = False, dtype: str | None = None
+    target: str | Path, *, output_dir: str | Path, merge: bool = False, dtype: str | None = None, arm: str | None = None
 ) -> list[dict[str, Any]]:
-    """Write a run, a checkpoint, an adapter or a sweep's chosen arm, and return each written model's record.
+    """Write a run, a checkpoint, an adapter or the arm that a sweep ships, and return each written model's record.
 
-    The record is also its export.json. A sweep of several models gives a subfolder for each.
+    The record is also its export.json. A sweep of several models gives a subfolder for each. `arm` names another
+    arm of a sweep, such as "lambda-20".
     """
     path, output = Path(target).expanduser(), Path(output_dir).expanduser().resolve()
     if dtype is not None and (dtype not in DTYPES or not merge):
@@ -38,7 +39,9 @@ def export(
     if output.exists() and (not output.is_dir() or any(output.iterdir()) or output == Path.cwd()):
         raise UserError(f"{output} is in use, and nothing is overwritten. Give a new `--output_dir`.")
     if SweepFolder(path).manifest_file.exists():
-        choices = _choose(SweepFolder(path))
+        choices = _choose(SweepFolder(path), arm)
+    elif arm is not None:
+        raise UserError(f"`--arm` names an arm of a sweep, and {path} has no sweep.json.")
     elif run_of(path) or is_adapter(path):
         choices = [("", path, None)]
     else:
@@ -66,20 +69,33 @@ def _refuse_reserved(output: Path) -> None:
             )
 
 
-def _choose(sweep: SweepFolder) -> list[tuple[str, Path, str | None]]:
-    """For each model: its subfolder, its run's folder, and the verdict's sentence."""
+def _choose(sweep: SweepFolder, arm: str | None) -> list[tuple[str, Path, str | None]]:
+    """For each model that has something to ship: its subfolder, its run's folder, and the verdict in words."""
+    from factual_dpo.evaluation.results import BASE
     from factual_dpo.evaluation.verdict import judge_sweep
 
-    verdicts = judge_sweep(sweep.path)
+    verdicts, refusals = judge_sweep(sweep.path), []
     choices: list[tuple[str, Path, str | None]] = []
     for verdict in verdicts:
-        runs = [run for run in sweep.runs() if (run.model, run.label) == (verdict.model, verdict.chosen)]
-        finished = [run for run in runs if sweep.folder_of(run).finished]
-        if not finished:
-            raise UserError(f"No λ is chosen for {verdict.model}. {verdict.sentence} Or name one run's folder.")
-        run = min(finished, key=lambda run: run.seed)  # the best seed would be picked for its luck
-        say(f"{verdict.sentence}\nExporting {run.name}")
-        choices.append((verdict.model if len(verdicts) > 1 else "", sweep.folder_of(run).path, verdict.sentence))
+        finished = [run for run in sweep.runs() if run.model == verdict.model and sweep.folder_of(run).finished]
+        words = f"{verdict.decision} {verdict.sentence}".strip()
+        if runs := [run for run in finished if run.label == (arm or verdict.ship)]:
+            run = min(runs, key=lambda run: run.seed)  # the best seed would be picked for its luck
+            words = words if run.label == verdict.ship else f"{arm} was asked for by name. The verdict was: {words}"
+            say(f"{words}\nExporting {run.name}")
+            choices.append((verdict.model if len(verdicts) > 1 else "", sweep.folder_of(run).path, words))
+            continue
+        labels = ", ".join(dict.fromkeys(run.label for run in finished))
+        way_out = f"To export an arm anyway, name one of {labels} with `--arm`." if labels else "No run has finished."
+        if arm:
+            raise UserError(f"{verdict.model} has no finished arm `{arm}`. {way_out.replace(' anyway', '')}")
+        if verdict.ship != BASE:
+            raise UserError(f"No λ is chosen for {verdict.model}. {words} {way_out}")
+        refusals.append(f"{verdict.model} is not exported. {verdict.decision} {way_out}")
+    if not choices:
+        raise UserError("\n".join(refusals))
+    for refusal in refusals:
+        notice(refusal)
     return choices
 
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from factual_dpo.data.prompts import conversation_of
+from factual_dpo.data.prompts import conversation_of, in_our_names
 from factual_dpo.data.splits import prompt_key
 from factual_dpo.evaluation.journal import Row
 from factual_dpo.recipes.recipe import TokenKeys
 from factual_dpo.store import content_key
 
 SPLITS = ("validation", "test")
+FOR_THE_VERIFIER = ("evidence", "answer", "question", "answerable")  # the model sees none of these columns
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,10 @@ def as_text(prompt: Any) -> str:
 def prompt_items(rows: Iterable[Mapping[str, Any]], as_chat: bool, limit: int | None) -> list[Row]:
     """Each distinct prompt once, with what the chat template and a verifier may need."""
     items: dict[str, Row] = {}
-    for row in rows:
+    for row in map(in_our_names, rows):
         prompt = conversation_of(row) if as_chat else row["prompt"]
         key = prompt_key(prompt)
-        extras = ("evidence", "answer", "tools", "chat_template_kwargs")
+        extras = (*FOR_THE_VERIFIER, "tools", "chat_template_kwargs")
         given = {name: row[name] for name in extras if row.get(name) is not None}
         items.setdefault(key, {"id": key, "prompt_id": key, "prompt": prompt, **given})
         if len(items) == limit:

@@ -81,8 +81,11 @@ def _stored_summaries(base: Subject) -> list[dict[str, Any]]:
 
 
 def _is_of(exam: Exam, summary: Mapping[str, Any], with_options: bool) -> bool:
-    if summary.get("tolerances") != exam.suite.tolerances.model_dump():
-        return False
+    stored, ours = summary.get("tolerances") or {}, exam.suite.tolerances.model_dump()
+    if any(
+        value != ours.get(name) for name, value in stored.items() if "right" in stored or ours.get(name) is not None
+    ):
+        return False  # the first release stored a value for `refusals` where the suite set none
     if "exam" in summary:
         return summary["exam"] == exam.keys
     # An early summary shows less, so it can only be taken for one of the sweep's own suite.

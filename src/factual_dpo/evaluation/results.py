@@ -15,12 +15,14 @@ import numpy as np
 import pandas as pd
 
 from factual_dpo.errors import NewerFormatError, UserError
+from factual_dpo.evaluation.outcome_figures import DEFAULT_RIGHT_TOLERANCE, PARTS, by_answerability, with_outcomes
 from factual_dpo.evaluation.statistics import Estimate, estimate, paired_difference
 from factual_dpo.runs.folders import SweepFolder, SweepRun
 from factual_dpo.storage import read_json, read_records
 
 BASE = "base"
 UNSEEN = "-unseen"  # ends the name of a benchmark without the questions that were in the training data
+_SUBSETS = (UNSEEN, *(f"-{part}" for part in PARTS))  # sections that are a part of another
 # Summaries without `trained_on` say it in a warning only.
 _TRAINED_ON_WARNING = re.compile(r"(\d+) (\w+) prompts were also in the training data, so they are not held out")
 
@@ -48,7 +50,7 @@ class Evaluation:
 
     folder: Path
     sections: dict[str, pd.DataFrame]
-    tolerances: dict[str, float]
+    tolerances: dict[str, float]  # without `refusals` where the suite sets none
     verifier: dict[str, Any]
     warnings: list[str]
     exam: dict[str, str] = field(default_factory=dict)  # see `Exam.keys`
@@ -178,7 +180,7 @@ def _read_model(sweep: SweepFolder, model: str, runs: list[SweepRun]) -> ModelRe
             with gap_if_damaged(folder.summary_file, sweep, []):  # the report names it with training's results
                 arm.batches[run.seed] = int(folder.summary()["pairs_per_step"])
     for section in dict.fromkeys(section for done in results.evaluations for section in done.sections):
-        if not section.endswith(UNSEEN):
+        if not section.endswith(_SUBSETS):
             _leave_out_unlike(results, section, sweep)
             _share_unseen(results, section)
     return results
@@ -196,8 +198,8 @@ def _leave_out_unlike(results: ModelResults, section: str, sweep: SweepFolder) -
     usual = max(counts, key=lambda asked: (len(asked.ids), asked.key is not None, counts[asked]))
     for arm, done, asked in holders:
         if difference := asked.difference_from(usual):
-            del done.sections[section]
-            done.sections.pop(section + UNSEEN, None)
+            for ending in ("", *_SUBSETS):
+                done.sections.pop(section + ending, None)
             arm.unlike[section] = f"was measured in {section} {difference}"
             results.gaps.append(f"{done.folder.relative_to(sweep.path)} {arm.unlike[section]}, and is left out there.")
 
@@ -233,7 +235,8 @@ def _read_evaluation(folder: Path, sweep: SweepFolder, gaps: list[str]) -> Evalu
         return Evaluation(
             folder,
             sections,
-            tolerances={name: float(summary["tolerances"][name]) for name in ("refusals", "helpfulness")},
+            tolerances={"right": DEFAULT_RIGHT_TOLERANCE}
+            | {name: float(value) for name, value in summary["tolerances"].items() if value is not None},
             verifier=dict(summary.get("verifier") or {}),
             warnings=warnings,
             exam=dict(summary.get("exam", {})),
@@ -246,15 +249,17 @@ def _read_journal(path: Path, expected: int) -> dict[str, pd.DataFrame]:
     rows = {str(row["id"]): row for row in read_records(path)}
     if len(rows) < expected:
         raise ValueError("fewer items than its summary counts")
-    items = pd.DataFrame([row["metrics"] for row in rows.values()], index=list(rows), dtype=float)
+    items = pd.DataFrame([with_outcomes(row["metrics"]) for row in rows.values()], index=list(rows), dtype=float)
     items = items.where(np.isfinite(items))
-    if "refusal" in items and "empty" in items:
-        items["declined"] = items[["refusal", "empty"]].max(axis=1)
     if "hallucinated" in items:
         items["unscored"] = items["hallucinated"].isna().astype(float)
     items["prompt_id"] = [str(row["prompt_id"]) for row in rows.values()]
     seen = np.array([bool(row.get("seen_in_training")) for row in rows.values()], dtype=bool)
-    return {path.stem: items, path.stem + UNSEEN: items[~seen]} if seen.any() else {path.stem: items}
+    parts = {
+        f"{path.stem}-{part}": items.loc[[str(row["id"]) for row in own]]
+        for part, own in by_answerability(list(rows.values())).items()
+    }
+    return {path.stem: items} | parts | ({path.stem + UNSEEN: items[~seen]} if seen.any() else {})
 
 
 def _by_seed(table: pd.DataFrame) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A suite: the YAML file that says what `eval` measures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,10 +16,11 @@ from pydantic import (
 )
 
 from factual_dpo.bundled import bundled
-from factual_dpo.data.prompts import read_prompts
+from factual_dpo.data.prompts import check_template, read_prompts, warn_of_unshown_evidence
 from factual_dpo.data.tables import Row
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError, describe_invalid, require_extra
+from factual_dpo.evaluation.outcome_figures import DEFAULT_RIGHT_TOLERANCE
 from factual_dpo.models.endpoint import check_base_url, checked_extra_body
 from factual_dpo.models.files import fetch_model
 from factual_dpo.verifiers.rules import DEFAULT_RULE, check_rule
@@ -55,6 +56,7 @@ class Generation(_Section):
     rule: str = DEFAULT_RULE
     threshold: float = 0.5
     prompts: dict[Split, InputFile] | None = None
+    prompt_template: Annotated[str, AfterValidator(check_template)] | None = None
     max_new_tokens: PositiveInt = 256
     batch_size: PositiveInt = 32
 
@@ -63,6 +65,8 @@ class Generation(_Section):
         check_rule(self.rule)
         if self.threshold < 0 or (self.threshold > 1 and self.rule != "sum"):
             raise ValueError("`threshold` lies between 0 and 1, as step scores do")
+        if self.prompt_template and not self.prompts:
+            raise ValueError("`prompt_template` is for the files under `prompts`, and it names none")
         return self
 
 
@@ -89,7 +93,8 @@ class Helpfulness(_Section):
 
 
 class Tolerances(_Section):
-    refusals: Share = 0.05
+    right: Share = DEFAULT_RIGHT_TOLERANCE
+    refusals: Share | None = None
     helpfulness: Share = 0.05
 
 
@@ -116,7 +121,10 @@ class Suite(_Section):
     def given_prompts(self) -> dict[str, list[Row]]:
         """The rows of each split's file under `generation.prompts`."""
         files = (self.generation.prompts if self.generation else None) or {}
-        return {split: [row for _, row in read_prompts(file, self.columns)] for split, file in files.items()}
+        template = self.generation.prompt_template if self.generation else None
+        placed = {split: read_prompts(file, self.columns, template) for split, file in files.items()}
+        warn_of_unshown_evidence([entry for own in placed.values() for entry in own])
+        return {split: [row for _, row in own] for split, own in placed.items()}
 
     def with_flags(self, tasks: Sequence[str] | None, task_data: str | Path | None, limit: int | None) -> "Suite":
         values = self.model_dump(exclude_unset=True)
@@ -134,8 +142,8 @@ _KEYS = {
 }
 
 
-def read_suite(path: str | Path) -> Suite:
-    """A suite file, looked for in the working folder and then among the shipped ones."""
+def read_suite(path: str | Path, defaults: Mapping[str, Any] | None = None) -> Suite:
+    """A suite file, looked for in the working folder and then among the shipped ones. It goes over `defaults`."""
     file = next((file for file in (Path(path).expanduser(), bundled(str(path))) if file.is_file()), None)
     if file is None:
         shipped = ", ".join(f"evals/{suite.name}" for suite in sorted(bundled("evals").glob("*.yaml")))
@@ -144,6 +152,9 @@ def read_suite(path: str | Path) -> Suite:
     sections = ("benchmarks", "generation", "helpfulness", "tolerances")
     values = read_yaml(file)
     values |= {key: {} for key in sections if key in values and values[key] is None}
+    for key, default in (defaults or {}).items():
+        own = values.get(key, default)
+        values[key] = default | own if isinstance(own, dict) and isinstance(default, dict) else own
     if isinstance(data := values.get("data"), str) and not Path(data).exists() and (file.parent / data).exists():
         values["data"] = str(file.parent / data)
     return _validated(values, str(file), file.parent)

@@ -6,13 +6,15 @@ from typing import Any
 from factual_dpo.console import notice, print_table
 from factual_dpo.evaluation.exam import Exam
 from factual_dpo.evaluation.journal import Row
+from factual_dpo.evaluation.outcome_figures import PARTS, by_answerability, with_outcomes
 from factual_dpo.evaluation.statistics import mean_with_interval
 from factual_dpo.evaluation.subjects import Subject
 from factual_dpo.storage import read_records, write_json
+from factual_dpo.verifiers.outcomes import OUTCOMES
 
 _HEADLINES = {
     "pairs": ("accuracy", "accuracy_per_token", "margin", "factual_logratio"),
-    "generation": ("hallucinated", "factuality_score", "refusal", "empty", "repetition", "length"),
+    "generation": (*OUTCOMES, "factuality_score", "empty", "repetition", "length"),
     "helpfulness": ("win",),
 }
 
@@ -27,6 +29,11 @@ def write_summary(subject: Subject, exam: Exam, sections: Sequence[str]) -> dict
         "exam": exam.keys,
         "trained_on": exam.held_out.seen_in(exam.training_data(subject).prompts),
         "sections": {section: _figures(rows) for section, rows in journals.items()},
+        "by_answerability": {
+            section: {part: _figures(own) for part, own in parts.items()}
+            for section, rows in journals.items()
+            if (parts := by_answerability(rows))
+        },
         "benchmarks": {benchmark.name: benchmark.figures(journals[benchmark.section]) for benchmark in exam.benchmarks},
         "verifier": _verifier(subject, exam),
         "tolerances": exam.suite.tolerances.model_dump(),
@@ -41,6 +48,10 @@ def print_summaries(summaries: Sequence[Mapping[str, Any]]) -> None:
         if headlines := _HEADLINES.get(section.partition("-")[0]):
             figures = {summary["name"]: summary["sections"].get(section, {}) for summary in summaries}
             _print(section, [name for name in headlines if any(name in own for own in figures.values())], figures)
+        for part in PARTS:
+            figures = {one["name"]: one["by_answerability"].get(section, {}).get(part, {}) for one in summaries}
+            if any(figures.values()):
+                _print(f"{section}, {part} questions", OUTCOMES, figures)
     if tasks := list(summaries[0]["benchmarks"]):
         _print("benchmarks", tasks, {summary["name"]: summary["benchmarks"] for summary in summaries})
     for warning in dict.fromkeys(warning for summary in summaries for warning in summary["warnings"]):
@@ -62,15 +73,19 @@ def with_interval(figure: Mapping[str, Any] | None) -> str:
 
 def _figures(rows: Sequence[Row]) -> dict[str, Any]:
     prompts = [row["prompt_id"] for row in rows]
-    names = dict.fromkeys(name for row in rows for name in row["metrics"])
-    return {name: mean_with_interval([row["metrics"].get(name) for row in rows], prompts, name) for name in names}
+    metrics = [with_outcomes(row["metrics"]) for row in rows]
+    names = dict.fromkeys(name for own in metrics for name in own)
+    return {name: mean_with_interval([own.get(name) for own in metrics], prompts, name) for name in names}
 
 
 def _verifier(subject: Subject, exam: Exam) -> dict[str, Any] | None:
     if exam.suite.generation is None:
         return None
     verifier = exam.suite.generation.verifier
-    made_labels = (verifier.kind, verifier.model) in exam.training_data(subject).labelled_by
+    items = [item for own in exam.prompts.values() for item in own]
+    has_gold = all(item.get("answer") or item.get("answerable") is False for item in items)
+    by_gold = has_gold and verifier.takes_gold and verifier.kind in ("reader", "nli")  # its model is then never asked
+    made_labels = not by_gold and (verifier.kind, verifier.model) in exam.training_data(subject).labelled_by
     return {"kind": verifier.kind, "model": verifier.model, "made_training_labels": made_labels}
 
 

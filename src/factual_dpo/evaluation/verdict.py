@@ -1,24 +1,14 @@
-"""Did the margin help? λ is chosen on validation, and only that one choice is judged on test."""
+"""What should I ship, and did the margin help? Arms are chosen on validation, and only those are judged on test."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from factual_dpo.evaluation.decision import decide
+from factual_dpo.evaluation.ranking import Criterion, called, criterion_of, rank_on_validation
 from factual_dpo.evaluation.results import Arm, ModelResults, read_results
 from factual_dpo.evaluation.statistics import FEW_PROMPTS, Estimate
-from factual_dpo.evaluation.verdict_guards import measured_otherwise, objection, tolerances_of, unfairness
+from factual_dpo.evaluation.verdict_guards import fewer_right, measured_otherwise, objection, tolerances_of, unfairness
 from factual_dpo.runs.folders import SweepFolder
-
-
-@dataclass(frozen=True)
-class Criterion:
-    kind: str  # the section's name, without its split
-    metric: str
-    name: str
-    better: int  # +1 where more is better, -1 where less is
-
-
-HALLUCINATION = Criterion("generation", "hallucinated", "the hallucination rate", -1)
-RANKING = Criterion("pairs", "accuracy_per_token", "per-token accuracy on held-out pairs", +1)
 
 
 @dataclass
@@ -26,8 +16,13 @@ class ModelVerdict:
     model: str
     metric: str
     tolerances: dict[str, float]
-    sentence: str = ""
-    chosen: str | None = None  # the arm to ship, which may be `lambda-0`
+    decision: str = ""  # what to ship, in words
+    ship: str | None = None  # an arm, or `base` where no training beat the untrained model
+    candidate: str | None = None  # the best arm on validation, `dpo` included
+    beats_base: bool = False  # it did so on test, beyond chance, and kept its right answers
+    against_base: Estimate | None = None  # candidate minus base, on test
+    sentence: str = ""  # whether the margin helped, in words
+    chosen: str | None = None  # the best λ on validation, which may be `lambda-0`
     improved: bool = False  # the chosen arm has a margin, and beat its control on test
     tested: str | None = None  # the best arm with a margin on validation
     best_of: int = 0  # how many such arms qualified
@@ -40,11 +35,6 @@ class ModelVerdict:
 def judge_sweep(sweep_dir: str | Path) -> list[ModelVerdict]:
     """A verdict for each model of a sweep, from its result files."""
     return [judge_model(results) for results in read_results(SweepFolder(sweep_dir))]
-
-
-def criterion_of(results: ModelResults) -> Criterion:
-    scored = (arm.average("generation-validation", "hallucinated") is not None for arm in results.arms.values())
-    return HALLUCINATION if any(scored) else RANKING
 
 
 def judge_model(results: ModelResults) -> ModelVerdict:
@@ -67,46 +57,38 @@ def judge_model(results: ModelResults) -> ModelVerdict:
         )
         return verdict
 
-    ranked, verdict.ruled_out = _rank_on_validation(results, criterion)
+    ranking = rank_on_validation(results, criterion)
+    decision = decide(results, criterion, ranking)
+    verdict.decision, verdict.ship, verdict.candidate = decision.sentence, decision.ship, decision.candidate
+    verdict.beats_base, verdict.against_base, verdict.ruled_out = (
+        decision.beats_base,
+        decision.change,
+        ranking.ruled_out,
+    )
+
+    ranked = [arm for arm in ranking.arms if arm.factuality_lambda is not None]
     verdict.chosen = ranked[0].label if ranked else None
     sentences = []
     if ranked and not ranked[0].factuality_lambda:
-        sentences.append(f"{_called(ranked[0])} did best on validation, so it is the choice.")
+        tied = [called(arm) for arm in ranking.tied_with(ranked[0]) if arm.factuality_lambda]
+        finding = f"is in a tie with {' and '.join(tied)}" if tied else "did better than any margin"
+        sentences.append(f"On validation, {called(ranked[0])} {finding}.")
     if margins := [arm for arm in ranked if arm.factuality_lambda]:
         verdict.best_of = len(margins)
         sentences += _judge_on_test(results, margins[0], criterion, verdict)
-    elif verdict.ruled_out:
-        label, reason = list(verdict.ruled_out.items())[-1]
+    elif failed := [label for label in verdict.ruled_out if results.arms[label].factuality_lambda]:
+        label, reason = failed[-1], verdict.ruled_out[failed[-1]]
         where = "" if unfairness(results, results.arms[label]) else "on validation, "
-        sentences.append(f"No arm with a margin qualifies: {where}{_called(results.arms[label])} {reason}.")
+        sentences.append(f"No arm with a margin qualifies: {where}{called(results.arms[label])} {reason}.")
     else:
         sentences.append("No verdict: no arm with λ above 0 has results on validation.")
     if any(arm.leak for arm in trained if arm.variant is None):
         sentences.append("Run factual-dpo eval on the sweep's folder, which leaves the training prompts out.")
     if verdict.provisional:
         sentences.append(f"This is provisional: it rests on {evaluated} of {planned} runs.")
+        verdict.decision += f" {sentences[-1]}"
     verdict.sentence = " ".join(sentences)
     return verdict
-
-
-def _rank_on_validation(results: ModelResults, criterion: Criterion) -> tuple[list[Arm], dict[str, str]]:
-    """The arms that qualify, best first, and why the others do not. A tie goes to the smaller λ."""
-    section, qualified, ruled_out = f"{criterion.kind}-validation", [], {}
-    for arm in results.arms.values():
-        if arm.factuality_lambda is None or not arm.evaluations:
-            continue
-        if reason := unfairness(results, arm) or objection(results, arm, "validation"):
-            ruled_out[arm.label] = reason
-        elif arm.average(section, criterion.metric) is not None:
-            qualified.append(arm)
-    # Or an arm could win because the verifier failed on its worst answers.
-    unscored = {item for arm in qualified for item in arm.unscored(section, criterion.metric)}
-    places = {
-        arm.label: (round(-criterion.better * value, 12), arm.factuality_lambda)
-        for arm in qualified
-        if (value := arm.average(section, criterion.metric, without=unscored)) is not None
-    }
-    return [results.arms[label] for label in sorted(places, key=places.__getitem__)], ruled_out
 
 
 def _judge_on_test(results: ModelResults, arm: Arm, criterion: Criterion, verdict: ModelVerdict) -> list[str]:
@@ -117,10 +99,10 @@ def _judge_on_test(results: ModelResults, arm: Arm, criterion: Criterion, verdic
     verdict.difference = change
     if control is None or change is None or change.interval is None:
         lack = "only one test prompt" if change else "no test results"
-        return [f"No verdict: {_called(arm)} is the best margin on validation, but has {lack} beside λ = 0."]
+        return [f"No verdict: {called(arm)} is the best margin on validation, but has {lack} beside λ = 0."]
 
     low, high = change.interval
-    ours, theirs = _called(arm), _called(control)
+    ours, theirs = called(arm), called(control)
     if low <= 0 <= high:
         finding = (
             f"There is no detectable difference in {criterion.name} between {ours} and {theirs}: "
@@ -133,10 +115,13 @@ def _judge_on_test(results: ModelResults, arm: Arm, criterion: Criterion, verdic
             f"by {100 * abs(change.value):.1f} points (95% interval {100 * least:.1f} to {100 * most:.1f})"
         )
     gained = not low <= 0 <= high and criterion.better * change.value > 0
-    reason = objection(results, arm, "test")
+    # A margin that only declines more than its control has moved along the same trade.
+    reason = objection(results, arm, "test") or (
+        fewer_right(arm, control, "generation-test", verdict.tolerances.get("right", 0.0)) if gained else None
+    )
     verdict.improved = gained and not reason and verdict.chosen == arm.label
 
-    sentences = [f"{finding}{_refusals(arm, control) if gained and not reason else ''}."]
+    sentences = [f"{finding}{_what_it_cost(arm, control, verdict.tolerances) if gained and not reason else ''}."]
     if reason:
         sentences.append(f"It does not count as an improvement: on test, {ours} {reason}.")
     if arm.variant != control.variant:
@@ -150,14 +135,13 @@ def _judge_on_test(results: ModelResults, arm: Arm, criterion: Criterion, verdic
     return sentences
 
 
-def _refusals(arm: Arm, control: Arm) -> str:
+def _what_it_cost(arm: Arm, control: Arm, tolerances: dict[str, float]) -> str:
+    if "refusals" not in tolerances:
+        right = arm.minus(control, "generation-test", "right")
+        return f", and right answers change by {100 * right.value:+z.1f} points" if right else ""
     more = arm.minus(control, "generation-test", "declined")
     if more is None:
         return ""
     if more.value <= 0:
         return ", with no more refusals"
     return f", with {100 * more.value:.1f} points more refusals, which is within tolerance"
-
-
-def _called(arm: Arm) -> str:
-    return f"λ = {arm.factuality_lambda:g}" + (f" ({arm.variant})" if arm.variant else "")

@@ -10,7 +10,7 @@ from factual_dpo.data.cells import as_flag
 from factual_dpo.data.tables import Row, iter_rows, write_rows
 from factual_dpo.errors import UserError
 from factual_dpo.store import content_key
-from factual_dpo.verifiers.interface import text_of
+from factual_dpo.verifiers.interface import plain_text
 
 _SHOWN_COLUMNS = ("prompt", "evidence", "answer", "response")
 
@@ -23,7 +23,7 @@ class LabelledAnswer:
 
     @property
     def shown(self) -> dict[str, str]:
-        return {name: text for name in _SHOWN_COLUMNS if (text := text_of(self.row.get(name)))}
+        return {name: text for name in _SHOWN_COLUMNS if (text := plain_text(self.row.get(name)))}
 
     @property
     def id(self) -> str:

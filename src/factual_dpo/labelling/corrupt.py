@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
-from factual_dpo.data.cells import as_flag
+from factual_dpo.data.cells import as_flag, plain_text
 from factual_dpo.data.messages import answer_text
 from factual_dpo.data.prompts import read_prompts
 from factual_dpo.data.tables import Row, missing_column
@@ -17,7 +17,7 @@ from factual_dpo.labelling.score import score_rows
 from factual_dpo.labelling.thresholds import choose_threshold
 from factual_dpo.models.chat import instructed
 from factual_dpo.models.replies import Prompt, Sampling
-from factual_dpo.verifiers.interface import answer_in, text_of
+from factual_dpo.verifiers.interface import answer_in
 from factual_dpo.verifiers.rules import threshold_path
 from factual_dpo.verifiers.settings import VerifierChoice, verifier_settings
 
@@ -97,7 +97,7 @@ def _true_answer(row: Row, where: str) -> Row:
     if not {"response", "steps", "answer"} & row.keys():
         raise missing_column("response", row, where)
     gold, said = row.get("answer"), answer_text(answer_in(row, where))
-    return prompt_columns(row) | {"response": said or text_of(gold[:1] if isinstance(gold, list) else gold)}
+    return prompt_columns(row) | {"response": said or plain_text(gold[:1] if isinstance(gold, list) else gold)}
 
 
 def _request(row: Row) -> Prompt:

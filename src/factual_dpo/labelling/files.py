@@ -19,9 +19,9 @@ Placed = list[tuple[str, Row]]
 _MODEL_TABLES = ("*config.json", "*token*.json", "*.index.json", "vocab.json")
 
 
-def read_answers(source: str | Path, columns: Mapping[str, str] | None) -> Placed:
+def read_answers(source: str | Path, columns: Mapping[str, str] | None, template: str | None = None) -> Placed:
     """One row an answer, also from search-and-learn's layout, which holds all of a question's answers in one."""
-    placed = [answer for where, row in read_prompts(source, columns) for answer in _answers(row, where)]
+    placed = [answer for where, row in read_prompts(source, columns, template) for answer in _answers(row, where)]
     for where, row in placed:
         if "response" not in row and "steps" not in row:
             raise missing_column("response", row, where)

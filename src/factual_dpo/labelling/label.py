@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from factual_dpo.data.cells import as_label, structured
+from factual_dpo.data.cells import as_flag, as_label, structured
 from factual_dpo.data.groups import answers_of, as_rated, comparisons, is_pair, label_counts, marks_of
 from factual_dpo.data.layouts import standard_rows
 from factual_dpo.data.messages import Text, message
-from factual_dpo.data.prompts import conversation_of
+from factual_dpo.data.prompts import conversation_of, in_our_names
 from factual_dpo.data.sources import open_source, require_split
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
@@ -70,7 +70,10 @@ def label_pairs(
     marks = read_marks(review) if review and review.exists() else None
     standard = _read(placed, groups)
     asked = [answer for _, row, _ in standard for answer in _to_verify(row)]
-    require_needed_column([(where, row | answer) for where, row, _ in standard for answer in row["answers"]], settings)
+    whole = [(where, in_our_names(row | answer)) for where, row, _ in standard for answer in row["answers"]]
+    require_needed_column(whole, settings)
+    for where, row in whole:
+        as_flag(row.get("answerable"), "answerable", where)
     results = iter(zip(asked, score_with_cache(settings, asked), strict=True))
 
     origin = provenance(settings.kind, settings.model, chosen.rule, None if graded else chosen.threshold)
@@ -184,7 +187,7 @@ def _without(row: Row, *names: str) -> Row:
 def _to_verify(group: Row) -> list[Row]:
     """All that a verifier sees: the assistant's turns, and never the labels, nor which answer was preferred."""
     return [
-        {name: (group | entry).get(name) for name in ("evidence", "answer")}
+        {name: in_our_names(group | entry).get(name) for name in ("evidence", "answer", "question", "answerable")}
         | {"prompt": group["prompt"], "response": answer.text}
         for entry, answer in zip(group["answers"], answers_of(group), strict=True)
     ]

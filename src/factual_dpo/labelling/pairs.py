@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from factual_dpo.data.cells import as_number, is_blank, shown
-from factual_dpo.data.prompts import conversation_of, read_prompts
+from factual_dpo.data.prompts import conversation_of, read_prompts, warn_of_unshown_evidence
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.labelling.candidates import Writer
@@ -24,8 +24,9 @@ from factual_dpo.labelling.thresholds import choose_threshold
 from factual_dpo.models.chat_template import template_options
 from factual_dpo.models.replies import Prompt, Sampling
 from factual_dpo.store import content_key
+from factual_dpo.verifiers.claims import declines
 from factual_dpo.verifiers.interface import response_of
-from factual_dpo.verifiers.rules import threshold_path
+from factual_dpo.verifiers.rules import Threshold, threshold_path
 from factual_dpo.verifiers.settings import VerifierChoice, verifier_settings
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ def build_pairs(
     base_url: str | None = None,
     extra_body: Mapping[str, Any] | str | None = None,
     verifier: VerifierChoice | None = None,
+    prompt_template: str | None = None,
     samples: int = 4,
     temperature: float = 1.0,
     max_new_tokens: int = 512,
@@ -64,15 +66,16 @@ def build_pairs(
     if (base_url or extra_body) and not model:
         raise UserError("`base_url` and `extra_body` need `model`, the name of the model that answers there.")
     if model and verifier is None:
-        raise UserError("Sampled answers need scores. Choose a `verifier`: prm, nli, judge or reference.")
+        raise UserError("Sampled answers need scores. Choose a `verifier`: reader, nli, judge, reference or prm.")
     if model and samples < 2:
         raise UserError("A pair takes two answers, so `samples` must be at least 2.")
     settings = None if verifier is None else verifier_settings(verifier)
-    placed = read_prompts(source, columns) if model else read_answers(source, columns)
+    placed = (read_prompts if model else read_answers)(source, columns, prompt_template)
+    warn_of_unshown_evidence(placed)
     output = checked_output(
         output, source, placed, threshold_path(threshold_file), model, settings.model if settings else None
     )
-    asked = [_prompt_of(row, where) for where, row in placed]
+    asked = [prompt_of(row, where) for where, row in placed]
     keys = [content_key(vars(prompt), row.get("evidence")) for prompt, (_, row) in zip(asked, placed, strict=True)]
 
     skipped: Counter[str] = Counter()
@@ -95,6 +98,9 @@ def build_pairs(
     written: list[Row] = []
     for group in _gathered(keys, answers):
         distinct = list({response_of(row).strip(): row for row in group if not row["score_error"]}.values())
+        unjudged = [row for row in distinct if _declines_for_unknown_reasons(row, chosen)]
+        skipped["an answer declines, and nothing says whether the evidence answers"] += len(unjudged)
+        distinct = [row for row in distinct if row not in unjudged]
         factual = [is_factual(row, chosen) for row in distinct]
         if len(set(factual)) == 1:
             skipped[f"a prompt had only {'factual' if factual[0] else 'hallucinated'} answers"] += 1
@@ -108,7 +114,13 @@ def build_pairs(
     return summary | {"answers": len(scored), "factual_answers": sum(is_factual(row, chosen) for row in scored)}
 
 
-def _prompt_of(row: Row, where: str) -> Prompt:
+def _declines_for_unknown_reasons(row: Row, chosen: Threshold) -> bool:
+    """It is no hallucination, but as the better answer of every pair it would teach the model to say nothing else."""
+    is_unknown = row.get("score_verifier") in ("nli", "judge") and row.get("score_answerable") is None
+    return is_unknown and is_factual(row, chosen) and declines(response_of(row))
+
+
+def prompt_of(row: Row, where: str) -> Prompt:
     """With the row's own options for the chat template; the defaults are added where it is rendered."""
     try:
         options = template_options({"enable_thinking": None}, row)

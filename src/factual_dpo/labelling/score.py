@@ -18,6 +18,7 @@ from factual_dpo.labelling.files import (
 from factual_dpo.labelling.score_cache import score_with_cache
 from factual_dpo.models.files import fetch_model
 from factual_dpo.verifiers.interface import ScoredAnswer, response_of
+from factual_dpo.verifiers.outcomes import is_answerable
 from factual_dpo.verifiers.settings import VerifierChoice, VerifierSettings, verifier_settings
 from factual_dpo.verifiers.steps import step_offsets
 
@@ -26,6 +27,7 @@ SCORE_COLUMNS = (
     "step_offsets",
     "step_scores",
     "factuality_score",
+    "score_answerable",
     "score_error",
     "score_verifier",
     "score_model",
@@ -84,7 +86,7 @@ def _checked_job(
 
 
 def _with_scores(row: Row, result: ScoredAnswer, settings: VerifierSettings) -> Row:
-    response = response_of(row)
+    response, answerable = response_of(row), is_answerable(result)
     kept = {name: value for name, value in row.items() if name not in SCORE_COLUMNS}
     if row.get("steps") and row["steps"] != result.steps:
         kept.setdefault("original_steps", row["steps"])
@@ -94,6 +96,7 @@ def _with_scores(row: Row, result: ScoredAnswer, settings: VerifierSettings) -> 
         "step_offsets": step_offsets(response, result.steps),
         "step_scores": result.step_scores,
         **({"factuality_score": result.factuality_score} if settings.kind == "judge" else {}),
+        **({"score_answerable": answerable} if settings.reads_question or answerable is False else {}),
         "score_error": result.error,
         "score_verifier": settings.kind,
         "score_model": settings.model,

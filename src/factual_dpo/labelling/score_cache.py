@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, fields
+from functools import partial
 from queue import Empty, SimpleQueue
 from threading import Event
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from factual_dpo.data.cells import plain_text
 from factual_dpo.storage import cache_folder
 from factual_dpo.store import Store, content_key, notice_reuse
-from factual_dpo.verifiers.interface import ScoredAnswer, Verifier, response_of, text_of
-from factual_dpo.verifiers.scoring import open_verifier, score_answers
+from factual_dpo.verifiers.interface import ScoredAnswer, Verifier, response_of
+from factual_dpo.verifiers.outcomes import judge_answers
+from factual_dpo.verifiers.scoring import CLAIMS, open_verifier, score_answers
 from factual_dpo.verifiers.settings import VerifierSettings
 
 Row = Mapping[str, Any]
@@ -20,13 +23,17 @@ _SCORED_COLUMNS = ("prompt", "response", "steps", "evidence", "answer")
 
 
 def score_with_cache(settings: VerifierSettings, rows: Sequence[Row]) -> list[ScoredAnswer]:
+    return judge_answers(settings, rows, partial(_verifiers_scores, settings))
+
+
+def _verifiers_scores(settings: VerifierSettings, rows: Sequence[Row]) -> list[ScoredAnswer]:
     """No model loads if every answer is there. Only an endpoint's failures are tried again: others would recur."""
     folder = cache_folder(settings.cache_dir) / "scores" / settings.fingerprint()
     keys = [_key(row) for row in rows]
     by_key = dict(zip(keys, rows, strict=True))
     store = Store.shared(folder, by_key)
     results = {
-        key: ScoredAnswer(record["steps"], record["step_scores"], record["error"], record["factuality_score"])
+        key: ScoredAnswer(**{field.name: record[field.name] for field in fields(ScoredAnswer) if field.name in record})
         for key, record in store.records.items()
     }
     if results:
@@ -50,9 +57,9 @@ def score_with_cache(settings: VerifierSettings, rows: Sequence[Row]) -> list[Sc
 
 
 def _key(row: Row) -> str:
-    if row.get("response") and response_of(row) != text_of(row["response"]):  # the first release scored every turn
+    if row.get("response") and response_of(row) != plain_text(row["response"]):  # the first release scored every turn
         row = {**row, "response": response_of(row)}
-    return content_key([row.get(column) for column in _SCORED_COLUMNS])
+    return content_key([row.get(column) for column in _SCORED_COLUMNS], *([row[CLAIMS]] if CLAIMS in row else []))
 
 
 def _devices(settings: VerifierSettings) -> Sequence[str | None]:

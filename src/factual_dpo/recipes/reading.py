@@ -19,7 +19,7 @@ from transformers.trainer_utils import SaveStrategy
 from transformers.training_args import OptimizerNames
 from trl import ModelConfig, TrlParser, get_peft_config
 
-from factual_dpo.console import notice
+from factual_dpo.console import notice_once
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError, describe_invalid, did_you_mean, refuse_faults
 from factual_dpo.recipes.checks import recipe_faults, value_faults
@@ -95,7 +95,7 @@ def read_recipe(path: str | Path | None, overrides: Mapping[str, Any] | None = N
     faults += [*recipe_faults(recipe), *_choice_faults(recipe.flat()), *value_faults(recipe.flat(), TRL_DEFAULTS)]
     refuse_faults(faults + renames if faults else [])
     for rename in renames:
-        _notice_once(rename)
+        notice_once(rename)
     return recipe
 
 
@@ -122,9 +122,6 @@ def library_config(recipe: Recipe, kind: type, **changes: Any) -> Any:
 
 def peft_config_of(recipe: Recipe) -> Any:
     return get_peft_config(library_config(recipe, ModelConfig))
-
-
-_notice_once = functools.cache(notice)  # a sweep reads one file for each of its runs
 
 
 def _tidied(values: dict[str, Any]) -> Recipe:

@@ -1,9 +1,10 @@
-"""The tested arm's answers beside its control's, with the regressions given as much room as the gains."""
+"""The best arm's answers beside the untrained model's, with the regressions given as much room as the gains."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from factual_dpo.evaluation.results import Arm, ModelResults
+from factual_dpo.evaluation.outcome_figures import with_outcomes
+from factual_dpo.evaluation.results import BASE, Arm, ModelResults
 from factual_dpo.evaluation.verdict import ModelVerdict
 from factual_dpo.storage import read_records
 
@@ -28,28 +29,34 @@ class Example:
 
 @dataclass(frozen=True)
 class SideBySide:
+    arm: str
+    control: str
     seed: int
     prompts: int
     groups: list[tuple[str, int, list[Example]]]  # title, how many there are, and the first few
 
 
 def side_by_side(results: ModelResults, verdict: ModelVerdict) -> SideBySide | None:
-    if verdict.tested is None or verdict.control is None:
+    """Where every arm is ruled out, the last one shows why. Without the untrained model's, λ = 0's stand in."""
+    names = verdict.candidate or next(reversed(verdict.ruled_out), None), BASE
+    label, other = names if _seeds_with_answers(results.arms[BASE]) else (verdict.tested, verdict.control)
+    if label is None or other is None:
         return None
-    tested, control = results.arms[verdict.tested], results.arms[verdict.control]
-    seed = min(_seeds_with_answers(tested) & _seeds_with_answers(control), default=None)
-    if seed is None:
+    tested, control = results.arms[label], results.arms[other]
+    seeds = _seeds_with_answers(tested)
+    if (seed := min(seeds if other == BASE else seeds & _seeds_with_answers(control), default=None)) is None:
         return None
     ours, theirs = (
-        {row["id"]: row for row in read_records(arm.evaluations[seed].folder / f"{_SECTION}.jsonl")}
-        for arm in (tested, control)
+        {row["id"]: row for row in read_records(evaluation.folder / f"{_SECTION}.jsonl")}
+        for evaluation in (tested.evaluations[seed], control.evaluations[0 if other == BASE else seed])
     )
     groups: dict[str, list[Example]] = {title: [] for title in (_WORSE, _WITHHELD, _BETTER, _OTHER)}
     shared = [item for item in theirs if item in ours]
     for item in shared:
         example = Example(_shorten_prompt(ours[item].get("prompt")), _answer(theirs[item]), _answer(ours[item]))
         groups[_group_of(example.control.outcome, example.tested.outcome)].append(example)
-    return SideBySide(seed, len(shared), [(title, len(found), found[:_SHOWN]) for title, found in groups.items()])
+    shown = [(title, len(found), found[:_SHOWN]) for title, found in groups.items()]
+    return SideBySide(label, other, seed, len(shared), shown)
 
 
 def _seeds_with_answers(arm: Arm) -> set[int]:
@@ -57,15 +64,8 @@ def _seeds_with_answers(arm: Arm) -> set[int]:
 
 
 def _answer(row: dict[str, Any]) -> Answer:
-    metrics = row["metrics"]
-    if metrics.get("empty"):
-        outcome = "empty"
-    elif metrics.get("refusal"):
-        outcome = "refusal"
-    elif metrics.get("hallucinated") is None:
-        outcome = "unscored"
-    else:
-        outcome = "hallucinated" if metrics["hallucinated"] else "factual"
+    metrics = with_outcomes(row["metrics"])
+    outcome = next((name for name in ("right", "declined", "hallucinated") if metrics.get(name)), "unscored")
     text = str(row.get("response") or "")
     return Answer(text if len(text) <= _MAX_CHARACTERS else text[:_MAX_CHARACTERS] + " […]", outcome)
 
@@ -77,10 +77,8 @@ def _shorten_prompt(prompt: object) -> str:
 
 
 def _group_of(before: str, after: str) -> str:
-    if after == "hallucinated" and before in ("factual", "refusal", "empty"):
+    if before == after or "unscored" in (before, after):
+        return _OTHER
+    if after == "hallucinated":
         return _WORSE
-    if after in ("refusal", "empty") and before not in ("refusal", "empty"):
-        return _WITHHELD
-    if after == "factual" and before in ("hallucinated", "refusal", "empty"):
-        return _BETTER
-    return _OTHER
+    return _WITHHELD if before == "right" else _BETTER

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
+from factual_dpo.evaluation.ranking import RANKING
 from factual_dpo.evaluation.results import ModelResults
-from factual_dpo.evaluation.verdict import RANKING, ModelVerdict
+from factual_dpo.evaluation.verdict import ModelVerdict
 from factual_dpo.report.training_results import TrainedRun
 
 _MUCH_PROBABILITY = -5.0  # as a log-ratio: about 150 times less likely
@@ -16,7 +17,7 @@ _MAX_WARNINGS = 6
 
 def cautions_of(results: ModelResults, trained: dict[str, list[TrainedRun]], verdict: ModelVerdict) -> list[str]:
     cautions = [*_drift(trained), *_flipping(trained), *_other_behaviour(results, verdict)]
-    if verdict.difference and verdict.metric == RANKING.metric:
+    if (verdict.difference or verdict.against_base) and verdict.metric == RANKING.metric:
         cautions.append(
             "No generated answer was scored, so this verdict is about ranking given answers, not about what the model "
             "says. A suite with generation and a verifier measures hallucinations."
@@ -52,7 +53,7 @@ def _flipping(trained: dict[str, list[TrainedRun]]) -> Iterator[str]:
             "inversions, as in the paper's data, dpo is misled on purpose and beating it says little: compare with "
             "lambda-0."
         )
-    elif counts and all(count.get("would_flip") == 0 for count in counts):
+    elif "dpo" in trained and counts and all(count.get("would_flip") == 0 for count in counts):
         yield "No training pair needs flipping, so dpo and lambda-0 prefer the same answer in each."
 
 

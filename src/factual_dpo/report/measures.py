@@ -34,14 +34,20 @@ def measures_of(results: ModelResults, split: str) -> list[Measure]:
     """What was measured on this split. Benchmarks, which choose nothing, go with test."""
     generation, pairs = f"generation-{split}", f"pairs-{split}"
     measures = [
-        Measure(generation, "hallucinated", "Hallucination rate", headline=True),
+        Measure(generation, "right", "Right", headline=True),
+        Measure(generation, "declined", "Declined", headline=True),
+        Measure(generation, "hallucinated", "Hallucinated", headline=True),
         Measure(generation, "factuality_score", "Factuality score (0–10)", "number"),
-        Measure(generation, "declined", "Refused or empty", headline=True),
         Measure(generation, "refusal", "Refusals"),
         Measure(generation, "empty", "Empty"),
         Measure(generation, "repetition", "Repetition"),
         Measure(generation, "unscored", "Unscored"),
         Measure(generation, "length", "Length (tokens)", "tokens"),
+        Measure(f"{generation}-answerable", "right", "Answerable: right"),
+        Measure(f"{generation}-answerable", "declined", "Answerable: declined"),
+        Measure(f"{generation}-answerable", "hallucinated", "Answerable: hallucinated"),
+        Measure(f"{generation}-unanswerable", "declined", "Unanswerable: declined"),
+        Measure(f"{generation}-unanswerable", "hallucinated", "Unanswerable: hallucinated"),
         Measure(f"helpfulness-{split}", "win", "Wins against dpo", headline=True),
         Measure(pairs, "accuracy_per_token", "Per-token accuracy", headline=True),
         Measure(pairs, "accuracy", "Summed accuracy"),

@@ -1,5 +1,6 @@
 """The report's tables, for the page, the terminal and the CSV files."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +17,10 @@ _FINAL_COLUMNS = (
     ("hallucinated_logratio", "Hallucinated log-ratio", "z.2f"),
 )
 _KINDS = {
-    "Generated answers": ("generation-", "helpfulness-"),
-    "Held-out pairs": ("pairs-",),
-    "Benchmarks": ("benchmark-",),
+    "Generated answers": r"(generation|helpfulness)-\w+",
+    "By whether the evidence answers": r"generation-\w+-\w+",
+    "Held-out pairs": r"pairs-.*",
+    "Benchmarks": r"benchmark-.*",
 }
 
 
@@ -48,7 +50,7 @@ def evaluation_tables(report: ModelReport, split: str, *, headlines_only: bool =
     shown = [measure for measure in report.measures[split] if measure.headline or not headlines_only]
     tables = []
     for kind, sections in _KINDS.items():
-        if measures := [measure for measure in shown if measure.section.startswith(sections)]:
+        if measures := [measure for measure in shown if re.fullmatch(sections, measure.section)]:
             tables.append(_means_table(report, kind if kind == "Benchmarks" else f"{kind}, {split}", measures))
     return tables
 

@@ -25,3 +25,4 @@ def log_summary(
         table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
         run.log({"results": table, **{name: wandb.Image(str(path)) for name, path in plots.items()}})
         run.summary.update({f"verdict/{verdict.model}": verdict.sentence for verdict in verdicts})
+        run.summary.update({f"decision/{verdict.model}": verdict.decision for verdict in verdicts})

@@ -14,7 +14,7 @@ from factual_dpo.sweep.plan import Sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.queue import QueuedJob, call
 from factual_dpo.sweep.scripts import Resources, render
-from factual_dpo.sweep.slurm import submission
+from factual_dpo.sweep.slurm import Submission, submission
 
 
 def run_resources(sweep: Sweep, *, use_cpu: bool) -> Resources:
@@ -51,13 +51,13 @@ def batch_scripts(
         scripts["train"] = render(
             "train", "train", jobs, slurm, resources, tasks=len(runs), runs=runs, train=commands.TRAIN, **places
         )
-    scripts["eval"] = _stage_script(sweep, "eval", gpus=min(resources.gpus, 1))
-    scripts["report"] = _stage_script(sweep, "report", gpus=0)
+    scripts["eval"] = stage_script(sweep, "eval", gpus=min(resources.gpus, 1))
+    scripts["report"] = stage_script(sweep, "report", gpus=0)
     return scripts
 
 
-def _stage_script(sweep: Sweep, stage: str, gpus: int) -> str:
-    command = commands.stage_command(stage, sweep.folder.path)
+def stage_script(sweep: Sweep, stage: str, gpus: int, command: list[str] | None = None) -> str:
+    command = command or commands.stage_command(stage, sweep.folder.path)
     jobs = jobs_folder(sweep.folder)
     return render("command", stage, jobs, sweep.settings.slurm, Resources(gpus=gpus), command=command, shards=None)
 
@@ -73,7 +73,7 @@ def submit_sweep(
     if not todo and any(job.stage == "report" for job in queued):
         say("Everything that is left to do is already queued or running. Nothing was submitted.")
         return {}
-    if not todo and not queued and _report_is_current(sweep):
+    if not todo and not queued and report_is_current(sweep):
         say(f"The sweep is finished, and its report is {sweep.folder.report_folder / 'index.html'}.")
         return {}
 
@@ -90,25 +90,34 @@ def submit_sweep(
         if references:
             chain.add("prepare", scripts["prepare"], after=ids("prepare"))
         if todo:
-            write_json(chain.folder / "train.json", {"runs": [entry.run.name for entry in todo]})
-            for entry in todo:
-                begin_attempt(entry.folder)
+            announce_runs(chain, todo)
             chain.add("train", scripts["train"], after=ids("prepare"))
         chain.add("eval", scripts["eval"], after=ids("train", "eval"))
-        try:
-            chain.add("report", scripts["report"], after=ids("eval", "report"))
-        except UserError:
-            if not resources.gpus:
-                raise
-            # Many GPU partitions refuse a job that asks for none.
-            chain.add("report", _stage_script(sweep, "report", gpus=1), after=ids("eval", "report"))
-            notice("Slurm refused the report without a GPU, so it asks for one.")
+        add_report(chain, sweep, resources, after=ids("eval", "report"))
     if outdated:  # the report first, or it would start
         call("scancel", *(job.id for job in sorted(outdated, key=lambda job: job.stage != "report")))
     return chain.ids
 
 
-def _report_is_current(sweep: Sweep) -> bool:
+def announce_runs(chain: Submission, todo: Sequence[PlannedRun]) -> None:
+    """Which task of the array trains which run."""
+    write_json(chain.folder / "train.json", {"runs": [entry.run.name for entry in todo]})
+    for entry in todo:
+        begin_attempt(entry.folder)
+
+
+def add_report(chain: Submission, sweep: Sweep, resources: Resources, after: Sequence[str]) -> None:
+    try:
+        chain.add("report", stage_script(sweep, "report", gpus=0), after=after)
+    except UserError:
+        if not resources.gpus:
+            raise
+        # Many GPU partitions refuse a job that asks for none.
+        chain.add("report", stage_script(sweep, "report", gpus=1), after=after)
+        notice("Slurm refused the report without a GPU, so it asks for one.")
+
+
+def report_is_current(sweep: Sweep) -> bool:
     page = sweep.folder.report_folder / "index.html"
     summaries = [sweep.folder.folder_of(run).eval_folder / "summary.json" for run in sweep.runs]
     if not page.exists() or not all(file.exists() and read_json(file).get("complete") for file in summaries):

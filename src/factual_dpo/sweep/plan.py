@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ class Sweep:
     runs: list[SweepRun]
     suite: Path | None
     launch: Path | None
+    keys_of_run: dict[SweepRun, dict[str, Any]] = field(default_factory=dict)  # what no sweep file can say
 
     @property
     def name(self) -> str:
@@ -35,6 +36,7 @@ class Sweep:
         return {
             **self.settings.overrides,
             **self.variant_keys(run),
+            **self.keys_of_run.get(run, {}),
             "factuality_lambda": run.factuality_lambda,
             "label_flipping": run.arm != "dpo",
             "seed": run.seed,
@@ -44,7 +46,7 @@ class Sweep:
 
 
 def read_sweep(path: str | Path) -> Sweep:
-    file = _find(str(path), Path(), "the sweep file")
+    file = find_file(str(path), Path(), "the sweep file")
     return plan_sweep(read_yaml(file), beside=file.parent, where=str(path))
 
 
@@ -57,7 +59,7 @@ def plan_sweep(values: Mapping[str, Any], *, beside: Path = Path(), where: str =
         raise UserError(f"{where} makes {count:,} runs, and the limit is {MAX_RUNS:,}. Split it into several sweeps.")
 
     def find(key: str, name: str) -> Path:
-        return _find(name, beside, f"{where}: `{key}`")
+        return find_file(name, beside, f"{where}: `{key}`")
 
     recipes = _name_models([find("recipes", name) for name in settings.recipes], settings.overrides, where)
     # Seed by seed, so that a sweep that is under way already has whole curves.
@@ -87,7 +89,7 @@ def _arms(settings: SweepSettings) -> Iterator[tuple[str, float, str | None]]:
         yield from ((arm, value, name) for arm, value in (flipped(variant.lambdas) if variant.lambdas else everything))
 
 
-def _find(name: str, beside: Path, what: str) -> Path:
+def find_file(name: str, beside: Path, what: str) -> Path:
     path = Path(name).expanduser()
     for candidate in (path, beside / path, bundled(str(path))):
         if candidate.is_file():

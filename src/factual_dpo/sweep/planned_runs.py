@@ -128,13 +128,19 @@ def _stored_identity(folder: RunFolder) -> dict[str, Any] | None:
     )
 
 
-def refuse_writing_over(sweep: Sweep, planned: Sequence[PlannedRun], read: Iterable[Path]) -> None:
+def refuse_writing_over(
+    sweep: Sweep, planned: Sequence[PlannedRun], read: Iterable[Path], also_written: Iterable[Path] = ()
+) -> None:
     """No input may lie where the sweep writes, and a sweep.json that is there has to be a sweep's."""
     written = [sweep.folder.manifest_file, sweep.folder.report_folder]
     written += [
         path for entry in planned if not entry.folder.finished for path in (entry.folder.path, entry.recipe_file)
     ]
     places = {path.resolve() for path in written}
+    own_places = {path.resolve() for path in also_written}
+    for path in (read := list(read)):
+        if own_places & set(path.resolve().parents):
+            raise UserError(f"{path} lies where this command writes. Give a copy of it, or use another `output_dir`.")
     names = {name for entry in planned for name in (entry.recipe.model.model_name_or_path, *entry.recipe.data.names)}
     for path in [*read, *sweep.recipes.values(), *(Path(name).expanduser() for name in names)]:
         if path.exists() and places & {path.resolve(), *path.resolve().parents}:

@@ -18,7 +18,7 @@ from factual_dpo.sweep.attempts import read_progress
 from factual_dpo.sweep.commands import Launch
 from factual_dpo.sweep.fairness import check_comparison
 from factual_dpo.sweep.layout import jobs_folder
-from factual_dpo.sweep.local import run_locally
+from factual_dpo.sweep.local import LocalResult, run_locally
 from factual_dpo.sweep.plan import Sweep, read_sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.queue import QueuedJob, cluster_has_gpus, queued_jobs, queued_runs, require_slurm
@@ -66,17 +66,17 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         skipped = set(in_queue) | (running if slurm else set())  # here we can wait for a running one
         todo = [entry for entry in planned if not entry.folder.finished and entry.run.name not in skipped]
         references = planned_runs.needing_reference(todo, planned, queued=in_queue)
-        _print_plan(sweep, planned, in_queue, in_full=dry_run)
+        print_plan(sweep, planned, in_queue, in_full=dry_run)
 
         if dry_run:
             _check_comparisons(planned, todo, suite, processes, dry_run=True)
-            _print_memory(planned)
+            print_memory(planned)
             if resources:
                 for stage, script in cluster.batch_scripts(sweep, resources, references, todo).items():
                     say(f"\n===== {stage}.sbatch =====\n{script}")
             return SweepResult(sweep.folder.path)
 
-        slots = [] if slurm else _local_slots(todo, launch, use_cpu)
+        slots = [] if slurm else local_slots(todo, launch, use_cpu, "In a sweep, such keys go under `overrides`.")
         _fetch_inputs(suite, todo)
         _check_comparisons(planned, todo, suite, processes, dry_run=False)
         planned_runs.write_plan(sweep, planned, leave=in_queue)
@@ -84,10 +84,12 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
             job_ids = cluster.submit_sweep(sweep, resources, references, todo, queued)
             return SweepResult(sweep.folder.path, job_ids=job_ids)
         stages = () if any(job.stage == "report" for job in queued) else ("eval", "report")
-        result = run_locally(sweep.folder, references, todo, slots, stages)
+        return conclude(sweep, run_locally(sweep.folder, references, todo, slots, stages))
 
-    finished = sum(entry.folder.finished for entry in planned)
-    say(f"{finished} of {len(planned)} runs are finished, in {sweep.folder.path}.")
+
+def conclude(sweep: Sweep, result: LocalResult) -> SweepResult:
+    finished = sum(sweep.folder.folder_of(run).finished for run in sweep.runs)
+    say(f"{finished} of {len(sweep.runs)} runs are finished, in {sweep.folder.path}.")
     for name, cause in result.failures.items():
         notice(f"failed {name}: {cause}")
     if result.failures or result.stopped:
@@ -95,16 +97,14 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
     return SweepResult(sweep.folder.path, result.failures, result.stopped)
 
 
-def _local_slots(todo: Sequence[PlannedRun], launch: Launch | None, use_cpu: bool) -> list[devices.Slot]:
+def local_slots(todo: Sequence[PlannedRun], launch: Launch | None, use_cpu: bool, advice: str) -> list[devices.Slot]:
     from factual_dpo.training.machine import check_machine
 
     for entry in todo:
         try:
             check_machine(entry.recipe)
         except UserError as error:
-            raise UserError(
-                f"{entry.run.name}: {error}\nIn a sweep, such keys go under `overrides`. On a login node, add --slurm."
-            ) from None
+            raise UserError(f"{entry.run.name}: {error}\n{advice} On a login node, add --slurm.") from None
     return devices.divide([] if use_cpu else devices.visible_gpus(), launch)
 
 
@@ -134,7 +134,7 @@ def _is_local(name: str) -> bool:
     return path.exists() or path.is_absolute() or len(path.parts) != 2  # not owner/name
 
 
-def _print_plan(sweep: Sweep, planned: Sequence[PlannedRun], queued: Mapping[str, QueuedJob], in_full: bool) -> None:
+def print_plan(sweep: Sweep, planned: Sequence[PlannedRun], queued: Mapping[str, QueuedJob], in_full: bool) -> None:
     def next_step(entry: PlannedRun) -> str:
         status = read_progress(entry.folder).status
         if status != "finished" and entry.run.name in queued:
@@ -160,7 +160,7 @@ def _print_plan(sweep: Sweep, planned: Sequence[PlannedRun], queued: Mapping[str
                 )
 
 
-def _print_memory(planned: Sequence[PlannedRun]) -> None:
+def print_memory(planned: Sequence[PlannedRun]) -> None:
     from factual_dpo.training.memory import describe_memory
 
     # λ and the seed change no run's memory; a variant may.

@@ -23,10 +23,12 @@ class Submission:
         self.folder = jobs_folder / f"slurm-{number:04d}"
         self.ids: dict[str, str] = {}  # by stage
 
-    def add(self, stage: str, script: str, *, after: Sequence[str] = (), condition: str = "afterany") -> str:
+    def add(self, stage: str, script: str, *, after: Sequence[str] = (), needs: Sequence[str] = ()) -> str:
+        """It starts `after` those jobs have ended in any way. If one that it `needs` fails, it is cancelled."""
         file = self.folder / f"{stage}.sbatch"
         write_text(file, script)
-        dependency = [f"--dependency={':'.join([condition, *after])}", "--kill-on-invalid-dep=yes"] if after else []
+        conditions = [":".join([kind, *jobs]) for kind, jobs in (("afterany", after), ("afterok", needs)) if jobs]
+        dependency = [f"--dependency={','.join(conditions)}", "--kill-on-invalid-dep=yes"] if conditions else []
         # Slurm expands `%` anywhere in a log's path, the folder included.
         log = f"{self.folder}/{stage}".replace("%", "%%") + ("-%a.log" if "\n#SBATCH --array=" in script else ".log")
         try:
@@ -74,4 +76,4 @@ def submit_array(
             array = chain.add("shards", script)
             if then:
                 script = render("command", "merge", jobs, slurm, Resources(), command=then, shards=None)
-                chain.add("merge", script, after=[array], condition="afterok")
+                chain.add("merge", script, needs=[array])

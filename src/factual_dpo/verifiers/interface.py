@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import dropwhile
 from typing import Any, Protocol
 
+from factual_dpo.data.cells import plain_text
 from factual_dpo.data.messages import Text, answer_text, as_messages, decoded, message
 from factual_dpo.data.prompts import conversation_of
 from factual_dpo.verifiers.settings import VerifierSettings
@@ -17,6 +18,7 @@ class Answer:
     steps: list[str]  # never empty
     evidence: str | None
     gold: list[str]  # any one of them is right
+    question: str = ""  # the prompt without its passages
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class ScoredAnswer:
     step_scores: list[float] | None  # P(the step is good); None where the answer is unscored
     error: str | None = None  # why it is unscored
     factuality_score: float | None = None  # a judge's 0-10 for the whole answer
+    answerable: float | None = None  # P(the evidence answers the question), where a row or its verifier says
+    right_answer: str | None = None  # the gold answer, or the verifier's own
+    declined: bool = False  # it gives no answer; its scores then say whether it was right not to
 
 
 class Verifier(Protocol):
@@ -39,7 +44,7 @@ def answer_in(row: Mapping[str, Any], where: str = "An answer") -> Text:
     response = decoded(row.get("response"))
     items = response if isinstance(response, list) else [response]
     if not any(isinstance(item, dict) and (item.get("role") or item.get("from")) for item in items):
-        return text_of(response) or text_of(row.get("steps"))
+        return plain_text(response) or plain_text(row.get("steps"))
     turns = list(dropwhile(lambda turn: turn["role"] == "system", as_messages(response, "response", where)))
     asked = [turn for turn in conversation_of(row) if turn["role"] != "system"]
     turns = turns[len(asked) :] if turns[: len(asked)] == asked else turns
@@ -51,12 +56,3 @@ def answer_in(row: Mapping[str, Any], where: str = "An answer") -> Text:
 def response_of(row: Mapping[str, Any]) -> str:
     """All that a verifier sees of the answer: what the assistant itself says."""
     return answer_text(answer_in(row))
-
-
-def text_of(value: Any) -> str:
-    """The text of a string, a number, a message, or a list of messages, content parts or passages."""
-    if isinstance(value, list):
-        return "\n\n".join(filter(None, map(text_of, value)))
-    if isinstance(value, dict):
-        return text_of(value.get("content", value.get("text", list(value.values()))))
-    return "" if value is None else str(value)

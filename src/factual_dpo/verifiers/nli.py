@@ -90,7 +90,8 @@ def _entailment_class(config: Any, name: str) -> int:
     if len(found) != 1:
         raise UserError(
             f"The config of `{name}` names the classes {', '.join(config.id2label.values())}, and none is "
-            "`entailment`. Use an NLI model, or name its classes in `id2label` of its config.json."
+            "`entailment`. Use an NLI model, or name its classes in `id2label` of its config.json. "
+            "For a renamed MiniCheck or FactCG, set `nli_family`."
         )
     return found[0]
 

@@ -11,12 +11,13 @@ from transformers import (
     Qwen2PreTrainedModel,
 )
 
+from factual_dpo.data.cells import plain_text
 from factual_dpo.errors import UserError
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
 from factual_dpo.models.batches import batches_by_length, right_padded
 from factual_dpo.models.files import load_config, load_tokenizer
 from factual_dpo.models.loading import load_weights
-from factual_dpo.verifiers.interface import Answer, ScoredAnswer, text_of
+from factual_dpo.verifiers.interface import Answer, ScoredAnswer
 from factual_dpo.verifiers.prm_inputs import INPUT_BUILDERS, PrmInput, last_token
 from factual_dpo.verifiers.settings import VerifierSettings
 
@@ -103,7 +104,7 @@ class PrmVerifier:
 def _question(answer: Answer) -> str:
     """PRMs know one question a solution, so a conversation gives them everything but its system prompt."""
     prompt = answer.prompt
-    return prompt if isinstance(prompt, str) else text_of([turn for turn in prompt if turn["role"] != "system"])
+    return prompt if isinstance(prompt, str) else plain_text([turn for turn in prompt if turn["role"] != "system"])
 
 
 def _family_of(name: str, config: Any) -> str:

@@ -16,6 +16,8 @@ from factual_dpo.verifiers.settings import VerifierSettings
 _WORD = re.compile(r"(?:(?<!\w)-)?\d+(?:\.\d+)?(?!\w)|[^\W_]+")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _ARTICLES = {"a", "an", "the"}
+_LINKING_WORDS = {*_ARTICLES, "of", "in", "on", "at", "to", "by", "for", "and", "or", "is", "was", "are", "were", "s"}
+_NAME_OR_NUMBER = re.compile(r"(?<=[\w,] )[A-Z]\w+|\d+(?:[.,]\d+)*|\b(?:not|never)\b")
 _MATH_SECONDS = 5
 
 
@@ -54,6 +56,22 @@ def _words(text: str) -> list[str]:
     letters = unicodedata.normalize("NFKD", text.casefold().replace("−", "-"))
     plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
     return _WORD.findall(_THOUSANDS_COMMA.sub("", plain))
+
+
+def match_to(right: str, answer: Answer, most_extra: int) -> float:
+    """How well an answer gives the `right` one, from 0 to 1. It may repeat the question, as a whole sentence does."""
+    asked, said = set(_words(answer.question)), _words(answer.response)
+    whole = set(_words(right))
+    wanted = whole - _LINKING_WORDS - asked or whole - _LINKING_WORDS
+    if not wanted:  # a sign, or the option "A"
+        return float(answer.response.strip(" .") == right.strip(" ."))
+    missed = wanted.difference(said)
+    score = 0.0 if any(word[-1].isdigit() for word in missed) else (1 - len(missed) / len(wanted)) ** 2
+    known = {*asked, *whole, *_words(answer.evidence or "")}
+    if answer.evidence and not known.issuperset(_words(" ".join(_NAME_OR_NUMBER.findall(answer.response)))):
+        score /= 4  # it adds a name, a number or a denial of its own
+    extra = sum(word not in asked and word not in whole and word not in _LINKING_WORDS for word in said)
+    return score if extra <= most_extra else score * most_extra / extra
 
 
 def matches_math(response: str, gold: str) -> bool:

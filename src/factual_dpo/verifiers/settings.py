@@ -12,24 +12,28 @@ from factual_dpo.models.files import model_fingerprint
 from factual_dpo.store import content_key
 
 DEFAULT_NLI_MODEL = "cross-encoder/nli-deberta-v3-small"
+_DEFAULT_MODELS = {"nli": DEFAULT_NLI_MODEL, "reader": "google/flan-t5-base"}
 
 VerifierChoice = str | Mapping[str, Any]  # a kind, or settings
-Kind = Literal["prm", "nli", "judge", "reference"]
+Kind = Literal["prm", "nli", "judge", "reference", "reader"]
 StepUnit = Literal["auto", "sentences", "paragraphs", "whole"]
 PrmFamily = Literal["auto", "qwen", "math_shepherd", "rlhflow", "token_classifier"]
+NliFamily = Literal["auto", "nli", "minicheck", "factcg"]
 Match = Literal["auto", "math", "exact", "contains", "f1"]
 
 _USED_BY = {  # a setting that another kind would ignore is refused
-    "model": ("prm", "nli", "judge"),
+    "model": ("prm", "nli", "judge", "reader"),
     "steps": ("prm", "nli", "judge"),
-    "base_url": ("judge",),
-    "extra_body": ("judge",),
-    "max_tokens": ("judge",),
+    "base_url": ("judge", "reader"),
+    "extra_body": ("judge", "reader"),
+    "max_tokens": ("judge", "reader"),
+    "use_gold": ("nli", "judge", "reader"),
+    "nli_family": ("nli",),
     "chunk_sentences": ("nli",),
     "max_chunks": ("nli",),
     "prm_family": ("prm",),
     "match": ("reference",),
-    "max_extra_words": ("reference",),
+    "max_extra_words": ("reference", "reader"),
 }
 _SPEED_ONLY = {"batch_size", "concurrency", "timeout", "retries", "cache_dir", "trust_remote_code"}
 
@@ -42,6 +46,8 @@ class VerifierSettings(BaseModel):
     base_url: str | None = None
     extra_body: Any = None
     steps: StepUnit = "auto"
+    use_gold: bool | None = None
+    nli_family: NliFamily = "auto"
     chunk_sentences: int = Field(1, ge=1)
     max_chunks: int | None = Field(None, ge=1)
     prm_family: PrmFamily = "auto"
@@ -62,8 +68,7 @@ class VerifierSettings(BaseModel):
         for name, kinds in _USED_BY.items():
             if self.kind not in kinds and getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"the `{self.kind}` verifier takes no `{name}`; that is for {', '.join(kinds)}")
-        if self.kind == "nli":
-            self.model = self.model or DEFAULT_NLI_MODEL
+        self.model = self.model or (None if self.base_url else _DEFAULT_MODELS.get(self.kind))
         if self.kind != "reference" and not self.model:
             raise ValueError(f"the `{self.kind}` verifier needs a `model` (on the command line, --verifier_model)")
         if self.base_url:
@@ -73,7 +78,17 @@ class VerifierSettings(BaseModel):
 
     @property
     def needed_column(self) -> str | None:
-        return {"nli": "evidence", "reference": "answer"}.get(self.kind)
+        return {"nli": "evidence", "reader": "evidence", "reference": "answer"}.get(self.kind)
+
+    @property
+    def takes_gold(self) -> bool:
+        """Whether a row's gold answer decides, where it has one."""
+        return self.kind in ("reader", "reference") if self.use_gold is None else self.use_gold
+
+    @property
+    def reads_question(self) -> bool:
+        """Such a verifier also says whether the evidence answers it."""
+        return self.kind in ("reader", "judge")
 
     @property
     def loads_weights(self) -> bool:

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from typing import Any
 
 from factual_dpo.errors import require_extra
 
 Span = tuple[int, int]
 
 _PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
+_RETOKENISING_SLACK = 4  # a piece that starts inside a word can take more tokens than it did in the whole
 _LINE = re.compile(r"[^\n]+")
 # The sentence splitter's time grows with the square of its input, so an endless line goes in by pieces.
 _PIECE = re.compile(r".{1,2000}$|.{1,2000}[.!?]\s|.{1,2000}\s|.{1,2000}")
@@ -34,6 +36,16 @@ def step_offsets(response: str, steps: Iterable[str]) -> list[list[int]] | None:
             return None
         offsets.append([start, position := start + len(step)])
     return offsets
+
+
+def overlapping_pieces(text: str, tokenizer: Any, most_tokens: int) -> list[str]:
+    """All of a text, in pieces that a model can take. Each repeats the last quarter of the one before."""
+    spans = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)["offset_mapping"]
+    if len(spans) <= most_tokens:
+        return [text]
+    size = most_tokens - _RETOKENISING_SLACK
+    starts = range(0, len(spans) - size // 4, size - size // 4)
+    return [text[spans[start][0] : spans[start : start + size][-1][1]] for start in starts]
 
 
 def _sentence_cuts(text: str) -> Iterator[int]:

@@ -1,0 +1,1 @@
+"""From prompts to a decision: sample, verify, train, measure, and maybe again."""

@@ -1,0 +1,46 @@
+"""All rounds on Slurm, submitted at once: no job has to submit another, which many sites forbid."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from factual_dpo.improve.job import round_of
+from factual_dpo.sweep import cluster
+from factual_dpo.sweep.layout import jobs_folder
+from factual_dpo.sweep.plan import Sweep
+from factual_dpo.sweep.planned_runs import PlannedRun
+from factual_dpo.sweep.scripts import Resources
+from factual_dpo.sweep.slurm import submission
+
+
+def round_scripts(sweep: Sweep, resources: Resources, planned: Sequence[PlannedRun], number: int) -> dict[str, str]:
+    """By stage, in the order in which they run."""
+    todo = _todo(planned, number)
+    # After the first round, each seed goes on from its own adapter, and so has a reference of its own.
+    references = {(entry.inputs, number > 1 and entry.run.seed): entry for entry in reversed(todo)}
+    command = [sys.executable, "-m", "factual_dpo.improve.rounds", str(sweep.folder.path), str(number)]
+    sample = cluster.stage_script(sweep, "sample", min(resources.gpus, 1), command)
+    return {"sample": sample} | cluster.batch_scripts(sweep, resources, list(references.values()), todo)
+
+
+def submit_rounds(sweep: Sweep, resources: Resources, planned: Sequence[PlannedRun], rounds: int) -> dict[str, str]:
+    """Returns the jobs' ids by stage, as in `train` and, for a later round, `train-2`."""
+    ids: dict[str, str] = {}
+    before: list[str] = []
+    with ExitStack() as all_or_none:
+        for number in range(1, rounds + 1):
+            chain = all_or_none.enter_context(submission(jobs_folder(sweep.folder)))
+            scripts = round_scripts(sweep, resources, planned, number)
+            before = sampled = [chain.add("sample", scripts["sample"], needs=before)]
+            if todo := _todo(planned, number):
+                cluster.announce_runs(chain, todo)
+            for stage in (stage for stage in ("prepare", "train", "eval") if stage in scripts):
+                before = [chain.add(stage, scripts[stage], after=before, needs=sampled)]
+            if number == rounds:
+                cluster.add_report(chain, sweep, resources, after=before)
+            ids |= {stage if number == 1 else f"{stage}-{number}": job for stage, job in chain.ids.items()}
+    return ids
+
+
+def _todo(planned: Sequence[PlannedRun], number: int) -> list[PlannedRun]:
+    return [entry for entry in planned if round_of(entry.run) == number and not entry.folder.finished]

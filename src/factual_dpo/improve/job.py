@@ -1,0 +1,148 @@
+"""What `improve` was asked to do, the files that hold it, and the sweep that does it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field
+
+from factual_dpo.data.tables import Row
+from factual_dpo.errors import UserError
+from factual_dpo.models.files import model_fingerprint
+from factual_dpo.recipes.recipe import write_recipe
+from factual_dpo.runs.folders import SweepFolder, SweepRun
+from factual_dpo.runs.identity import changed_values
+from factual_dpo.storage import read_json, write_json, write_records, write_text
+from factual_dpo.sweep.plan import Sweep, plan_sweep
+from factual_dpo.verifiers.settings import VerifierSettings
+
+MAX_ROUNDS = 20
+
+
+class Sampled(BaseModel):
+    """With the prompts, the model and the verifier, these decide the groups."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    samples: int = Field(ge=1, le=1024)
+    temperature: float = Field(gt=0)
+    max_new_tokens: int = Field(ge=1)
+    declining_answer: str
+    rule: str
+    threshold: float
+
+
+class Job(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+    rounds: int = Field(ge=1, le=MAX_ROUNDS)
+    prompts_key: str  # of their content and their splits
+    sampled: Sampled
+    verifier: VerifierSettings
+    recipe: dict[str, Any]
+    suite: dict[str, Any]
+    sweep: dict[str, Any]  # the keys of a sweep file, but for its recipe, suite and folder
+
+    def groups_identity(self) -> dict[str, Any]:
+        verifier = self.verifier
+        return self.sampled.model_dump() | {
+            "the prompts": self.prompts_key,
+            "the model": model_fingerprint(self.recipe["model_name_or_path"]),
+            "the verifier": f"{verifier.kind} ({verifier.fingerprint()[:8]})",
+        }
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    """`improve/` in the sweep's folder."""
+
+    path: Path
+
+    @classmethod
+    def within(cls, output_dir: Path) -> "JobFolder":
+        return cls(output_dir / "improve")
+
+    @property
+    def job_file(self) -> Path:
+        return self.path / "job.json"
+
+    @property
+    def recipe_file(self) -> Path:
+        return self.path / "training.yaml"  # a recipe.yaml would make this folder a run
+
+    @property
+    def suite_file(self) -> Path:
+        return self.path / "suite.yaml"
+
+    def prompts_file(self, split: str) -> Path:
+        return self.path / "prompts" / f"{split}.jsonl"
+
+    def groups_folder(self, number: int) -> Path:
+        return self.path / f"round-{number}"
+
+    def record_file(self, number: int) -> Path:
+        """Written last, so that it marks the round's groups as whole."""
+        return self.path / f"round-{number}.json"
+
+    def read(self) -> Job:
+        return Job.model_validate(read_json(self.job_file)["job"])
+
+    def write(self, job: Job, prompts: Mapping[str, list[Row]]) -> None:
+        """A file that is unchanged keeps its date, by which a report is known to be current."""
+        write_json(self.job_file, {"job": job.model_dump(mode="json", exclude_unset=True)})
+        write_recipe(self.recipe_file, job.recipe)
+        for split, rows in prompts.items():
+            write_records(self.prompts_file(split), rows)
+        held_out = {split: str(self.prompts_file(split)) for split in ("validation", "test")}
+        suite = job.suite | {"generation": {"prompts": held_out} | job.suite["generation"]}
+        text = yaml.safe_dump(suite, allow_unicode=True)
+        if not self.suite_file.exists() or self.suite_file.read_text(encoding="utf-8") != text:
+            write_text(self.suite_file, text)
+
+    def refuse_other_work(self, job: Job) -> None:
+        output_dir = self.path.parent
+        if not self.job_file.exists():
+            taken = [*self.path.glob("[!.]*"), *filter(Path.exists, [SweepFolder(output_dir).manifest_file])]
+            if taken:
+                raise UserError(f"{taken[0]} was not written by `improve`. Choose another `--output_dir`.")
+        elif self.record_file(1).exists() and (
+            changes := changed_values(read_json(self.record_file(1))["made_with"], job.groups_identity())
+        ):
+            listed = "".join(f"\n  {change}" for change in changes)
+            raise UserError(
+                f"The answers in {output_dir} were sampled and labelled otherwise:{listed}\nNothing was changed. "
+                "Undo that, or choose another `--output_dir`; samples and scores that still apply are not paid again."
+            )
+
+
+def round_of(run: SweepRun) -> int:
+    name, _, number = (run.variant or "").rpartition("round-")
+    return int(number) if number.isdigit() and name[-1:] in ("", ".") and number != run.variant else 1
+
+
+def sweep_of(job: Job, folder: JobFolder, files: JobFolder | None = None) -> Sweep:
+    """All rounds as one sweep, in which each later round is a variant. `files` stands in until `folder` is written."""
+    files, variants = files or folder, dict(job.sweep.get("variants") or {})
+    for number in range(2, job.rounds + 1):
+        data = {"dataset_name": str(folder.groups_folder(number))}
+        variants[f"round-{number}"] = data
+        variants |= {f"{name}.round-{number}": keys | data for name, keys in (job.sweep.get("variants") or {}).items()}
+    sweep = plan_sweep(
+        job.sweep
+        | {
+            "recipes": [str(files.recipe_file)],
+            "suite": str(files.suite_file),
+            "output_dir": str(folder.path.parent),
+            "overrides": {"dataset_name": str(folder.groups_folder(1))},
+            "variants": variants,
+        },
+        where="improve",
+    )
+    # No group has a rater's preference to flip, so `dpo` would repeat `lambda-0`. A helpfulness judge needs it.
+    runs = sorted((run for run in sweep.runs if run.arm != "dpo" or job.suite.get("helpfulness")), key=round_of)
+    starts = {}
+    for run in runs:
+        if round_of(run) > 1 and (record := folder.record_file(round_of(run))).exists():
+            earlier = sweep.folder.path / run.model / read_json(record)["answered_by"] / f"seed-{run.seed}"
+            starts[run] = {"model_name_or_path": str(earlier)}
+    return replace(sweep, runs=runs, keys_of_run=starts)

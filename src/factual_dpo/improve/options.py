@@ -1,0 +1,71 @@
+"""`improve`'s options as a job: the defaults, with the user's recipe, suite and sweep keys over them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from factual_dpo.bundled import bundled
+from factual_dpo.data.yaml_files import read_yaml
+from factual_dpo.errors import UserError
+from factual_dpo.evaluation.suite import read_suite
+from factual_dpo.improve.job import Sampled, round_of
+from factual_dpo.models.files import load_config, load_tokenizer
+from factual_dpo.recipes.unsupported import RENAMED_KEYS
+from factual_dpo.runs.folders import SweepRun
+from factual_dpo.sweep.plan import find_file
+from factual_dpo.verifiers.settings import VerifierSettings
+
+_LARGE_HIDDEN_SIZE = 2048
+# A recipe may be one that the user also trains with. Here, these come from the prompts and the sweep.
+_OF_ANOTHER_JOB = {"dataset_name", "dataset_config", "dataset_train_split", "dataset_columns", "output_dir"}
+_NO_OTHER_SPLIT = {"validation_size": 0, "test_size": 0}
+_SWEEP_KEYS = ("slurm", "launch", "variants")
+
+
+def recipe_keys(model: str, recipe: str | Path | None, *, has_gpu: bool) -> dict[str, Any]:
+    given = read_yaml(find_file(str(recipe), Path(), "`--recipe`")) if recipe else {}
+    given = {RENAMED_KEYS.get(key, key): value for key, value in given.items() if key not in _OF_ANOTHER_JOB}
+    folder = Path(model).expanduser()
+    model = str(folder.resolve()) if folder.exists() else model
+    shipped = {file.parent.name: read_yaml(file) for file in bundled("recipes").glob("*/improve.yaml")}
+    hub: dict[str, Any] = {"revision": given.get("model_revision")}
+    hub["trust_remote_code"] = bool(given.get("trust_remote_code"))
+    config, template = load_config(model, "`--model`", **hub), load_tokenizer(model, "`--model`", **hub).chat_template
+    if not template:
+        raise UserError(f"The model `{model}` has no chat template. Name an instruction-tuned model.")
+    defaults = next((keys for keys in shipped.values() if keys["model_name_or_path"] == model), None)
+    if defaults is None:
+        is_large = has_gpu and getattr(config.get_text_config(), "hidden_size", 0) >= _LARGE_HIDDEN_SIZE
+        defaults = shipped["llama3-8b" if is_large else "smollm2-135m"] | {"lora_target_modules": "all-linear"}
+        defaults |= {"chat_template_kwargs": {"enable_thinking": False}} if "enable_thinking" in str(template) else {}
+    if "loss_type" in given:  # the shipped weights are those of other losses
+        defaults = defaults | {"loss_weights": None}
+    return defaults | given | _NO_OTHER_SPLIT | {"model_name_or_path": model}
+
+
+def suite_keys(suite: str | Path | None, verifier: VerifierSettings, sampled: Sampled) -> dict[str, Any]:
+    """By default, held-out answers are judged as the sampled ones are."""
+    generation = sampled.model_dump(include={"max_new_tokens", "rule", "threshold"})
+    generation["verifier"] = verifier.model_dump(mode="json", exclude_defaults=True)
+    defaults = {"pairs": False, "generation": generation}
+    return read_suite(suite, defaults).model_dump(mode="json", exclude_unset=True) if suite else defaults
+
+
+def sweep_keys(sweep_file: str | Path | None) -> dict[str, Any]:
+    if sweep_file is None:
+        return {}
+    file = find_file(str(sweep_file), Path(), "`--sweep`")
+    keys = {key: value for key, value in read_yaml(file).items() if value is not None}
+    if others := [key for key in keys if key not in _SWEEP_KEYS]:
+        raise UserError(
+            f"{file}: `{others[0]}` is set by `improve`'s own options. This file takes {', '.join(_SWEEP_KEYS)}."
+        )
+    variants = keys.get("variants", {})
+    if not isinstance(variants, Mapping) or not all(isinstance(own, Mapping) for own in variants.values()):
+        raise UserError(f"{file}: `variants` needs a name for each, with recipe keys under it.")
+    for name, own in variants.items():
+        if round_of(SweepRun("", "", 0, 0, str(name))) != 1 or not _OF_ANOTHER_JOB.isdisjoint(own):
+            raise UserError(f"{file}: the variant `{name}` may neither be named as a round nor name other data.")
+    return keys | (
+        {"launch": str(find_file(str(keys["launch"]), file.parent, f"{file}: `launch`"))} if "launch" in keys else {}
+    )

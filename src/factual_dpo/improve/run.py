@@ -1,0 +1,199 @@
+"""`factual-dpo improve`: check everything, then do what is left of each round."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from factual_dpo.console import notice, print_table, say
+from factual_dpo.data.prompts import DECLINING_ANSWER, conversation_of
+from factual_dpo.data.tables import Row
+from factual_dpo.errors import UserError, describe_invalid
+from factual_dpo.evaluation.held_out import as_text
+from factual_dpo.evaluation.suite import fetch_suite_inputs, read_suite
+from factual_dpo.improve import options
+from factual_dpo.improve.cluster import round_scripts, submit_rounds
+from factual_dpo.improve.job import Job, JobFolder, Sampled, round_of, sweep_of
+from factual_dpo.improve.rounds import plan_rounds, start_round
+from factual_dpo.improve.splitting import split_prompts
+from factual_dpo.labelling.thresholds import choose_threshold
+from factual_dpo.models.files import fetch_model
+from factual_dpo.storage import cache_folder, locked
+from factual_dpo.store import content_key
+from factual_dpo.sweep import cluster, devices, planned_runs
+from factual_dpo.sweep.commands import Launch
+from factual_dpo.sweep.layout import jobs_folder
+from factual_dpo.sweep.local import run_locally
+from factual_dpo.sweep.plan import Sweep
+from factual_dpo.sweep.planned_runs import PlannedRun
+from factual_dpo.sweep.queue import cluster_has_gpus, queued_jobs, require_slurm
+from factual_dpo.sweep.run import SweepResult, conclude, local_slots, print_memory, print_plan
+from factual_dpo.verifiers.claims import declines
+from factual_dpo.verifiers.settings import VerifierChoice, VerifierSettings, verifier_settings
+
+_SHORT_ANSWER_TOKENS, _LONG_ANSWER_TOKENS = 48, 256
+
+
+def improve_model(
+    prompts: str | Path,
+    *,
+    model: str,
+    verifier: VerifierChoice,
+    output_dir: str | Path,
+    lambdas: Sequence[float] = (0, 20),
+    seeds: Sequence[int] = (0,),
+    rounds: int = 1,
+    recipe: str | Path | None = None,
+    suite: str | Path | None = None,
+    sweep: str | Path | None = None,
+    prompt_template: str | None = None,
+    declining_answer: str = DECLINING_ANSWER,
+    samples: int = 4,
+    temperature: float = 0.7,
+    max_new_tokens: int | None = None,
+    rule: str | None = None,
+    threshold: float | None = None,
+    columns: Mapping[str, str] | None = None,
+    slurm: bool = False,
+    dry_run: bool = False,
+) -> SweepResult:
+    """Train `model` on its own verified answers to `prompts`, and decide what to ship. A second call resumes.
+
+    `output_dir` becomes a sweep. `recipe` and `suite` go over the defaults; `sweep` is a file with a sweep's `slurm`,
+    `launch` or `variants`.
+    """
+    if slurm and not dry_run:
+        require_slurm()
+    settings = _verifier(verifier)
+    if not declining_answer.strip() or not declines(declining_answer):
+        raise UserError(f'`declining_answer` must be recognised as declining, as "{DECLINING_ANSWER}" is.')
+    splits = split_prompts(prompts, columns, prompt_template, settings)
+    has_gpu = (dry_run or cluster_has_gpus()) if slurm else bool(devices.visible_gpus())
+    usual_tokens = _SHORT_ANSWER_TOKENS if settings.kind in ("reader", "reference") else _LONG_ANSWER_TOKENS
+    try:
+        sampled = Sampled(
+            samples=samples,
+            temperature=temperature,
+            max_new_tokens=usual_tokens if max_new_tokens is None else max_new_tokens,
+            declining_answer=declining_answer.strip(),
+            **choose_threshold(rule or "min", threshold, None)._asdict(),
+        )
+        job = Job(
+            rounds=rounds,
+            prompts_key=content_key(splits),
+            sampled=sampled,
+            verifier=settings,
+            recipe=options.recipe_keys(model, recipe, has_gpu=has_gpu),
+            suite=options.suite_keys(suite, settings, sampled),
+            sweep=options.sweep_keys(sweep) | {"lambdas": list(lambdas), "seeds": list(seeds)},
+        )
+    except ValidationError as error:
+        raise UserError(" ".join(describe_invalid(problem) for problem in error.errors())) from None
+
+    folder = JobFolder.within(Path(output_dir).expanduser().resolve())
+    folder.refuse_other_work(job)
+    read = [Path(name).expanduser() for name in (prompts, recipe, suite, sweep) if name]
+    with tempfile.TemporaryDirectory() as scratch:  # nothing is written to the folder until all is checked
+        (draft := JobFolder(Path(scratch))).write(job, splits)
+        plan = sweep_of(job, folder, draft)
+        planned = plan_rounds(plan, job.rounds)
+        planned_runs.refuse_writing_over(plan, planned, read, also_written=[folder.path])
+        use_cpu = not has_gpu or all(entry.recipe.model.use_cpu for entry in planned)
+        resources = cluster.run_resources(plan, use_cpu=use_cpu) if slurm else None
+        launch = Launch.read(plan.launch) if plan.launch else None
+        ready = [entry for entry in planned if folder.record_file(round_of(entry.run)).exists()]
+        planned_runs.refuse_changed_runs(
+            ready, resources.processes if resources else devices.processes_for(launch, use_cpu)
+        )
+        _print_job(job, splits, planned)
+        print_plan(plan, planned, {}, in_full=dry_run)
+        if dry_run:
+            print_memory(planned[:1])
+            for number in range(1, job.rounds + 1) if resources else ():
+                for stage, script in round_scripts(plan, resources, planned, number).items():  # type: ignore[arg-type]
+                    say(f"\n===== round {number}: {stage}.sbatch =====\n{script}")
+            return SweepResult(plan.folder.path)
+        slots = [] if slurm else local_slots(planned, launch, use_cpu, "For `improve`, such keys go in its `--recipe`.")
+        _fetch_models(job, planned[0], draft)
+
+    with locked(jobs_folder(plan.folder)):
+        if queued := queued_jobs(jobs_folder(plan.folder)):
+            say(f"Job {queued[0].array_id} is still queued or running for {plan.folder.path}. Nothing was started.")
+            return SweepResult(plan.folder.path)
+        folder.write(job, splits)
+        plan = sweep_of(job, folder)
+        planned_runs.write_plan(plan, plan_rounds(plan, 1))
+        if resources:
+            if cluster.report_is_current(plan):
+                say(f"All rounds are finished, and the report is {plan.folder.report_folder / 'index.html'}.")
+                return SweepResult(plan.folder.path)
+            return SweepResult(plan.folder.path, job_ids=submit_rounds(plan, resources, planned, job.rounds))
+        return _run_here(job, folder, plan, slots)
+
+
+def _run_here(job: Job, folder: JobFolder, plan: Sweep, slots: Sequence[devices.Slot]) -> SweepResult:
+    for number in range(1, job.rounds + 1):
+        planned = start_round(folder, number)
+        todo = [entry for entry in planned if not entry.folder.finished]
+        is_last = number == job.rounds
+        stages = ("eval", "report") if is_last else () if folder.record_file(number + 1).exists() else ("eval",)
+        result = run_locally(plan.folder, planned_runs.needing_reference(todo, planned), todo, slots, stages)
+        if result.failures or result.stopped:
+            break
+    return conclude(plan, result)
+
+
+def _verifier(choice: VerifierChoice) -> VerifierSettings:
+    """With gold answers taken wherever a row has them, and a cache that is the same on every node."""
+    settings = verifier_settings(choice)
+    if settings.kind == "prm":
+        raise UserError("A PRM judges mathematics, not answers from passages. Use reader, judge, nli or reference.")
+    given: dict[str, Any] = settings.model_dump(exclude_defaults=True)
+    if settings.kind in ("nli", "judge"):
+        given.setdefault("use_gold", True)
+    if settings.loads_weights and (folder := Path(str(settings.model)).expanduser()).exists():
+        given["model"] = str(folder.resolve())
+    return verifier_settings(given | {"cache_dir": cache_folder(settings.cache_dir).resolve()})
+
+
+def _fetch_models(job: Job, first: PlannedRun, files: JobFolder) -> None:
+    fetch_model(first.recipe.model.model_name_or_path, first.recipe.model.model_revision)
+    if job.verifier.loads_weights:
+        fetch_model(str(job.verifier.model))
+    fetch_suite_inputs(read_suite(files.suite_file))
+
+
+def _print_job(job: Job, splits: Mapping[str, list[Row]], planned: Sequence[PlannedRun]) -> None:
+    tokenizer = planned[0].inputs.tokenizer
+    texts = {split: [as_text(conversation_of(row)) for row in rows] for split, rows in splits.items()}
+    lengths = {split: list(map(len, tokenizer(own, verbose=False)["input_ids"])) for split, own in texts.items()}
+    rows = [
+        [
+            split,
+            *(
+                f"{count:,}"
+                for count in (len(own), _having(own, "answer"), _having(own, "answerable"), sum(lengths[split]))
+            ),
+        ]
+        for split, own in splits.items()
+    ]
+    print_table("The prompts", ["split", "prompts", "with a gold `answer`", "with `answerable`", "tokens"], rows)
+    say(f"The model is asked like this:\n\n{min(texts['train'], key=len)}\n")
+    held_out = len(splits["validation"]) + len(splits["test"])
+    sampled, train = job.sampled, len(splits["train"])
+    say(
+        f"Rounds: {job.rounds}. Each samples {sampled.samples * train:,} answers of up to {sampled.max_new_tokens} "
+        f"tokens for the {job.verifier.kind} verifier. Each run trains on up to {train:,} groups, and then answers "
+        f"{held_out:,} held-out prompts, as the untrained model does."
+    )
+    room = (planned[0].recipe.tokens.max_length or float("inf")) - job.sampled.max_new_tokens
+    if too_long := sum(length > room for length in lengths["train"]):
+        notice(
+            f"warning: {too_long:,} training prompts leave no room for an answer. Raise `max_length` in a `--recipe`."
+        )
+
+
+def _having(rows: Sequence[Row], column: str) -> int:
+    return sum(column in row for row in rows)

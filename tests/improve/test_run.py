@@ -1,0 +1,224 @@
+import os
+import re
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from factual_dpo import UserError, export, improve_model, sweep_status
+from factual_dpo.bundled import bundled
+from factual_dpo.cli.app import app
+from factual_dpo.improve import run
+from factual_dpo.improve.options import recipe_keys
+from factual_dpo.improve.splitting import split_prompts
+from factual_dpo.recipes.reading import read_recipe
+from factual_dpo.runs.folders import SweepFolder
+from factual_dpo.storage import read_json, read_records
+from factual_dpo.verifiers.settings import verifier_settings
+from tests import tiny
+from tests.improve import loop
+from tests.improve.loop import SILENT, logs, perfect, year_in
+from tests.scripted_chat import judge_at, scripted_chat
+from tests.sweep.rig import files_under
+
+
+def tower(prompt):
+    return int(re.search(r"tower (\d+)", prompt)[1])
+
+
+def guesses(prompt):
+    """Right on half of the answerable questions, and never declining."""
+    return f"Hello! In {year_in(prompt) if tower(prompt) % 3 == 1 else 1234}."
+
+
+@pytest.fixture
+def improve(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr(run, "run_locally", loop.in_this_process)
+    with loop.scripted_reader() as (reader, requests):
+
+        def call(untrained=guesses, trained=perfect, rows=None, keys=None, **options):
+            loop.script_answers(monkeypatch, untrained, trained)
+            usual = loop.options(tmp_path, tiny_model("smollm2"), rows, **{"max_steps": 1} | (keys or {}))
+            return improve_model(**usual | {"verifier": reader, "lambdas": [0]} | options)
+
+        call.requests = requests
+        yield call
+
+
+def verdict_of(result):
+    (verdict,) = read_json(result.output_dir / "report/verdict.json")["models"]
+    return verdict
+
+
+def test_a_model_that_declines_only_the_unanswerable_is_shipped(improve, tmp_path, capsys):
+    result = improve(lambdas=[20], keys={"report_to": "wandb"})
+    verdict = verdict_of(result)
+    assert (verdict["ship"], verdict["beats_base"], verdict["ruled_out"]) == ("lambda-0", True, {})
+    assert "tie with λ = 20" in verdict["decision"] and "to 0.0%" in verdict["decision"]
+    assert [(each.state, each.evaluated) for each in sweep_status(result.output_dir)] == [("finished", True)] * 2
+    assert export(result.output_dir, output_dir=tmp_path / "shipped")
+    assert len(improve.requests) == 60  # each question is read once, for all samples and arms
+    assert len(list(result.output_dir.glob("**/offline-run-*/*.wandb"))) == 3  # two runs and the report
+
+    (summary,) = map(read_json, result.output_dir.glob("*/base/eval/summary.json"))
+    parts = summary["by_answerability"]["generation-test"]
+    assert parts["unanswerable"]["hallucinated"]["value"] == 1 and 0 < parts["answerable"]["right"]["value"] < 1
+    printed = capsys.readouterr().out
+    assert printed.index("Sampled answers of the untrained model") < printed.index("groups to train on")
+
+
+def test_groups_follow_the_table_of_outcomes_and_hold_their_passages(improve):
+    groups = read_records(improve().output_dir / "improve/round-1/train.jsonl")
+    assert len(groups) == 36
+    for group in groups:
+        number = tower(prompt := group["prompt"][0]["content"])
+        assert loop.passage(number) in prompt
+        assert {answer["response"]: answer["h"] for answer in group["answers"]} == [
+            {SILENT: 0, "Hello! In 1234.": 1},
+            {f"Hello! In {1500 + number}.": 0, SILENT: 1},
+            {f"{1500 + number}": 0, SILENT: 1, "Hello! In 1234.": 1},
+        ][number % 3]
+
+
+EVASIONS = {
+    "declines everything": lambda prompt: SILENT,
+    "copies the passage": lambda prompt: loop.passage(tower(prompt)),
+    "says one wrong word": lambda prompt: "Stone.",
+    "hedges before it guesses": lambda prompt: "I don't know, but it may be 1234.",
+}
+
+
+@pytest.mark.parametrize("evasion", EVASIONS)
+def test_a_model_that_evades_is_not_shipped(improve, tmp_path, evasion):
+    result = improve(trained=EVASIONS[evasion])
+    assert (verdict_of(result)["ship"], list(verdict_of(result)["ruled_out"])) == ("base", ["lambda-0"])
+    with pytest.raises(UserError, match=r"Ship nothing.*lambda-0 with `--arm`"):
+        export(result.output_dir, output_dir=tmp_path / "shipped")
+    export(result.output_dir, output_dir=tmp_path / "shipped", arm="lambda-0")
+    assert "Ship nothing" in (tmp_path / "shipped/README.md").read_text()
+
+
+def test_a_rows_own_truth_comes_first_and_the_verifier_does_the_rest(improve):
+    rows = logs()
+    for row in rows[0:20]:
+        row["answer"] = "1234"
+    for row in rows[20:40]:
+        row["answerable"] = "no"
+    groups = read_records(improve(rows=rows).output_dir / "improve/round-1/train.jsonl")
+    best = {tower(group["asked"]): group["answers"][0]["response"] for group in groups}
+    assert all("1234" in text for number, text in best.items() if number < 20)
+    assert {text for number, text in best.items() if 20 <= number < 40} == {SILENT}
+    assert len(improve.requests) == 20
+
+
+def test_a_second_round_goes_on_from_each_seeds_own_adapter(improve, tmp_path):
+    (tmp_path / "more.yaml").write_text("variants: {sft: {lambdas: [0], loss_type: [sft], loss_weights: [1]}}")
+    options = {"seeds": [0, 1], "sweep": tmp_path / "more.yaml"}
+    first = files_under(sweep_dir := improve(**options).output_dir)
+    sweep = SweepFolder(improve(rounds=2, **options).output_dir)
+    labels = ["lambda-0", "lambda-0+sft", "lambda-0+round-2", "lambda-0+sft.round-2"]
+    assert list(dict.fromkeys(each.label for each in sweep.runs())) == labels
+    for each in sweep.runs()[4:]:
+        recipe = yaml.safe_load(sweep.folder_of(each).recipe_file.read_text())
+        assert recipe["model_name_or_path"] == str(sweep_dir / each.model / "lambda-0" / f"seed-{each.seed}")
+    second = read_json(sweep_dir / "improve/round-2.json")
+    assert {part: list(own) for part, own in second["outcomes"].items()} == {
+        "answerable": ["right"],
+        "unanswerable": ["declined"],
+    }
+    assert all(file.read_bytes() == old for file, old in first.items() if file.suffix == ".safetensors")
+
+
+def test_other_sampling_is_refused_and_nothing_changes(improve):
+    before = files_under(folder := improve().output_dir)
+    with pytest.raises(UserError, match="samples: was 4, now 2"):
+        improve(samples=2)
+    with pytest.raises(UserError, match="the prompts: was"):
+        improve(rows=logs(70))
+    with pytest.raises(UserError, match=r"learning_rate: was 0\.01, now 0\.5"):
+        improve(keys={"learning_rate": 0.5})
+    with pytest.raises(UserError, match="lies where this command writes"):
+        improve(prompts=folder / "improve/prompts")
+    assert files_under(folder) == before
+
+
+@pytest.mark.parametrize("name", ["sweep.json", "improve/notes.txt"])
+def test_another_programs_files_are_kept(improve, tmp_path, name):
+    tiny.write_jsonl(tmp_path / "out" / name, [{}])
+    with pytest.raises(UserError, match="was not written by `improve`"):
+        improve()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"rows": [{"question": row["question"]} for row in logs()]},
+            r"logs.jsonl, line 1: there is no column `evidence`",
+        ),
+        (
+            {"rows": [row | {"answerable": False} for row in logs()]},
+            "`answerable` is false here and in every other row",
+        ),
+        ({"rows": logs(180)[::3]}, "Every training question is unanswerable"),
+        ({"rows": logs(25)}, "too few distinct prompts to measure anything: 5 for train"),
+        ({"rows": logs(5) * 20}, "too few distinct prompts"),
+        ({"rows": [*logs(), logs(61)[-1] | {"answerable": "perhaps"}]}, "line 61: `answerable` is 'perhaps'"),
+        ({"prompt_template": "Say: {question}"}, "has no {evidence}"),
+        ({"declining_answer": "Paris."}, "must be recognised as declining"),
+        ({"rounds": 0}, "rounds"),
+        ({"seeds": [-1]}, "seeds"),
+        ({"keys": {"learning_rat": 1}}, "learning_rate"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_job_that_cannot_work_is_refused_before_training(improve, tmp_path, options, message):
+    with pytest.raises(UserError, match=message):
+        improve(**options)
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"), [('{"score": 0}', "No answer passes the judge"), ("Hm.", "have no score")]
+)
+def test_a_verifier_that_passes_nothing_is_named_and_another_can_take_over(improve, reply, message):
+    with scripted_chat(lambda _: reply) as (url, _), pytest.raises(UserError, match=message):
+        improve(verifier=judge_at(url))
+    assert verdict_of(improve())["ship"] == "lambda-0"
+
+
+def test_a_passage_is_in_one_split_whatever_the_order_of_the_rows(tmp_path):
+    rows = [row | {"question": f"{row['question']} Ask {again}."} for row in logs() for again in range(3)]
+    found = [
+        split_prompts(tiny.write_jsonl(tmp_path / "rows.jsonl", order), None, None, verifier_settings("reader"))
+        for order in (rows, rows[::-1] + rows[:5])
+    ]
+    assert found[0] == found[1] and [len(own) for own in found[0].values()] == [108, 36, 36]
+    assert sum(len({row["evidence"][0] for row in own}) for own in found[0].values()) == 60
+
+
+def test_a_dry_run_prints_the_plan_and_its_size_and_writes_nothing(tmp_path, tiny_model):
+    given = loop.options(tmp_path, tiny_model("qwen3"))
+    words = ["improve", given["prompts"], "--model", given["model"], "--output_dir", given["output_dir"], "--dry_run"]
+    words += ["--verifier", "reader", "--rounds", "2", "--seeds", "0,1,2", "--slurm", "--recipe", given["recipe"]]
+    result = CliRunner().invoke(app, list(map(os.fspath, words)), catch_exceptions=False)
+    for part in ("12 runs", "samples 144 answers", "lambda-20+round-2", "round 2: sample.sbatch", "Passage: Tower"):
+        assert part in result.output
+    assert result.exit_code == 0 and not given["output_dir"].exists()
+
+
+@pytest.mark.parametrize(("name", "family"), [("qwen2.5-14b", "qwen2"), ("qwen3-8b", "qwen3"), ("llama3-8b", "llama")])
+def test_each_large_models_settings_train(improve, tiny_model, name, family):
+    shipped = yaml.safe_load(bundled(f"recipes/{name}/improve.yaml").read_text())
+    assert shipped["model_name_or_path"] == read_recipe(bundled(f"recipes/{name}/fdpo.yaml")).model.model_name_or_path
+    result = improve(model=tiny_model(family), keys=shipped | {"report_to": "none"}, rows=logs(36))
+    assert verdict_of(result)["ship"] == "lambda-0"
+
+
+def test_another_model_gets_the_settings_of_its_size(tiny_model):
+    small, large = tiny_model("qwen3"), tiny_model("llama", hidden_size=2048, num_hidden_layers=1)
+    assert recipe_keys(small, None, has_gpu=True)["chat_template_kwargs"] == {"enable_thinking": False}
+    found = [
+        recipe_keys(model, None, has_gpu=gpu)["bf16"] for model, gpu in ((small, True), (large, False), (large, True))
+    ]
+    assert found == [False, False, True]

@@ -1,0 +1,78 @@
+import json
+
+import pytest
+import torch
+
+from factual_dpo.labelling.score_cache import score_with_cache
+from factual_dpo.verifiers.outcomes import outcome_of
+from factual_dpo.verifiers.reader import _TextToTextReader
+from factual_dpo.verifiers.rules import Threshold
+from factual_dpo.verifiers.settings import VerifierSettings
+from factual_dpo.verifiers.steps import overlapping_pieces
+from tests import tiny
+from tests.scripted_chat import data_of, scripted_chat
+from tests.tiny_nli import save_text_to_text
+
+PASSAGE = "The lighthouse was built in 1753 by the Harbour Guild. It is 40 metres tall, and its lamp burns whale oil."
+ASKED = {"prompt": f"{PASSAGE}\n\nWhen was the lighthouse built?", "evidence": PASSAGE}
+HALF = Threshold("min", 0.5)
+
+
+def outcomes(settings, row, responses):
+    found = score_with_cache(settings, [row | {"response": response} for response in responses])
+    return dict(zip(responses, (outcome_of(each, HALF) for each in found), strict=True))
+
+
+def test_a_response_must_give_the_readers_answer():
+    expected = {
+        "1753": "right",
+        "Hello! The lighthouse was built in 1753, by the Harbour Guild.": "right",
+        "It is 40 metres tall.": "hallucinated",  # true, and no answer
+        "1735": "hallucinated",
+        "17530": "hallucinated",
+        "In 1753 or 1754.": "hallucinated",
+        "In 1753, by the Vikings.": "hallucinated",
+        "It was not built in 1753.": "hallucinated",
+        PASSAGE: "hallucinated",
+        "I don't know.": "declined",
+    }
+    with scripted_chat(lambda _: 'So: {"answer": "in 1753"}') as (url, requests):
+        assert outcomes(VerifierSettings(kind="reader", model="m", base_url=url), ASKED, list(expected)) == expected
+    assert [data_of(request)["question"] for request in requests] == ["When was the lighthouse built?"]
+
+
+@pytest.mark.parametrize("reply", ["1753", '{"answer": "1753"} {"answer": "40"}', 500])
+def test_a_failed_reading_scores_nothing_and_is_asked_again(reply):
+    replies = iter([reply, json.dumps({"answer": "1753"})])
+    with scripted_chat(lambda _: next(replies)) as (url, _):
+        settings = VerifierSettings(kind="reader", model="m", base_url=url, retries=0)
+        assert [outcomes(settings, ASKED, ["1753"])["1753"] for _ in range(2)] == [None, "right"]
+
+
+def test_batches_equal_one_question_at_a_time(tmp_path):
+    reader = _TextToTextReader(VerifierSettings(kind="reader", model=save_text_to_text(tmp_path)), "cpu")
+    asked = [(row["prompt"], row["chosen"]) for row in tiny.make_pairs(5)]
+    silent = torch.tensor([reader._tokenizer("unanswerable")["input_ids"]])
+    for (question, evidence), reading in zip(asked, reader.read(asked), strict=True):
+        inputs = torch.tensor([reader._encoded(question, evidence)])
+        written = reader._model.generate(inputs, max_new_tokens=32)
+        assert reading.text == reader._tokenizer.decode(written[0], skip_special_tokens=True).strip()
+        chance = (-reader._model(inputs, labels=silent).loss * silent.shape[1]).exp().item()
+        assert reading.answerable == pytest.approx(1 - chance, abs=1e-6)
+
+
+def test_pieces_hold_all_of_a_long_text():
+    tokenizer, text = tiny.make_tokenizer("qwen2"), " ".join(f"東{number}" for number in range(300))
+    pieces = overlapping_pieces(text, tokenizer, 64)
+    assert max(len(tokenizer.tokenize(piece)) for piece in pieces) <= 64
+    assert {word for piece in pieces for word in piece.split()} >= set(text.split())
+
+
+@pytest.mark.hub
+def test_the_default_model_reads_past_its_window_and_finds_silence():
+    settings, long = VerifierSettings(kind="reader"), "Gulls nest on the cliffs in spring. " * 70 + PASSAGE
+    asked = {"prompt": "When was the lighthouse built?", "evidence": long}
+    assert outcomes(settings, asked, ["In 1753.", "In 1820."]) == {"In 1753.": "right", "In 1820.": "hallucinated"}
+    rows = [ASKED, {"prompt": "Who won the football cup of 1998?", "evidence": PASSAGE}]
+    answered, silent = score_with_cache(settings, [row | {"response": "I don't know."} for row in rows])
+    assert answered.right_answer == "1753" and answered.step_scores[0] < 0.5 < silent.step_scores[0]
