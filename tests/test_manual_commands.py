@@ -65,6 +65,8 @@ def project(tmp_path_factory, tiny_model):
     files = {
         ("pairs", "halueval-qa", "vector-institute/Factuality_Alignment/train"): pairs,
         ("answers", "qa-feedback", "prompts", "true"): answers[:80],
+        ("ragtruth-qa",): tiny.make_groups(20),
+        ("logs",): loop.logs(),
         ("scores",): [row | {"step_scores": [0.9 if row["correct"] else 0.2]} for row in answers],
     }
     for names, rows in files.items():

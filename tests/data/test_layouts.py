@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from factual_dpo import audit_pairs, load_pairs
 from factual_dpo.data.groups import answers_of, comparisons, marks_of
-from factual_dpo.data.loading import notice_once, in_memory_rows
+from factual_dpo.data.loading import in_memory_rows, notice_once
 from factual_dpo.data.tables import write_rows
 from factual_dpo.errors import UserError
 from tests import tiny

@@ -59,7 +59,8 @@ _OFFER = re.compile(  # a number or an address in one could be invented
 )
 _BESIDE_A_DECLINE = re.compile(
     rf"(?:it|they|the (?:\w+ )?{_SOURCE}) (?:only |just )?(?:is about|are about|(?:mention|discuss|describe|cover"
-    r"|talk|focus)(?:e?s)?) .*|(?:please|you (?:could|may|might)) [^\d@/]*"
+    r"|talk|focus)(?:e?s)?|only (?:state|say|provide)s?|(?:do|does)(?: not|n't) (?:say|state|mention|provide)) .*"
+    r"|(?:please|you (?:could|may|might)) [^\d@/]*"
 )
 _COPIED_SHARE = 0.8
 
