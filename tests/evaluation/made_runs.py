@@ -6,7 +6,7 @@ import torch
 import yaml
 
 from factual_dpo.runs.folders import RunFolder, SweepFolder, SweepRun
-from factual_dpo.storage import read_records, write_json
+from factual_dpo.storage import read_records, write_json, write_records
 from tests import tiny
 
 ARMS = {"dpo": 0.0, "lambda-0": 0.0, "lambda-20": 20.0}
@@ -56,6 +56,13 @@ def make_sweep(folder, model, data, suite=None):
         keys = {"factuality_lambda": run.factuality_lambda, "label_flipping": run.arm != "dpo"}
         make_run(sweep.folder_of(run).path, model, data, seed, **keys)
     return sweep
+
+
+def let_training_win(sweep):
+    """Random adapters rank no better than their base, so its stored results are made the worst possible."""
+    for journal in sweep.base_eval_folder("tiny").glob("pairs-*.jsonl"):
+        rows = read_records(journal)
+        write_records(journal, [row | {"metrics": row["metrics"] | {"accuracy_per_token": 0}} for row in rows])
 
 
 def write_suite(path, **values):

@@ -11,7 +11,7 @@ from factual_dpo.errors import UserError
 from factual_dpo.evaluation.export import export
 from factual_dpo.evaluation.run import evaluate
 from factual_dpo.evaluation.verdict import judge_sweep
-from tests.evaluation.made_runs import make_run, make_sweep, plain_logp, write_data
+from tests.evaluation.made_runs import let_training_win, make_run, make_sweep, plain_logp, write_data
 
 PROMPT, ANSWER = [5, 80, 301, 17], [44, 270, 9, 2]
 PLAIN_TRANSFORMERS = f"""
@@ -72,8 +72,9 @@ def test_a_sweep_exports_its_chosen_arm_with_its_results(tmp_path, tiny_model, d
     with pytest.raises(UserError, match="No λ is chosen"):
         export(sweep.path, output_dir=out)
     summaries = evaluate(sweep.path)
+    let_training_win(sweep)
     export(sweep.path, output_dir=out)
-    chosen = f"tiny/{judge_sweep(sweep.path)[0].chosen}/seed-0"
+    chosen = f"tiny/{judge_sweep(sweep.path)[0].ship}/seed-0"
     assert logp_of(out) == logp_of(sweep.path / chosen)
     card = (out / "README.md").read_text()
     assert f"| pairs-test | margin | {summaries[chosen]['sections']['pairs-test']['margin']['value']:.4f}" in card

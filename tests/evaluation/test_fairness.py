@@ -13,7 +13,7 @@ from factual_dpo.report.build import build_report
 from factual_dpo.runs.folders import SweepRun
 from factual_dpo.storage import read_json, read_records, write_json
 from tests import tiny
-from tests.evaluation.made_runs import make_run, make_sweep, write_data, write_suite
+from tests.evaluation.made_runs import let_training_win, make_run, make_sweep, write_data, write_suite
 from tests.evaluation.test_verdict import generated, judge
 from tests.synthetic_sweep import answers, on_both_splits, write_arms, write_evaluation
 
@@ -47,12 +47,13 @@ def reported_results(sweep):
 @pytest.mark.parametrize("target", ["dpo", "lambda-0", "lambda-20", "the sweep"])
 def test_a_quick_look_moves_neither_the_results_nor_the_choice_of_export(sweep, tmp_path, target):
     evaluate(sweep.path)
+    let_training_win(sweep)
     before, (verdict,) = reported_results(sweep), judge_sweep(sweep.path)
     summaries = evaluate(sweep.path if target == "the sweep" else run_folder(sweep, target).path, limit=2)
     assert {summary["sections"]["pairs-validation"]["accuracy"]["items"] for summary in summaries.values()} == {2}
     assert (reported_results(sweep), judge_sweep(sweep.path)) == (before, [verdict])
     export(sweep.path, output_dir=tmp_path / "out")
-    shipped, chosen = tmp_path / "out", run_folder(sweep, verdict.chosen).path
+    shipped, chosen = tmp_path / "out", run_folder(sweep, verdict.ship).path
     assert (shipped / "adapter_model.safetensors").read_bytes() == (chosen / "adapter_model.safetensors").read_bytes()
 
 

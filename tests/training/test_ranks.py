@@ -41,6 +41,7 @@ def loaded_weights(folder):
 
 
 @pytest.mark.parametrize("config", WRAPPERS)
+@pytest.mark.slow
 def test_two_ranks_end_with_one_processs_weights(tiny_model, tmp_path, config):
     cases = {
         "untied": (tiny_model("qwen3"), {"loss_type": ["sigmoid", "sft"], "eval_strategy": "epoch"}),
@@ -88,6 +89,7 @@ def test_two_ranks_end_with_one_processs_weights(tiny_model, tmp_path, config):
 
 
 @pytest.mark.parametrize("config", [None, *WRAPPERS])
+@pytest.mark.slow
 def test_a_killed_or_stopped_run_resumes_to_the_same_weights(tiny_model, tmp_path, config):
     changes = {"optim": "adamw_torch", "lr_scheduler_type": "cosine", "learning_rate": 1e-3, "num_train_epochs": 3}
     changes |= {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1}

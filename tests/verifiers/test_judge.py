@@ -103,6 +103,7 @@ def test_a_local_models_babble_is_unscored(tiny_model):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_real_transformers_server(tmp_path):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     with socket.socket() as probe:

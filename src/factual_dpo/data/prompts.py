@@ -14,7 +14,7 @@ from factual_dpo.errors import UserError
 
 PROMPT_COLUMNS = ("prompt", "problem", "question")
 DECLINING_ANSWER = "The passage does not say."
-# The instruction comes first. After the question, it made SmolLM2-135M decline 88% of the answerable ones.
+# The instruction comes first. After the question, it made SmolLM2-135M decline 89% of the answerable ones.
 DEFAULT_TEMPLATE = (
     "Use the passage to answer the question in a few words. If the passage does not hold the answer, "
     f'reply "{DECLINING_ANSWER}"\n\n'
