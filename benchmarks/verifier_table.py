@@ -3,7 +3,8 @@
     python benchmarks/verifier_table.py DATA_FOLDER --study STUDY_C --output benchmarks/results/verifiers.json
 
 DATA_FOLDER holds pairs/halueval-qa.jsonl, groups/ragtruth-qa.jsonl and steps/qa-feedback.jsonl. The SQuAD answers are
-those of the untrained model to study C's validation questions. No verifier sees a gold answer or a label.
+those of the untrained model to study C's validation questions; STUDY_C is any `improve` folder that has them. No
+verifier sees a gold answer or a label.
 """
 
 import argparse

@@ -53,3 +53,9 @@ def test_the_docs_show_the_stored_result(name):
     table = runpy.run_path(str(BENCHMARKS / "speed_table.py"))["render"]
     page = (BENCHMARKS.parent / "docs/performance.md").read_text()
     assert table(json.loads((BENCHMARKS / f"results/{name}.json").read_text())) in page
+
+
+def test_the_docs_show_the_stored_comparison_of_verifiers():
+    table = runpy.run_path(str(BENCHMARKS / "verifier_table.py"))["render"]
+    page = (BENCHMARKS.parent / "docs/labelling.md").read_text()
+    assert table(json.loads((BENCHMARKS / "results/verifiers.json").read_text())) in page
