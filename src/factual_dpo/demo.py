@@ -12,11 +12,12 @@ from factual_dpo.evaluation.verdict import judge_model
 from factual_dpo.improve.job import JobFolder
 from factual_dpo.improve.run import improve_model
 from factual_dpo.runs.folders import SweepFolder
-from factual_dpo.storage import read_records, write_records
+from factual_dpo.storage import read_records, write_records, write_text
 from factual_dpo.sweep.run import SweepResult
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPTS, _SHOWN = 200, 6
+_MORE_STEPS = "{num_train_epochs: 2, pairs_per_step: 2}"  # so few prompts would not teach it when to decline
 _TOWNS = [
     start + end
     for start, end in product(
@@ -71,8 +72,14 @@ def run_demo(output_dir: Path, model: str | None = None) -> SweepResult:
     say("The demo's passages are synthetic, and gold answers verify. It shows the tool at work, and proves nothing.")
     with tempfile.TemporaryDirectory() as scratch:
         write_records(prompts := Path(scratch, "prompts.jsonl"), demo_prompts())
+        write_text(recipe := Path(scratch, "recipe.yaml"), _MORE_STEPS)
         result = improve_model(
-            prompts, model=model or _MODEL, verifier="reference", output_dir=output_dir, max_new_tokens=24
+            prompts,
+            model=model or _MODEL,
+            verifier="reference",
+            output_dir=output_dir,
+            max_new_tokens=24,
+            recipe=recipe,
         )
     if not result.exit_code:
         _print_before_and_after(SweepFolder(result.output_dir))

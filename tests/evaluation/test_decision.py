@@ -38,6 +38,7 @@ def decide(path, arms, **tolerances):
         ({"dpo": said(10), "lambda-20": said(10)}, "dpo", True, "a tie with λ = 20"),
         ({"lambda-20": split(said(10), said(59))}, "lambda-20", False, "does not show that it beats"),
         ({"lambda-20": split(said(10), said(60))}, "base", False, "a tie with the best arm, λ = 20"),
+        ({"base": said(60, 20), "lambda-20": split(said(10), said(60))}, "lambda-20", False, "more right answers"),
         ({"lambda-20": split(said(10), said(61))}, "base", False, "λ = 20, does worse"),
         ({"lambda-20": split(said(10), said(5, 85))}, "base", False, "is right on 10.0% of the prompts, against 40.0%"),
         ({"lambda-20": split(said(10), said(20, 43))}, "lambda-20", False, "with care"),

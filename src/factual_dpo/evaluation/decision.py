@@ -57,6 +57,9 @@ def _on_test(
     if right:
         figures.append(f"{_before_and_after(base, arm, section, 'right', 'The share of right answers', right)}.")
     gain, (low, high) = criterion.better * change.value, change.interval or (-1, 1)
+    if abs(gain) < _NO_CHANGE and right and right.value > 0 and not objection(results, arm, "test"):
+        finding = "in hallucinations it is a tie with the untrained model, and it has more right answers"
+        return arm.label, False, [f"Ship {name}: {finding}.", *figures]
     if gain < _NO_CHANGE:
         finding = (
             f"it is a tie with the best arm, {name}" if gain > -_NO_CHANGE else f"the best arm, {name}, does worse"
