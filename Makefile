@@ -1,8 +1,8 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-# Any pairs will do, as PATH:COUNT. The demo's are too short to load a GPU, but need no download.
-GPU_PAIRS ?= demo:96
+# Pairs or groups to time, as PATH:COUNT. By default, the public data sets in $FACTUAL_DPO_TEST_DATA, or else the demo's.
+GPU_PAIRS ?=
 
 .PHONY: demo test lint test-slow test-slurm test-wheel test-gpu
 

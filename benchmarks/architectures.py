@@ -1,4 +1,4 @@
-"""The three target models at full size with random weights, so that timing them needs no download."""
+"""Published models at full size with random weights, so that timing them needs no download."""
 
 from typing import Any
 
@@ -6,16 +6,31 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 _KEYS = "model_type hidden_size num_hidden_layers num_attention_heads intermediate_size vocab_size"
+_USUAL = {"num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": False}
+_GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
 SHAPES = {
     "qwen2.5-14b": ("qwen2", 5120, 48, 40, 13824, 152064),
     "qwen3-8b": ("qwen3", 4096, 36, 32, 12288, 151936),
     "llama3-8b": ("llama", 4096, 32, 32, 14336, 128256),
+    "mistral-7b": ("mistral", 4096, 32, 32, 14336, 32768),
+    "gemma3-12b": ("gemma3_text", 3840, 48, 16, 15360, 262208),
+    "gemma3-270m": ("gemma3_text", 640, 18, 4, 2048, 262144),
+    "qwen3-30b-a3b": ("qwen3_moe", 2048, 48, 32, 6144, 151936),
 }
+_PARTICULARS: dict[str, dict[str, Any]] = {
+    "mistral-7b": {"sliding_window": None},
+    "gemma3-12b": _GEMMA | {"sliding_window": 1024},
+    "gemma3-270m": _GEMMA | {"sliding_window": 512, "num_key_value_heads": 1},
+    "qwen3-30b-a3b": {"num_key_value_heads": 4, "num_experts": 128, "moe_intermediate_size": 768},
+}
+_SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+_SIGLIP |= {"image_size": 896, "patch_size": 14, "vision_use_head": False}
 
 
 def config_of(name: str) -> Any:
     shape = dict(zip(_KEYS.split(), SHAPES[name], strict=True))
-    return AutoConfig.for_model(**shape, num_key_value_heads=8, head_dim=128, tie_word_embeddings=False)
+    config = AutoConfig.for_model(**shape | _USUAL | _PARTICULARS.get(name, {}))
+    return AutoConfig.for_model("gemma3", text_config=config, vision_config=_SIGLIP) if name == "gemma3-12b" else config
 
 
 def build_model(name: str, dtype: torch.dtype) -> Any:

@@ -57,11 +57,11 @@ def run(job: Job) -> dict[str, Any]:
     return result
 
 
-def tune_trl(job: Job) -> list[dict[str, Any]]:
+def tune_trl(job: Job, smallest: int = 1) -> list[dict[str, Any]]:
     """Trials, fastest first. The batch doubles while that is faster and fits; checkpointing is a last resort."""
     trials: list[dict[str, Any]] = []
     for checkpointing in (False, True):
-        batch_size = 1
+        batch_size = smallest
         while batch_size <= job["pairs_per_step"]:
             choice = {"batch_size": batch_size, "checkpointing": checkpointing}
             result = run(job | choice)
@@ -73,6 +73,8 @@ def tune_trl(job: Job) -> list[dict[str, Any]]:
             batch_size *= 2
         if trials:
             return sorted(trials, key=lambda trial: trial["epoch_seconds"])
+        if smallest > 1:
+            return tune_trl(job, smallest // 2)
     sys.exit("TRL runs out of memory on a single pair. Lower --max_length.")
 
 
@@ -140,9 +142,9 @@ def compete(
     pairs_per_step = math.ceil(len(pairs) / len(rows) * options.pairs_per_step)
     for name in ("tuned TRL", "default TRL"):
         jobs[name] |= {"rows_file": str(files["pairs"]), "pairs_per_step": pairs_per_step}
-    if options.skip_default_trl:
+    if options.skip_default_trl or options.only_tuned_trl:
         names.remove("default TRL")
-    trials = tune_trl(jobs["tuned TRL"])
+    trials = tune_trl(jobs["tuned TRL"], options.smallest_trl_batch)
     choice = {key: trials[0][key] for key in ("batch_size", "checkpointing")}
     jobs["tuned TRL"] |= choice
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
@@ -151,9 +153,9 @@ def compete(
         for name in names:
             if len(runs[name]) == repeat:  # the winning trial was tuned TRL's first run
                 runs[name].append(run(jobs[name]))
-    # For memory, which follows the tokens in one pass.
-    names.insert(1, AT_TRL_BUDGET)
-    runs[AT_TRL_BUDGET] = [run(jobs["ours"] | {"max_tokens_per_pack": runs["tuned TRL"][0]["token_budget"]})]
+    if not options.only_tuned_trl:  # for memory, which follows the tokens in one pass
+        names.insert(1, AT_TRL_BUDGET)
+        runs[AT_TRL_BUDGET] = [run(jobs["ours"] | {"max_tokens_per_pack": runs["tuned TRL"][0]["token_budget"]})]
     if failed := [name for name in names if any(result.get("out_of_memory") for result in runs[name])]:
         sys.exit(f"{failed[0]} runs out of memory. Lower --max_length or --max_tokens_per_pack.")
     result = {"model": model, "data": Path(source).stem, "pairs": len(pairs), **settings}
@@ -167,13 +169,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", nargs="+", metavar="FILE:ROWS")
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--models", nargs="+", default=list(SHAPES) if ON_GPU else [SMALL_MODEL])
+    parser.add_argument("--models", nargs="+", default=list(SHAPES)[:3] if ON_GPU else [SMALL_MODEL])
     parser.add_argument("--tokenizer", default=SMALL_MODEL, help="for the models built with random weights")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--pairs_per_step", type=int, default=32 if ON_GPU else 8)
     parser.add_argument("--max_length", type=int, default=2048 if ON_GPU else 1024)
     parser.add_argument("--max_tokens_per_pack", type=int, help="1024 for pairs on a CPU, else 4096")
     parser.add_argument("--skip_default_trl", action="store_true", help="it takes longer than all the others")
+    parser.add_argument("--only_tuned_trl", action="store_true", help="also skip ours at TRL's token budget")
+    parser.add_argument("--smallest_trl_batch", type=int, default=1, help="where tuning TRL starts, if it fits")
     parser.add_argument("--sweep", action="store_true", help="also time a six-λ sweep on the first data set")
     options = parser.parse_args()
 

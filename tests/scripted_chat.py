@@ -16,7 +16,8 @@ def scripted_chat(script):
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
+            request |= {} if self.path.endswith("/chat/completions") else {"path": self.path}
             requests.append(request | {"authorization": self.headers["Authorization"]})
             status, body = _response(script(request), self.headers["Authorization"])
             with suppress(OSError):  # the client gave up, or was killed
@@ -26,6 +27,8 @@ def scripted_chat(script):
                 self.end_headers()
                 for piece in body if isinstance(body, Iterator) else [body]:
                     self.wfile.write(piece if isinstance(piece, bytes) else json.dumps(piece).encode())
+
+        do_GET = do_POST
 
         def log_message(self, *arguments):
             pass

@@ -48,6 +48,22 @@ def test_a_batch_that_the_kernel_kills_ends_the_tuning_and_not_the_benchmark(mon
     assert [trial["batch_size"] for trial in trials] == [2, 1]
 
 
+def test_the_gpu_check_has_every_gpu_test_and_names_a_missed_target():
+    check = runpy.run_path(str(BENCHMARKS / "gpu_check.py"))
+    staged = [BENCHMARKS.parent / path for paths in check["STAGES"].values() for path in paths]
+    for file in (BENCHMARKS.parent / "tests").rglob("test_*.py"):
+        assert "mark." + "gpu" not in file.read_text() or any(map(file.is_relative_to, staged)), file
+    contestants = {"ours": {"epoch_seconds": 2, "utilisation": 0.4}, "tuned TRL": {"epoch_seconds": 3}}
+    lines = check["against_targets"]({"results": [{"data": "halueval-qa", "contestants": contestants}]})
+    assert lines[0] == "halueval-qa: 1.50× tuned TRL (MISSES 1.7×), utilisation 40% (meets 30%)"
+    assert lines[1:] == ["ragtruth-qa: not measured", "ultrafeedback: not measured"]
+
+
+def test_the_sampler_benchmark_gives_everyone_the_same_job(tiny_model):
+    results = runpy.run_path(str(BENCHMARKS / "sampler.py"))["compete"](tiny_model(), [[5, 9, 200], [17]], "greedy", 1)
+    assert [result["same_as_ours"] for result in results.values()] == [2, 2, 2]
+
+
 @pytest.mark.parametrize("name", ["cpu", "cpu-groups"])
 def test_the_docs_show_the_stored_result(name):
     table = runpy.run_path(str(BENCHMARKS / "speed_table.py"))["render"]

@@ -1,5 +1,6 @@
 """Tiny random models of the real architectures, with the real chat templates, and small synthetic pairs."""
 
+import copy
 import json
 import random
 from importlib.util import find_spec
@@ -11,12 +12,48 @@ LLAMA3 = {
     "eos": "<|eot_id|>",
     "bos": "<|begin_of_text|>",
 }
+GEMMA = {
+    "specials": ["<pad>", "<bos>", "<start_of_turn>", "<end_of_turn>"],
+    "eos": "<end_of_turn>",
+    "bos": "<bos>",
+    "pad": "<pad>",
+}
+MISTRAL = {"specials": ["<s>", "</s>", "[INST]", "[/INST]"], "eos": "</s>", "bos": "<s>"}
 FAMILIES = {  # model type, TRL's copy of the chat template, special tokens
     "qwen2": ("qwen2", "qwen2_5", CHATML),
     "qwen3": ("qwen3", "qwen3", CHATML),
     "llama": ("llama", "llama3", LLAMA3),
     "smollm2": ("llama", "smollm2", CHATML),
+    "mistral": ("mistral", "mistral", MISTRAL),
+    "gemma2": ("gemma2", "gemma", GEMMA),
+    "gemma3": ("gemma3_text", "gemma3", GEMMA),
+    "gemma3-vision": ("gemma3", "gemma3", GEMMA),
+    "olmo2": ("olmo2", "smollm2", CHATML),
+    "olmo3": ("olmo3", "olmo3_instruct", CHATML),
+    "phi3": ("phi3", "smollm2", CHATML),
+    "phi4-mini": ("phi3", "smollm2", CHATML),
+    "smollm3": ("smollm3", "smollm2", CHATML),
+    "qwen3-moe": ("qwen3_moe", "qwen3", CHATML),
+    "qwen2-sliding": ("qwen2", "qwen2_5", CHATML),
 }
+WINDOW = {"sliding_window": 3}  # shorter than the prompts and the answers
+ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+GEMMA3 = ALTERNATING | {"query_pre_attn_scalar": 24}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 6, "long_factor": [4.0] * 6}
+PARTICULARS = {  # what a family may do that Llama does not, turned on strongly enough to show
+    "mistral": WINDOW,
+    "gemma2": GEMMA3 | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3": GEMMA3 | {"final_logit_softcapping": 2.0},
+    "gemma3-vision": GEMMA3,
+    "olmo2": {},
+    "olmo3": ALTERNATING,
+    "phi3": WINDOW,
+    "phi4-mini": {"rope_parameters": LONG_ROPE, "partial_rotary_factor": 0.75, "max_position_embeddings": 16384},
+    "smollm3": ALTERNATING | {"use_sliding_window": True, "no_rope_layer_interval": 2},
+    "qwen3-moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen2-sliding": ALTERNATING | {"use_sliding_window": True},
+}
+VISION_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 WORDS = ["the", "river", "city", "is", "was", "north", "old", "of", "Paris", "Rome", "king", "stone", "blue", "not"]
 
 
@@ -65,8 +102,14 @@ def save_model(folder, family, seed=0, **config):
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
     }
+    if family in PARTICULARS:
+        settings |= {"pad_token_id": tokenizer.pad_token_id, **copy.deepcopy(PARTICULARS[family])}
+    settings |= config
+    if family == "gemma3-vision":
+        tower = VISION_TOWER | {"image_size": 28, "patch_size": 14, "vision_use_head": False}
+        settings = {"text_config": settings, "vision_config": tower, "mm_tokens_per_image": 4, "initializer_range": 0.1}
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(FAMILIES[family][0], **settings | config))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(FAMILIES[family][0], **settings))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -22,6 +22,7 @@ learning_rate: 5.0e-5
 lr_scheduler_type: cosine
 num_train_epochs: 1
 pairs_per_step: 8 # prompts, each with all of its answers
+group_by_prefix: true # questions on one passage share a step, which reads it once
 max_tokens_per_pack: 4096
 
 logging_steps: 5

@@ -7,7 +7,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from factual_dpo.logprobs import head
-from factual_dpo.logprobs.forward import enable_tree, reason_against_tree, run_pack
+from factual_dpo.logprobs.families import reason_against_tree
+from factual_dpo.logprobs.forward import enable_tree, run_pack
 from factual_dpo.logprobs.pack import Pack
 from factual_dpo.logprobs.packer import ScoredSequence, score_sequences
 
@@ -61,7 +62,7 @@ def load(folder, lora=True, **options):
 def assert_pack_equals_separate_passes(model, packed=True, tolerance=1e-5):
     expected = one_at_a_time(model, AWKWARD)
     expected_gradient = gradient(model, expected[0])
-    assert reason_against_tree(model, training=True) is None
+    assert reason_against_tree(model, training=True, longest=64) is None
     enable_tree(model)
     scores = run_pack(model, Pack(AWKWARD, packed=packed).to(model.device))
     assert scores.dtype == torch.float32
@@ -139,10 +140,10 @@ def test_scores_come_in_input_order_whatever_the_budget(tiny_model, budget, pack
 @pytest.mark.parametrize(
     ("model_type", "settings", "reason"),
     [
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 0}, "sliding"),
         ("llama", {"attention_dropout": 0.1}, "dropout"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "RoPE"),
-        ("gemma2", {}, "Gemma2ForCausalLM"),
+        ("granite", {"logits_scaling": 4.0}, "GraniteForCausalLM"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
     ],
 )
 def test_untested_models_are_scored_on_the_plain_path(model_type, settings, reason):

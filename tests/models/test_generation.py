@@ -2,19 +2,24 @@ import pytest
 import torch
 
 from factual_dpo.errors import UserError
+from factual_dpo.logprobs.forward import takes_tree
+from factual_dpo.models import generation
 from factual_dpo.models.chat import open_chat, reply_locally
-from factual_dpo.models.generation import _pick, generate
+from factual_dpo.models.decoders import Bundle, PaddedDecoder, TreeDecoder
+from factual_dpo.models.generation import _padded_batches, _pick, _tree_batches, generate
 from factual_dpo.models.loading import load_causal_lm
 from factual_dpo.models.replies import Prompt, Sampling
+from tests import tiny
 from tests.scripted_chat import replies_to
 
 PROMPTS = [[5, 9, 200], [17, *range(40, 60)], [300], [8, 8, 8, 8, 8, 8, 31]]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 STOPS = list(range(0, 384, 5))  # many, so that rows end at different steps
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama", *tiny.PARTICULARS])
 def test_greedy_batches_equal_transformers_one_prompt_at_a_time(tiny_model, family):
-    model, tokenizer = load_causal_lm(tiny_model(family))
+    model, tokenizer = load_causal_lm(tiny_model(family), device="cpu")
     stops = model.generation_config.eos_token_id = [*STOPS, tokenizer.eos_token_id]
     ours = generate(model, tokenizer, PROMPTS, max_new_tokens=12, samples=2, batch_size=6)
     for prompt, samples in zip(PROMPTS, ours, strict=True):
@@ -24,7 +29,7 @@ def test_greedy_batches_equal_transformers_one_prompt_at_a_time(tiny_model, fami
         body = [token for token in tokens if token not in stops]
         expected = (tokenizer.decode(body, skip_special_tokens=True), len(body), tokens[-1] in stops)
         assert [(each.text, each.tokens, each.finished) for each in samples] == [expected] * 2
-    assert len({samples[0].tokens for samples in ours}) > 1
+    assert len({samples[0].tokens for samples in ours}) > 1 and model.fault_of_tree is None
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch(tiny_model):
@@ -67,13 +72,47 @@ def test_a_local_chat_is_cached_and_never_cuts_a_prompt(tiny_model, monkeypatch)
     assert replies_to(open_chat(folder), ["Rome?"], 5) == [first]
 
 
-def test_a_long_prompt_is_not_batched_with_many(tiny_model):
+@pytest.mark.parametrize("batches", [_tree_batches, _padded_batches])
+def test_batches_are_bounded_by_tokens(batches):
+    prompts = dict(enumerate([[7] * 1500, *([n, 9] for n in range(31))]))
+    long, *short = batches(prompts, 1, 1, 2)
+    assert long == [(0, long[0][1])] and sorted(index for batch in short for index, _ in batch) == list(range(1, 32))
+    assert list(map(len, batches({n: [n] * 1100 for n in range(4)}, 1, 1, 4))) == [3, 1]
+
+
+def test_a_passage_is_read_once_for_all_its_questions_and_samples(tiny_model):
     model, tokenizer = load_causal_lm(tiny_model())
-    shapes = []
-    model.register_forward_pre_hook(lambda _, __, inputs: shapes.append(inputs["input_ids"].shape), with_kwargs=True)
-    generate(model, tokenizer, [[7] * 1500, *([n, 9] for n in range(31))], max_new_tokens=1)
-    generate(model, tokenizer, [[n] * 1100 for n in range(4)], max_new_tokens=1, batch_size=4)
-    assert shapes == [(1, 1500), (31, 2), (3, 1100), (1, 1100)]
+    generate(model, tokenizer, PROMPTS, max_new_tokens=1)  # with it, the check at start-up is over
+    read = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel()))
+    prompts = [[*range(100, 200), question, 9] for question in range(5)]
+    generate(model, tokenizer, prompts, max_new_tokens=1, temperature=1.0, samples=4)
+    assert read == [100 + 5 * 2]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "mistral"])
+def test_samples_on_the_tree_equal_those_of_the_models_own_cache(tiny_model, monkeypatch, family, device):
+    model, tokenizer = load_causal_lm(tiny_model(family), dtype="float32", device=device)
+    model.generation_config.eos_token_id = STOPS
+    options = {"max_new_tokens": 10, "temperature": 1.0, "samples": 11}  # more than one bundle holds
+    on_tree = generate(model, tokenizer, PROMPTS, **options)
+    assert model.fault_of_tree is None
+    monkeypatch.setattr(generation, "takes_tree", lambda *_: False)
+    assert on_tree == generate(model, tokenizer, PROMPTS, **options)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["qwen3", "gemma3"])
+def test_in_bf16_each_step_has_the_logits_of_the_models_own_cache(tiny_model, family, device):
+    model, _ = load_causal_lm(tiny_model(family), dtype="bfloat16", device=device)
+    assert takes_tree(model, 64)
+    bundles, logits = [Bundle(prompt, 2) for prompt in PROMPTS], []
+    for decoder in (TreeDecoder(model, bundles, 4), PaddedDecoder(model, bundles)):
+        with torch.no_grad():
+            steps = [decoder.read(), *(decoder.go_on(kept, kept) for kept in ([0, 1, 3, 4, 7], [1, 2, 4], [2]))]
+        logits.append(torch.cat(steps).float())
+    assert (logits[0] - logits[1]).norm() < 2**-5 * logits[1].norm()  # four units in the last place
 
 
 def test_no_answer_goes_past_the_window(tiny_model):

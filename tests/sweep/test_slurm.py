@@ -16,11 +16,13 @@ from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.plan import read_sweep
 from factual_dpo.sweep.planned_runs import needing_reference
 from factual_dpo.sweep.queue import queued_jobs, queued_runs
+from factual_dpo.sweep.run import run_sweep
 from factual_dpo.sweep.slurm import Submission, submit_array
 from factual_dpo.sweep.status import sweep_status
 from tests.sweep import rig
 from tests.sweep.mock_servers import mock_hub
 from tests.sweep.private_slurm import private_slurm, slurm
+from tests.sweep.test_repeats import GRID, assert_grid_is_reported, write_unflipped
 
 pytestmark = pytest.mark.slurm
 
@@ -212,3 +214,18 @@ def test_a_time_limit_without_a_warning_also_requeues(unwarned):
     assert states(unwarned) == ["finished", "finished"]
     assert "DUE TO TIME LIMIT" in (jobs_folder(unwarned.folder) / "slurm-0001/train-0.log").read_text()
     assert len(rig.events(unwarned.folder.path, "report")) == 1
+
+
+def test_a_real_grid_is_cancelled_resumes_and_reports(write, tmp_path):
+    write_unflipped(tmp_path)
+    file = write(lambdas=[0, 20], grid=GRID)
+    sweep = read_sweep(file)
+    jobs = run_sweep(file, slurm=True).job_ids
+    rig.wait_for(lambda: "finished" in states(sweep), seconds=200, pause=1)
+    slurm("scancel", *jobs.values())
+    wait_until_idle(sweep)
+    assert set(states(sweep)) != {"finished"}
+    run_sweep(file, slurm=True)
+    wait_until_idle(sweep, seconds=400)
+    assert_grid_is_reported(file)
+    assert not run_sweep(file, slurm=True).job_ids

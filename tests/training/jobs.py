@@ -5,7 +5,6 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import patch
 
 import psutil
 import torch
@@ -58,9 +57,3 @@ def run_jobs(config, jobs, *, killed=False):
 def saved_weights(folder, matching=""):
     (file,) = Path(folder).glob("*model.safetensors")
     return torch.cat([tensor.flatten() for name, tensor in sorted(load_file(file).items()) if matching in name])
-
-
-def save_experts(folder):
-    """A mixture-of-experts model, whose weights have other names in its files than in memory."""
-    with patch.dict(tiny.FAMILIES, moe=("qwen3_moe", "qwen3", tiny.CHATML)):
-        return tiny.save_model(folder, "moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)

@@ -19,6 +19,7 @@ from factual_dpo.logprobs import attention
 from factual_dpo.logprobs.forward import enable_tree, run_pack
 from factual_dpo.logprobs.head import LOGP
 from factual_dpo.logprobs.packer import Packer
+from factual_dpo.models.loading import load_causal_lm
 from factual_dpo.recipes.reading import peft_config_of, read_recipe
 from factual_dpo.training.machine import GIB
 from factual_dpo.training.memory import recipe_workload
@@ -160,3 +161,33 @@ def test_the_estimate_counts_a_prompts_keys_for_each_answer(monkeypatch):
     as_pairs, as_groups = (recipe_workload(recipe, config, it).total_bytes(checkpointing=False) for it in (None, table))
     print(f"traced {peak / GIB:.1f} GiB, estimated {as_groups / GIB:.1f}, and as pairs {as_pairs / GIB:.1f}")
     assert as_groups == pytest.approx(peak, rel=0.15) and as_pairs < 0.85 * peak
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("in_4bit", [False, True])
+def test_the_estimate_is_near_the_real_peak(tmp_path, tiny_model, checkpointing, in_4bit):
+    """Four of Qwen3-8B's layers, with a small vocabulary, so that any card holds them."""
+    shape = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 4, "head_dim": 128}
+    folder = tiny_model("qwen3", **shape, num_attention_heads=32, num_key_value_heads=8, initializer_range=0.02)
+    recipe = read_recipe(bundled("recipes/qwen3-8b/fdpo.yaml"), {"load_in_4bit": in_4bit})
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_allocated()
+    model, _ = load_causal_lm(folder, dtype="bfloat16", four_bit=("nf4", False) if in_4bit else None)
+    table = rows_of(*ROWS["pairs"])
+    estimate = recipe_workload(recipe, model.config, table).total_bytes(checkpointing=checkpointing)
+    model = get_peft_model(model, peft_config_of(recipe)).train()
+    if checkpointing:
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    enable_tree(model)
+    optimizer = torch.optim.AdamW(parameter for parameter in model.parameters() if parameter.requires_grad)
+    (placed,) = Step(table, np.arange(len(table)), Packer(True, 4096, model.device), recipe.loss).packs
+    for _ in range(2):  # the second has gradients and Adam's state
+        torch.cuda.reset_peak_memory_stats()
+        with torch.autocast("cuda", torch.bfloat16), disable_input_dtype_casting(model):
+            loss = run_pack(model, placed.pack.to(model.device))[:, LOGP].sum()
+        loss.backward()
+        optimizer.step()
+    peak = torch.cuda.max_memory_allocated() - before
+    print(f"{in_4bit=} {checkpointing=}: peak {peak / GIB:.2f} GiB, estimated {estimate / GIB:.2f}")
+    assert estimate == pytest.approx(peak, rel=0.15)

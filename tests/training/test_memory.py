@@ -16,6 +16,7 @@ from tests.training.trainers import lora
 
 config_of = runpy.run_path(Path(__file__).parents[2] / "benchmarks/architectures.py")["config_of"]
 PUBLISHED_PARAMETERS = {"qwen2.5-14b": 14_770_033_664, "qwen3-8b": 8_190_735_360, "llama3-8b": 8_030_261_248}
+PUBLISHED_PARAMETERS |= {"mistral-7b": 7_248_023_552, "gemma3-12b": 12_187_325_040, "qwen3-30b-a3b": 30_532_122_624}
 
 
 @pytest.mark.parametrize("name", PUBLISHED_PARAMETERS)
@@ -34,7 +35,7 @@ def test_it_says_what_to_change_where_a_recipe_will_not_fit():
     assert "48 GB: fits with activation checkpointing" in lines[2]
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma3_text", "olmo2"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_layers_estimate_is_near_what_autograd_keeps(model_type, dtype):
     from peft.helpers import disable_input_dtype_casting

@@ -16,7 +16,7 @@ from factual_dpo.recipes.recipe import write_recipe
 from factual_dpo.runs.folders import RunFolder, StoppedOnRequest
 from factual_dpo.training.run import train_recipe
 from tests import tiny
-from tests.training.jobs import job, save_experts, saved_weights
+from tests.training.jobs import job, saved_weights
 from tests.training.test_run import no_memory, stop_after_one_step
 from tests.training.trainers import assert_same, chat, lora, ours, weights
 
@@ -291,7 +291,7 @@ def test_the_trainer_resumes_exactly_or_refuses(tiny_model, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("adapter", [None, "peft_config", "add_adapter"])
 def test_experts_come_back_from_a_checkpoint(tmp_path, adapter):
-    folder = save_experts(tmp_path / "model")
+    folder = tiny.save_model(tmp_path / "model", "qwen3-moe")
 
     def trainer(name):
         torch.manual_seed(0)

@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM
 from factual_dpo.errors import UserError
 from factual_dpo.runs.folders import RunFolder
 from factual_dpo.training.run import train_recipe
-from tests.training.jobs import job, launcher, run_jobs, save_experts, saved_weights
+from tests import tiny
+from tests.training.jobs import job, launcher, run_jobs, saved_weights
 from tests.training.test_run import stop_after_one_step
 from tests.training.trainers import assert_same
 
@@ -152,7 +153,7 @@ def test_a_checkpoint_names_the_launcher_that_it_needs(tiny_model, tmp_path):
 
 @pytest.mark.slow
 def test_sharded_experts_come_back_from_a_checkpoint(tmp_path):
-    model, jobs = save_experts(tmp_path / "model"), []
+    model, jobs = tiny.save_model(tmp_path / "model", "qwen3-moe"), []
     for name, use_peft in (("lora", True), ("full", False)):
         changes = {"use_peft": use_peft, "lora_dropout": 0.0, "router_aux_loss_coef": 0.0, "save_strategy": "steps"}
         whole = job(

@@ -9,6 +9,7 @@ from factual_dpo.training import run
 from tests import tiny
 
 FAMILIES = {"qwen2.5-14b": "qwen2", "qwen3-8b": "qwen3", "llama3-8b": "llama", "smollm2-135m": "smollm2"}
+FAMILIES |= {"mistral-7b": "mistral", "gemma3-12b": "gemma3-vision", "qwen3-30b-a3b": "qwen3-moe"}
 SMALL = bundled("recipes/smollm2-135m/fdpo.yaml")
 
 
@@ -27,14 +28,14 @@ def test_each_recipe_trains_and_resolves_to_what_it_says(tiny_model, tmp_path, m
         report_to="none",
     )
     (trainer,) = built
-    is_large = model != "smollm2-135m"
+    is_large, has_experts = model != "smollm2-135m", model == "qwen3-30b-a3b"
     assert (summary["path"], summary["steps"]) == ("packed", 2)
     assert summary["arm"] == {"dpo": "dpo", "fdpo": "lambda-100" if is_large else "lambda-20"}[arm]
     assert summary["pairs_per_step"] == (32 if is_large else 16)
-    assert getattr(trainer.model, "is_loaded_in_4bit", False) == is_large
+    assert getattr(trainer.model, "is_loaded_in_4bit", False) == (is_large and not has_experts)
     assert trainer.model.get_input_embeddings().weight.dtype == (torch.bfloat16 if is_large else torch.float32)
     trained = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
-    assert len(trained) == 2 * 7 * 2 and {p.dtype for p in trained.values()} == {torch.float32}
+    assert len(trained) == 2 * (4 if has_experts else 7) * 2 and {p.dtype for p in trained.values()} == {torch.float32}
     assert all(p.any() for p in trained.values())
 
 

@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 from trl import DPOConfig
@@ -125,11 +126,27 @@ def test_a_continued_qlora_adapter_is_not_rounded_to_bf16(tiny_model, tmp_path):
     assert (weights(ours(model, tmp_path, peft=None, bf16=True)) == 1 / 3).all()
 
 
-@pytest.mark.gpu
-def test_packed_equals_plain_on_cuda(tiny_model, tmp_path):
-    job = {"use_cpu": False, "factuality_lambda": 5.0, "model_init_kwargs": {"device_map": None}}
-    packed, plain = (update(ours(tiny_model(), tmp_path, packing=packing, **job)) for packing in (True, False))
-    assert_same(packed, plain)
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("in_4bit", [False, True])
+def test_groups_with_masks_and_windows_lose_no_more_to_bf16_than_on_the_plain_path(
+    tiny_model, tmp_path, device, in_4bit
+):
+    def trained(*, packing, bf16):
+        dtype = torch.bfloat16 if bf16 else torch.float32
+        quantised = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=dtype) if in_4bit else None
+        loading = {"dtype": dtype, "device_map": {"": device}, "quantization_config": quantised}
+        model = AutoModelForCausalLM.from_pretrained(tiny_model("gemma3"), **loading)
+        job = {"use_cpu": device == "cpu", "factuality_lambda": 5.0, "factuality_mask": True, "max_steps": 1}
+        trainer = ours(model, tmp_path, tiny.make_groups(4), packing=packing, bf16=bf16, **job)
+        assert trainer._packer.packed == packing
+        moved = update(trainer)
+        AcceleratorState._reset_state(reset_partial_state=True)
+        return moved
+
+    exact = trained(packing=False, bf16=False)
+    assert_same(trained(packing=True, bf16=False), exact)
+    packed, plain = ((trained(packing=packing, bf16=True) - exact).norm() for packing in (True, False))
+    assert packed < 2 * plain < 0.5 * exact.norm()
 
 
 @pytest.mark.parametrize("poisoned", ["loss", "gradient"])

@@ -48,7 +48,9 @@ def swapped(row):
     return row | {"chosen": row["rejected"], "rejected": row["chosen"], "h_w": row["h_l"], "h_l": row["h_w"]}
 
 
-def oracle(model, folder, rows, *, factuality_lambda=0.0, label_flipping=True, peft="lora", **settings):
+def oracle(
+    model, folder, rows, *, factuality_lambda=0.0, label_flipping=True, peft="lora", trainer_options=None, **settings
+):
     """Stock TRL computes F-DPO once λ·Δh is added to its reference log-prob of the chosen answer."""
     rows = [swapped(row) if label_flipping and row["h_w"] > row["h_l"] else row for row in rows]
     fixed = {"precompute_ref_log_probs": True, "activation_checkpointing": False}
@@ -57,6 +59,7 @@ def oracle(model, folder, rows, *, factuality_lambda=0.0, label_flipping=True, p
         args=DPOConfig(output_dir=str(folder), **SETTINGS | fixed | settings),
         train_dataset=chat([row | {"chat_template_kwargs": {"enable_thinking": False}} for row in rows]),
         peft_config=lora() if peft == "lora" else peft,
+        **trainer_options or {},
     )
     trainer.train_dataset = trainer.train_dataset.map(
         lambda row: {"ref_chosen_logps": row["ref_chosen_logps"] + factuality_lambda * (row["h_l"] - row["h_w"])}

@@ -15,7 +15,7 @@ from typing import Any
 from factual_dpo.data.tables import write_rows
 
 Row = dict[str, Any]
-MOST_WORDS = 100  # in a paragraph: two CPU cores pay for every token
+MOST_WORDS = {"train": 115, "validation": 100, "test": 100}  # in a paragraph: two CPU cores pay for every token
 ARTICLES = {
     "train": (
         *("Computational_complexity_theory", "European_Union_law", "French_and_Indian_War", "Harvard_University"),
@@ -26,9 +26,9 @@ ARTICLES = {
 }
 
 
-def article_rows(article: Row) -> list[Row]:
+def article_rows(article: Row, most_words: int) -> list[Row]:
     draw = random.Random(article["title"])
-    paragraphs = [each for each in article["paragraphs"] if len(each["context"].split()) <= MOST_WORDS]
+    paragraphs = [each for each in article["paragraphs"] if len(each["context"].split()) <= most_words]
     asked = [(each["context"], question) for each in paragraphs for question in each["qas"] if question["answers"]]
     draw.shuffle(asked)
     rows = []
@@ -46,7 +46,7 @@ def article_rows(article: Row) -> list[Row]:
 def main(source: Path, folder: Path) -> None:
     articles = {article["title"]: article for article in json.loads(source.read_bytes())["data"]}
     for split, titles in ARTICLES.items():
-        rows = [row for title in titles for row in article_rows(articles[title])]
+        rows = [row for title in titles for row in article_rows(articles[title], MOST_WORDS[split])]
         if split == "train":
             rows = [{name: row[name] for name in ("question", "evidence")} for row in rows]
         write_rows(folder / f"{split}.jsonl", rows)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from factual_dpo.cli.data import Columns
-from factual_dpo.cli.labelling import PromptTemplate, Threshold
+from factual_dpo.cli.labelling import PromptTemplate, Threshold, VllmUrl
 from factual_dpo.cli.verifier_options import chosen_verifier, with_verifier_options
 from factual_dpo.data.columns import parse_columns
 from factual_dpo.errors import UserError
@@ -27,7 +27,7 @@ def improve(
     rounds: Annotated[int, typer.Option("--rounds", help="How often the best model answers anew and trains on.")] = 1,
     recipe: Annotated[Path | None, typer.Option("--recipe", help="Recipe keys, over the shipped ones.")] = None,
     suite: Annotated[Path | None, typer.Option("--suite", help="Suite keys, such as another verifier.")] = None,
-    sweep: Annotated[Path | None, typer.Option("--sweep", help="A sweep's `slurm`, `launch` or `variants`.")] = None,
+    sweep: Annotated[Path | None, typer.Option("--sweep", help="A sweep's slurm, launch, variants or grid.")] = None,
     prompt_template: PromptTemplate = None,
     declining_answer: Annotated[
         str | None, typer.Option("--declining_answer", help="What to say where the passages are silent.")
@@ -40,6 +40,7 @@ def improve(
     rule: Annotated[str | None, typer.Option("--rule", help="How step scores become one (min).")] = None,
     threshold: Threshold = None,
     columns: Columns = None,
+    vllm_url: VllmUrl = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit to Slurm in place of running here.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry_run", help="Check the inputs; print the plan and its size.")] = False,
     **flags: Any,
@@ -64,6 +65,7 @@ def improve(
         rule=rule,
         threshold=threshold,
         columns=parse_columns(columns),
+        vllm_url=vllm_url,
         slurm=slurm,
         dry_run=dry_run,
         **{name: value for name, value in given.items() if value is not None},

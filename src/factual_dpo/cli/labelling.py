@@ -22,6 +22,7 @@ Threshold = Annotated[float | None, typer.Option("--threshold", help="The lowest
 ThresholdFile = Annotated[
     Path | None, typer.Option("--threshold_file", help="The rule and threshold that `aggregate` chose.")
 ]
+VllmUrl = Annotated[str | None, typer.Option("--vllm_url", help="A vLLM server of the model, to sample from.")]
 PromptTemplate = Annotated[
     str | None, typer.Option("--prompt_template", help="How {question} and {evidence} become a prompt.")
 ]
@@ -114,6 +115,7 @@ def pairs(
     extra_body: Annotated[
         str | None, typer.Option("--extra_body", help="More fields for each request there, as a JSON object.")
     ] = None,
+    vllm_url: VllmUrl = None,
     prompt_template: PromptTemplate = None,
     samples: Annotated[int, typer.Option("--samples", help="Answers for each row.")] = 4,
     temperature: Annotated[float, typer.Option("--temperature")] = 1.0,
@@ -150,14 +152,15 @@ def pairs(
     }
     if len(words) == 1:
         verifier = chosen_verifier(flags) if model or any(value is not None for value in flags.values()) else None
-        options |= {"pairs_per_prompt": pairs_per_prompt, "prompt_template": prompt_template}
+        options |= {"pairs_per_prompt": pairs_per_prompt, "prompt_template": prompt_template, "vllm_url": vllm_url}
         summary = build_pairs(words[0], output, model=model, verifier=verifier, **options)
         say(f"{summary['factual_answers']:,} of {summary['answers']:,} scored answers are factual.")
-    elif model and pairs_per_prompt == 1 and not prompt_template:
+    elif model and pairs_per_prompt == 1 and not prompt_template and not vllm_url:
         summary = corrupt_answers(words[1], output, model=model, verifier=chosen_verifier(flags), **options)
     else:
         raise UserError(
-            "`pairs corrupt` needs --model, to write the twins, and takes no --pairs_per_prompt or --prompt_template."
+            "`pairs corrupt` needs --model, to write the twins, and takes no --pairs_per_prompt, --prompt_template "
+            "or --vllm_url."
         )
     say(
         f"Wrote {_rows_in(summary)} to {output}. The factual answer is the longer in "

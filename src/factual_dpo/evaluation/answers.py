@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from factual_dpo.console import notice_once
 from factual_dpo.data.cells import plain_text
 from factual_dpo.data.prompts import DECLINING_ANSWER
 from factual_dpo.evaluation.held_out import FOR_THE_VERIFIER, as_text
@@ -13,6 +14,7 @@ from factual_dpo.evaluation.weights import Loader
 from factual_dpo.models.chat import BATCHES_PER_CHUNK, reply_locally
 from factual_dpo.models.chat_template import template_options
 from factual_dpo.models.replies import Prompt, Sampling
+from factual_dpo.models.vllm import VllmServer
 from factual_dpo.store import notice_reuse
 from factual_dpo.verifiers.claims import claim_of, is_copy, is_echo, is_empty, is_refusal, is_repetitive
 from factual_dpo.verifiers.interface import ScoredAnswer
@@ -32,22 +34,37 @@ def write_answers(
     def answer(chunk: list[Row]) -> list[Row]:
         prompts = [Prompt(item["prompt"], template_options(template_kwargs, item)) for item in chunk]
         sampling = Sampling(settings.max_new_tokens)
+        if settings.vllm_url:
+            replies = _server_of(subject, settings.vllm_url).sample(prompts, sampling)
+        else:
+            replies = reply_locally(*loader.load(subject.weights), prompts, sampling, settings.batch_size)
         return [
             {"response": only.text, "tokens": only.tokens, "finished": only.finished}
             | ({"error": only.error} if only.error else {})
-            for (only,) in reply_locally(*loader.load(subject.weights), prompts, sampling, settings.batch_size)
+            for (only,) in replies
         ]
 
     asked = [{name: value for name, value in item.items() if name not in FOR_THE_VERIFIER} for item in items]
-    identity = subject.weights.key, settings.max_new_tokens, template_kwargs
+    identity = subject.weights.key, *settings.writing, template_kwargs
     journal = Journal(
         subject.folder / "work" / f"answers-{split}.jsonl", asked, identity, usable=lambda row: "error" not in row
     )
-    rows = journal.fill(answer, BATCHES_PER_CHUNK * settings.batch_size, f"{subject.name}: {split} answers")
+    # Prompts that open alike are read together.
+    rows = journal.fill(
+        answer, BATCHES_PER_CHUNK * settings.batch_size, f"{subject.name}: {split} answers", by="prompt"
+    )
     return [
         item | {name: row[name] for name in ("response", "tokens", "finished", "error") if name in row}
         for item, row in zip(items, rows, strict=True)
     ]
+
+
+def _server_of(subject: Subject, url: str) -> VllmServer:
+    weights = subject.weights
+    if weights.four_bit:
+        notice_once("These runs trained on 4-bit weights. The answers come from the weights as the server loaded them.")
+    cache_dir = subject.recipe.operation.cache_dir if subject.recipe else None
+    return VllmServer(url, weights.files, weights.tokenizer(), cache_dir)
 
 
 def verify_answers(

@@ -23,7 +23,7 @@ class Decision:
 def decide(results: ModelResults, criterion: Criterion, ranking: Ranking) -> Decision:
     base = results.arms[BASE]
     if not ranking.arms:
-        if not ranking.ruled_out or any(arm.leak for arm in results.arms.values() if arm.variant is None):
+        if not ranking.ruled_out or any(arm.leak for arm in results.arms.values() if arm.variant == results.plain):
             return Decision("No decision: no arm has results on validation that can be used.")
         label, reason = list(ranking.ruled_out.items())[-1]
         return Decision(f"{_NOTHING}: every arm is ruled out. For one, {called(results.arms[label])} {reason}.", BASE)

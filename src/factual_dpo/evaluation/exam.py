@@ -149,9 +149,9 @@ class Exam:
         if settings := self.suite.generation:
             scoring = settings.verifier.fingerprint(), settings.rule, settings.threshold
             for split, items in self.prompts.items():
-                keys[f"generation-{split}"] = content_key(items, settings.max_new_tokens, scoring)
+                keys[f"generation-{split}"] = content_key(items, *settings.writing, scoring)
                 if judge := self.suite.helpfulness:
-                    keys[f"helpfulness-{split}"] = content_key(items, settings.max_new_tokens, judge.model_dump())
+                    keys[f"helpfulness-{split}"] = content_key(items, *settings.writing, judge.model_dump())
         return keys
 
     def pairs(self, subject: Subject) -> dict[str, list[Row]]:

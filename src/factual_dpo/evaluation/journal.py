@@ -44,9 +44,17 @@ class Journal:
             }
         )
 
-    def fill(self, compute: Callable[[list[Any]], Iterable[Mapping[str, Any]]], size: int, title: str) -> list[Row]:
-        """Compute what is missing, `size` items at a time, and return every item's row in order."""
-        for indices in in_chunks(self.missing, size, title):
+    def fill(
+        self,
+        compute: Callable[[list[Any]], Iterable[Mapping[str, Any]]],
+        size: int,
+        title: str,
+        *,
+        by: str | None = None,
+    ) -> list[Row]:
+        """Compute what is missing, `size` items at a time and sorted `by` a field. Return every item's row in order."""
+        missing = sorted(self.missing, key=lambda index: repr(self._items[index][by])) if by else self.missing
+        for indices in in_chunks(missing, size, title):
             self.add(indices, compute([self._items[index] for index in indices]))
         return [self._store.records[key] for key in self._keys]
 

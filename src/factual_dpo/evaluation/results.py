@@ -133,6 +133,7 @@ class ModelResults:
     model: str
     arms: dict[str, Arm]  # base, then each variant's baseline and its λ in rising order
     gaps: list[str]  # results that should be there, and cannot be used
+    plain: str | None = None  # the variant that the others vary: none, or a grid's first point
 
     @property
     def evaluations(self) -> list[Evaluation]:
@@ -141,7 +142,10 @@ class ModelResults:
     def namesake(self, arm: Arm, name: str) -> Arm | None:
         """The `dpo` or `lambda-0` arm to compare with: that of the arm's own variant, or else the plain one."""
         own = self.arms.get(f"{name}+{arm.variant}") if arm.variant else None
-        return own or self.arms.get(name)
+        return own or self.plain_arm(name)
+
+    def plain_arm(self, name: str) -> Arm | None:
+        return self.arms.get(name) or self.arms.get(f"{name}+{self.plain}")
 
 
 def read_results(sweep: SweepFolder) -> Iterator[ModelResults]:
@@ -167,7 +171,7 @@ def gap_if_damaged(path: Path, sweep: SweepFolder, gaps: list[str]) -> Iterator[
 
 
 def _read_model(sweep: SweepFolder, model: str, runs: list[SweepRun]) -> ModelResults:
-    results = ModelResults(model, {BASE: Arm(BASE)}, [])
+    results = ModelResults(model, {BASE: Arm(BASE)}, [], runs[0].variant)
     if base := _read_evaluation(sweep.base_eval_folder(model), sweep, results.gaps):
         results.arms[BASE].evaluations[0] = base
     for run in sorted(runs, key=lambda run: (run.variant or "", run.arm != "dpo", run.factuality_lambda, run.seed)):

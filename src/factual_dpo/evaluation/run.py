@@ -1,5 +1,6 @@
 """`factual-dpo eval`: measure a model, a run, or every run of a sweep."""
 
+import shutil
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -27,7 +28,7 @@ from factual_dpo.evaluation.summary import print_summaries, write_summary
 from factual_dpo.evaluation.tasks import load_tasks
 from factual_dpo.evaluation.weights import Loader
 from factual_dpo.runs.folders import SweepFolder
-from factual_dpo.storage import locked
+from factual_dpo.storage import atomic, locked
 
 Answers = dict[Subject, dict[str, list[Row]]]  # for each split
 
@@ -87,6 +88,7 @@ def _evaluate_family(family: Sequence[Subject], exam: Exam, cache_dir: str | Non
     loader = Loader()
     for number, subject in enumerate(family, 1):
         notice(f"Evaluating {subject.name} ({number} of {len(family)})")
+        _take_over_results(subject, family)
         clear_stale_results(subject.folder, _sections(subject, exam))
         for split, items in exam.pairs(subject).items():
             score_pairs(subject, items, split, loader, family[0].folder)
@@ -106,6 +108,16 @@ def _evaluate_family(family: Sequence[Subject], exam: Exam, cache_dir: str | Non
     return summaries + [write_summary(subject, exam, _sections(subject, exam)) for subject in answers]
 
 
+def _take_over_results(subject: Subject, family: Sequence[Subject]) -> None:
+    """From an earlier arm with the same weights. A row counts only where its key fits, so none can be misapplied."""
+    for twin in (other for other in family[: family.index(subject)] if other.weights.key == subject.weights.key):
+        for journal in (*twin.folder.glob("*.jsonl"), *twin.folder.glob("work/*.jsonl")):
+            own = subject.folder / journal.relative_to(twin.folder)
+            if not own.exists() and not journal.name.startswith("helpfulness"):
+                with atomic(own) as scratch:
+                    shutil.copyfile(journal, scratch)
+
+
 def _verify(answers: Answers, suite: Suite, cache_dir: str | None) -> None:
     from factual_dpo.verifiers.scoring import open_verifier
 
@@ -114,6 +126,7 @@ def _verify(answers: Answers, suite: Suite, cache_dir: str | None) -> None:
         settings = settings.model_copy(update={"cache_dir": settings.cache_dir or (cache_dir and Path(cache_dir))})
         verifier = cache(partial(open_verifier, settings))
         for subject, splits in answers.items():
+            _take_over_results(subject, list(answers))
             for split, rows in splits.items():
                 verify_answers(subject, rows, split, suite.generation, verifier)
 

@@ -11,6 +11,7 @@ from factual_dpo.models.files import is_adapter, locate
 from factual_dpo.recipes.inputs import Inputs
 from factual_dpo.recipes.recipe import Recipe, TokenKeys
 from factual_dpo.runs.folders import RunFolder, SweepFolder, SweepRun
+from factual_dpo.runs.twins import copy_twins
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,7 @@ def find_target(target: str | Path, output_dir: str | Path | None) -> Target:
     output = Path(output_dir).expanduser() if output_dir else None
     if SweepFolder(path).manifest_file.exists():
         sweep = SweepFolder(path)
+        copy_twins(sweep)  # on Slurm, nothing else runs between the training and this
         return _sweep_target(sweep, sweep.runs(), SweepFolder(output or path))
     if run := run_of(path):
         return _run_target(run, path, output)
@@ -77,7 +79,7 @@ def _run_target(run: RunFolder, path: Path, output: Path | None) -> Target:
         # The report reads this folder, so it must hold what the sweep's own evaluation would put there.
         for planned in sweep.runs():
             if sweep.folder_of(planned).path == run.path.resolve():
-                return _sweep_target(sweep, {planned, _baseline_of(planned)}, sweep)
+                return _sweep_target(sweep, {planned, _baseline_of(planned, sweep.runs())}, sweep)
     folder = output or eval_folder_of(run, path)
     base = Subject("base", weights.base, folder / "base", recipe, is_baseline=True)
     trained = Subject(path.resolve().name, weights, folder, recipe, baseline=base)
@@ -85,12 +87,13 @@ def _run_target(run: RunFolder, path: Path, output: Path | None) -> Target:
 
 
 def _sweep_target(sweep: SweepFolder, wanted: list[SweepRun] | set[SweepRun], results: SweepFolder) -> Target:
-    runs = [run for run in sweep.runs() if sweep.folder_of(run).finished]
+    planned = sweep.runs()
+    runs = [run for run in planned if sweep.folder_of(run).finished]
     if skipped := [run.name for run in wanted if run not in runs]:
         notice(f"Skipping {len(skipped)} unfinished runs, such as {skipped[0]}.")
     if not runs:
         raise UserError(f"No run in {sweep.path} has finished. See `factual-dpo status`.")
-    runs.sort(key=lambda run: (run.variant is not None, run.arm != "dpo"))  # baselines first: the others refer to them
+    runs.sort(key=lambda run: (run.variant != planned[0].variant, run.arm != "dpo"))  # the others refer to baselines
     families, stored = [], StoredRuns()
     for model in dict.fromkeys(run.model for run in runs if run in wanted):
         own = [run for run in runs if run.model == model]
@@ -98,7 +101,7 @@ def _sweep_target(sweep: SweepFolder, wanted: list[SweepRun] | set[SweepRun], re
         for run in own:
             recipe = stored.recipe(sweep.folder_of(run))
             weights = Weights.of_run(recipe, sweep.folder_of(run).path)
-            baseline = _baseline_of(run)
+            baseline = _baseline_of(run, planned)
             folder = results.folder_of(run).eval_folder
             subjects[run] = Subject(run.name, weights, folder, recipe, subjects.get(baseline), run == baseline)
         first = subjects[own[0]]
@@ -110,5 +113,6 @@ def _sweep_target(sweep: SweepFolder, wanted: list[SweepRun] | set[SweepRun], re
     return Target(families, results.path, suite, cache_dir)
 
 
-def _baseline_of(run: SweepRun) -> SweepRun:
-    return SweepRun(run.model, "dpo", 0.0, run.seed)
+def _baseline_of(run: SweepRun, planned: list[SweepRun]) -> SweepRun:
+    """The first run has no variant, or is of a grid's first point."""
+    return SweepRun(run.model, "dpo", 0.0, run.seed, planned[0].variant)

@@ -59,15 +59,23 @@ class Generation(_Section):
     prompt_template: Annotated[str, AfterValidator(check_template)] | None = None
     max_new_tokens: PositiveInt = 256
     batch_size: PositiveInt = 32
+    vllm_url: str | None = None
 
     @model_validator(mode="after")
     def _check(self) -> "Generation":
         check_rule(self.rule)
+        if self.vllm_url:
+            check_base_url(self.vllm_url)
         if self.threshold < 0 or (self.threshold > 1 and self.rule != "sum"):
             raise ValueError("`threshold` lies between 0 and 1, as step scores do")
         if self.prompt_template and not self.prompts:
             raise ValueError("`prompt_template` is for the files under `prompts`, and it names none")
         return self
+
+    @property
+    def writing(self) -> list[object]:
+        """All that decides a model's answers. Another engine rounds otherwise, so its answers are kept apart."""
+        return [self.max_new_tokens, *(["vllm"] if self.vllm_url else [])]
 
 
 class Helpfulness(_Section):
@@ -170,6 +178,8 @@ def fetch_suite_inputs(suite: Suite) -> None:
     if suite.benchmarks:
         load_tasks(suite.benchmarks.tasks, suite.benchmarks.task_data)
     suite.given_prompts()
+    if suite.generation and suite.generation.vllm_url:
+        require_extra("openai", "label")
     for scorer in (suite.generation and suite.generation.verifier, suite.helpfulness):
         if scorer and scorer.base_url:
             require_extra("openai", "label")

@@ -82,7 +82,7 @@ def judge_model(results: ModelResults) -> ModelVerdict:
         sentences.append(f"No arm with a margin qualifies: {where}{called(results.arms[label])} {reason}.")
     else:
         sentences.append("No verdict: no arm with λ above 0 has results on validation.")
-    if any(arm.leak for arm in trained if arm.variant is None):
+    if any(arm.leak for arm in trained if arm.variant == results.plain):
         sentences.append("Run factual-dpo eval on the sweep's folder, which leaves the training prompts out.")
     if verdict.provisional:
         sentences.append(f"This is provisional: it rests on {evaluated} of {planned} runs.")

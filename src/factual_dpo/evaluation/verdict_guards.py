@@ -19,7 +19,7 @@ def tolerances_of(results: ModelResults) -> dict[str, float]:
 
 def unfairness(results: ModelResults, arm: Arm) -> str | None:
     """Why the arm's training keeps it from being ranked with the others, as a clause that follows its name."""
-    return arm.leak or arm.other_batch(results.arms.get("lambda-0", arm))
+    return arm.leak or arm.other_batch(results.plain_arm("lambda-0") or arm)
 
 
 def measured_otherwise(results: ModelResults, section: str) -> dict[str, str]:

@@ -9,6 +9,7 @@ from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.suite import read_suite
 from factual_dpo.improve.job import Sampled, round_of
+from factual_dpo.models.endpoint import check_base_url
 from factual_dpo.models.files import load_config, load_tokenizer
 from factual_dpo.recipes.unsupported import RENAMED_KEYS
 from factual_dpo.runs.folders import SweepRun
@@ -19,7 +20,7 @@ _LARGE_HIDDEN_SIZE = 2048
 # A recipe may be one that the user also trains with. Here, these come from the prompts and the sweep.
 _OF_ANOTHER_JOB = {"dataset_name", "dataset_config", "dataset_train_split", "dataset_columns", "output_dir"}
 _NO_OTHER_SPLIT = {"validation_size": 0, "test_size": 0}
-_SWEEP_KEYS = ("slurm", "launch", "variants")
+_SWEEP_KEYS = ("slurm", "launch", "variants", "grid")
 
 
 def recipe_keys(model: str, recipe: str | Path | None, *, has_gpu: bool) -> dict[str, Any]:
@@ -43,10 +44,15 @@ def recipe_keys(model: str, recipe: str | Path | None, *, has_gpu: bool) -> dict
     return defaults | given | _NO_OTHER_SPLIT | {"model_name_or_path": model}
 
 
-def suite_keys(suite: str | Path | None, verifier: VerifierSettings, sampled: Sampled) -> dict[str, Any]:
+def suite_keys(
+    suite: str | Path | None, verifier: VerifierSettings, sampled: Sampled, vllm_url: str | None
+) -> dict[str, Any]:
     """By default, held-out answers are judged as the sampled ones are."""
     generation = sampled.model_dump(include={"max_new_tokens", "rule", "threshold"})
     generation["verifier"] = verifier.model_dump(mode="json", exclude_defaults=True)
+    if vllm_url:
+        check_base_url(vllm_url)
+        generation["vllm_url"] = vllm_url
     defaults = {"pairs": False, "generation": generation}
     return read_suite(suite, defaults).model_dump(mode="json", exclude_unset=True) if suite else defaults
 
@@ -66,6 +72,8 @@ def sweep_keys(sweep_file: str | Path | None) -> dict[str, Any]:
     for name, own in variants.items():
         if round_of(SweepRun("", "", 0, 0, str(name))) != 1 or not _OF_ANOTHER_JOB.isdisjoint(own):
             raise UserError(f"{file}: the variant `{name}` may neither be named as a round nor name other data.")
+    if isinstance(keys.get("grid"), Mapping) and not _OF_ANOTHER_JOB.isdisjoint(keys["grid"]):
+        raise UserError(f"{file}: `grid` may not name other data.")
     return keys | (
         {"launch": str(find_file(str(keys["launch"]), file.parent, f"{file}: `launch`"))} if "launch" in keys else {}
     )

@@ -82,6 +82,7 @@ def _sample(model: str, recipe: Recipe, rows: list[Row], job: Job, number: int) 
     loading = {"revision": weights.revision, "four_bit": weights.four_bit}
     chat = open_chat(
         model,
+        vllm_url=job.suite["generation"].get("vllm_url"),
         cache_dir=recipe.operation.cache_dir,
         cache_tag=" ".join(str(part) for part in (job.verifier.cache_tag, *loading.values()) if part),
         dtype=weights.dtype,

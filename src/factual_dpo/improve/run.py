@@ -56,13 +56,14 @@ def improve_model(
     rule: str | None = None,
     threshold: float | None = None,
     columns: Mapping[str, str] | None = None,
+    vllm_url: str | None = None,
     slurm: bool = False,
     dry_run: bool = False,
 ) -> SweepResult:
     """Train `model` on its own verified answers to `prompts`, and decide what to ship. A second call resumes.
 
     `output_dir` becomes a sweep. `recipe` and `suite` go over the defaults; `sweep` is a file with a sweep's `slurm`,
-    `launch` or `variants`.
+    `launch`, `variants` or `grid`. With `vllm_url`, that server samples and writes the held-out answers.
     """
     if slurm and not dry_run:
         require_slurm()
@@ -86,7 +87,7 @@ def improve_model(
             sampled=sampled,
             verifier=settings,
             recipe=options.recipe_keys(model, recipe, has_gpu=has_gpu),
-            suite=options.suite_keys(suite, settings, sampled),
+            suite=options.suite_keys(suite, settings, sampled, vllm_url),
             sweep=options.sweep_keys(sweep) | {"lambdas": list(lambdas), "seeds": list(seeds)},
         )
     except ValidationError as error:

@@ -22,6 +22,7 @@ class Writer:
     extra_body: Any
     sampling: Sampling
     keep_cut_off: bool
+    vllm_url: str | None = None
 
     def __post_init__(self) -> None:
         sampling = self.sampling
@@ -31,15 +32,18 @@ class Writer:
             raise UserError("`max_new_tokens` must be at least 1, and `temperature` and `seed` at least 0.")
         if sampling.temperature == 0 and sampling.samples > 1:
             raise UserError("At `temperature` 0 all of a prompt's samples are the same. Raise it.")
+        if self.base_url and self.vllm_url:
+            raise UserError("Give `base_url`, for any chat endpoint, or `vllm_url`, not both.")
         checked_extra_body(self.extra_body, self.base_url)
 
     def draw(
         self, rows: Sequence[Row], prompts: Sequence[Prompt], settings: VerifierSettings, skipped: Counter[str]
     ) -> tuple[list[list[str]], list[Row]]:
         """Each row's distinct answers, and a row for each call that failed. Other losses are counted in `skipped`."""
-        extra_body = checked_extra_body(self.extra_body, self.base_url)
+        served: dict[str, Any] = {"base_url": self.base_url, "vllm_url": self.vllm_url}
+        served["extra_body"] = checked_extra_body(self.extra_body, self.base_url)
         # The model lives only in here, so that the verifier gets its memory.
-        chat = open_chat(self.model, base_url=self.base_url, extra_body=extra_body, **settings.chat_options())
+        chat = open_chat(self.model, **served, **settings.chat_options())
         answers: list[list[str]] = []
         failed: list[Row] = []
         for row, replies in zip(rows, chat.sample(prompts, self.sampling, title="Sampling"), strict=True):

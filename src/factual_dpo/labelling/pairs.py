@@ -39,6 +39,7 @@ def build_pairs(
     model: str | None = None,
     base_url: str | None = None,
     extra_body: Mapping[str, Any] | str | None = None,
+    vllm_url: str | None = None,
     verifier: VerifierChoice | None = None,
     prompt_template: str | None = None,
     samples: int = 4,
@@ -63,8 +64,10 @@ def build_pairs(
         raise UserError("`pairs_per_prompt` must be at least 1.")
     if groups and pairs_per_prompt > 1:
         raise UserError("A group holds all of a prompt's answers. Give `groups` or `pairs_per_prompt`, not both.")
-    if (base_url or extra_body) and not model:
-        raise UserError("`base_url` and `extra_body` need `model`, the name of the model that answers there.")
+    if (base_url or extra_body or vllm_url) and not model:
+        raise UserError(
+            "`base_url`, `extra_body` and `vllm_url` need `model`, the name of the model that answers there."
+        )
     if model and verifier is None:
         raise UserError("Sampled answers need scores. Choose a `verifier`: reader, nli, judge, reference or prm.")
     if model and samples < 2:
@@ -89,7 +92,7 @@ def build_pairs(
             sampling = Sampling(max_new_tokens, temperature, samples, seed)
             firsts = [indices[0] for indices in _gathered(keys, range(len(keys)))]
             prompts = [prompt_columns(rows[index]) | {"sampled_from": model} for index in firsts]
-            writer = Writer(model, base_url, extra_body, sampling, keep_cut_off)
+            writer = Writer(model, base_url, extra_body, sampling, keep_cut_off, vllm_url)
             texts, failed = writer.draw(prompts, [asked[index] for index in firsts], settings, skipped)
             rows = [row | {"response": text} for row, each in zip(prompts, texts, strict=True) for text in each]
             keys = [keys[index] for index, each in zip(firsts, texts, strict=True) for _ in each]

@@ -10,51 +10,32 @@ from torch import Tensor
 from torch.nn import Module
 from transformers import AttentionInterface
 
-from factual_dpo.logprobs.attention import tree_attention
+from factual_dpo.console import notice
+from factual_dpo.logprobs.attention import NotOnTheTree, tree_attention
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
-from factual_dpo.logprobs.head import scores_from_hidden, scores_from_logits
+from factual_dpo.logprobs.families import causal_lm_of, family_of, reason_against_tree
+from factual_dpo.logprobs.head import LOGP, scores_from_hidden, scores_from_logits
 from factual_dpo.logprobs.lora import fuse_lora_updates
 from factual_dpo.logprobs.pack import Pack, Targets
+from factual_dpo.logprobs.tree import ScoredSequence
 
-TESTED_MODELS = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
-# The other kinds of rotation depend on the batch's longest sequence.
-_TESTED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _ATTENTION_NAME = "factual_dpo_tree"
+_TRUNK = [11, 23, 5, 31, 17, 8]
+_PROBES = [  # two branches, and one that shares nothing
+    ScoredSequence([*_TRUNK, 29, 14, 9, 21], 1),
+    ScoredSequence([*_TRUNK[:4], 13, 26, 19, 7], 1),
+    ScoredSequence([27, 10, 22, 15, 30, 12], 1),
+]
+# Of the log-probs' spread. Attending to the wrong tokens moves them by about as much as they differ among themselves.
+_ROUNDING = {"float32": 2e-3, "reduced": 0.2}
 
 AttentionInterface.register(_ATTENTION_NAME, tree_attention)
 
 
-def causal_lm_of(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def reason_against_tree(model: Any, *, training: bool) -> str | None:
-    """Why this model must take the plain path, if it must."""
-    lm = causal_lm_of(model)
-    config = lm.config
-    architecture = next(kind for kind in type(lm).__mro__ if not kind.__name__.startswith("FSDP"))
-    if architecture.__name__ not in TESTED_MODELS or not architecture.__module__.startswith("transformers.models."):
-        return f"{architecture.__name__} is not tested on the prefix tree"
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-        return "the model has sliding windows"
-    if (rope_type := config.rope_parameters["rope_type"]) not in _TESTED_ROPE_TYPES:
-        return f"{rope_type} RoPE is not tested on the prefix tree"
-    dropouts = [config.attention_dropout, *(m.p for m in model.modules() if isinstance(m, torch.nn.Dropout))]
-    if training and any(dropouts):
-        return "dropout is active, and a shared prefix would share its mask"
-    if not isinstance(lm.lm_head, torch.nn.Linear) or not type(lm.lm_head).__module__.startswith("torch."):
-        return "the LM head is wrapped or quantised"
-    if len(set(getattr(lm, "hf_device_map", {}).values())) > 1:
-        return "the model is split over devices"
-    for adapter in getattr(model, "peft_config", {}).values():
-        if adapter.peft_type != "LORA" or adapter.alora_invocation_tokens:
-            return "only ordinary LoRA adapters are tested on the prefix tree"
-    return None
-
-
 def enable_tree(model: Any) -> None:
-    """Teach a model to take a prefix tree. Call it before the model is wrapped for several devices."""
-    lm = causal_lm_of(model)
+    """Teach a model of a known family to take a prefix tree. Call it before it is wrapped for several devices."""
+    lm, family = causal_lm_of(model), family_of(model)
+    assert family
     use_fast_linears(model)  # both again, for adapters loaded since
     fuse_lora_updates(model)
     if hasattr(lm, "forward_without_tree"):
@@ -63,11 +44,53 @@ def enable_tree(model: Any) -> None:
     lm.forward = MethodType(functools.wraps(type(lm).forward)(lambda *args, **kwargs: _forward(*args, **kwargs)), lm)
     lm.lm_head.forward_without_targets = lm.lm_head.forward
     lm.lm_head.forward = MethodType(_head_forward, lm.lm_head)
-    tree_config = copy.copy(lm.config)
+    lm.lm_head.logit_cap = getattr(lm.config, family.logit_cap) if family.logit_cap else None
+    attentions = family.attentions(lm)
+    tree_config = copy.copy(attentions[0].config)
     tree_config._attn_implementation = _ATTENTION_NAME
-    for layer in lm.model.layers:
-        layer.self_attn.configs = (lm.config, tree_config)
-        layer.self_attn.register_forward_pre_hook(_choose_attention, with_kwargs=True)
+    for attention in attentions:
+        attention.configs = (attention.config, tree_config)
+        attention.register_forward_pre_hook(_choose_attention, with_kwargs=True)
+
+
+def takes_tree(model: Any, longest: float) -> bool:
+    """For inference in one process: enable the tree where it is known to fit and proves right."""
+    if reason_against_tree(model, training=model.training, longest=longest):
+        return False
+    enable_tree(model)
+    is_first_time = not hasattr(causal_lm_of(model), "fault_of_tree")
+    if (fault := fault_of_tree(model)) and is_first_time:
+        notice(f"Taking the plain, padded path: {fault}.")
+    return not fault
+
+
+def fault_of_tree(model: Any) -> str | None:
+    """How the enabled tree differs from the model's own forward pass on a few short sequences, if it does."""
+    lm = causal_lm_of(model)
+    if not hasattr(lm, "fault_of_tree"):
+        modes = {module: module.training for module in model.modules()}
+        try:
+            lm.fault_of_tree = _compare_paths(model.eval())
+        finally:
+            for module, training in modes.items():
+                module.training = training
+    return lm.fault_of_tree
+
+
+@torch.no_grad()
+def _compare_paths(model: Any) -> str | None:
+    try:
+        tree, plain = (
+            run_pack(model, Pack(_PROBES, packed=packed).to(model.device))[:, LOGP] for packed in (True, False)
+        )
+    except NotOnTheTree as fault:
+        return str(fault)
+    is_exact = model.dtype == torch.float32 and model.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+    is_exact = is_exact and not getattr(model, "is_quantized", False)
+    difference = (tree - plain).square().mean().sqrt()
+    if difference > _ROUNDING["float32" if is_exact else "reduced"] * plain.std() + 1e-5:
+        return f"the prefix tree's log-probs differ from the model's own, by {difference:.2g} a token"
+    return None
 
 
 def run_pack(model: Module, pack: Pack) -> Tensor:
@@ -79,25 +102,32 @@ def run_pack(model: Module, pack: Pack) -> Tensor:
     return scores_from_logits(logits.flatten(0, 1)[pack.targets.places], pack.targets)
 
 
-def _forward(lm: Any, *args: Any, pack: Pack | None = None, **kwargs: Any) -> Any:
-    if pack is None:
+def next_logits(model: Any, input_ids: Tensor, position_ids: Tensor, places: Tensor, **layout: Any) -> Tensor:
+    """What follows the tokens at `places` of one row. `layout` goes to `tree_attention`."""
+    return model(input_ids=input_ids, position_ids=position_ids, places=places, layout=layout)
+
+
+def _forward(lm: Any, *args: Any, pack: Pack | None = None, layout: Any = None, **kwargs: Any) -> Any:
+    if pack is not None:
+        hidden = _hidden(lm, pack.input_ids, pack.position_ids, pack.targets.places, {"segments": pack.segments})
+        # The head is called as a module, because FSDP gathers its weight in the module's hooks.
+        return lm.lm_head(hidden, targets=pack.targets)
+    if layout is None:
         return lm.forward_without_tree(*args, **kwargs)
-    hidden = lm.model(
-        input_ids=pack.input_ids,
-        position_ids=pack.position_ids,
-        # A four-dimensional mask counts as ready-made, so transformers builds no tokens × tokens one.
-        attention_mask=pack.input_ids.new_empty(1, 1, 0, 0),
-        use_cache=False,
-        segments=pack.segments,
-    ).last_hidden_state
-    # The head is called as a module, because FSDP gathers its weight in the module's hooks.
-    return lm.lm_head(hidden.squeeze(0).index_select(0, pack.targets.places), targets=pack.targets)
+    logits = lm.lm_head(_hidden(lm, kwargs["input_ids"], kwargs["position_ids"], kwargs["places"], layout))
+    return (logits / cap).tanh() * cap if (cap := lm.lm_head.logit_cap) else logits
+
+
+def _hidden(lm: Any, input_ids: Tensor, position_ids: Tensor, places: Tensor, layout: dict[str, Any]) -> Tensor:
+    # A four-dimensional mask counts as ready-made, so transformers builds no tokens × tokens one.
+    inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": input_ids.new_empty(1, 1, 0, 0)}
+    return lm.model(**inputs, use_cache=False, **layout).last_hidden_state.squeeze(0).index_select(0, places)
 
 
 def _head_forward(head: Any, hidden: Tensor, targets: Targets | None = None) -> Any:
     if targets is None:
         return head.forward_without_targets(hidden)
-    return scores_from_hidden(hidden, head.weight, head.bias, targets)
+    return scores_from_hidden(hidden, head.weight, head.bias, targets, head.logit_cap)
 
 
 def _choose_attention(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -18,20 +18,22 @@ LOGITS_PER_TILE = {"cpu": 2**23, "accelerator": 2**27}
 LOGP, ENTROPY, MEAN_LOGIT, GREEDY = range(4)  # the last: whether the token was the model's first choice
 
 
-def scores_from_hidden(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
-    """`hidden` has one row for each of `targets.places`."""
+def scores_from_hidden(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, cap: float | None = None
+) -> Tensor:
+    """`hidden` has one row for each of `targets.places`. A `cap` is the bound that logits are squeezed under."""
     if torch.is_autocast_enabled(hidden.device.type):  # once, not in every tile
         dtype = torch.get_autocast_dtype(hidden.device.type)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
     head_trains = weight.requires_grad or (bias is not None and bias.requires_grad)
     tiles = []
     for states, rows, tokens in _tiles(hidden, targets, len(weight)):
-        if torch.is_grad_enabled() and head_trains:
-            tiles.append(checkpoint(_score_tile, states, weight, bias, rows, tokens, use_reentrant=False))
+        if torch.is_grad_enabled() and (head_trains or cap):
+            tiles.append(checkpoint(_score_tile, states, weight, bias, rows, tokens, cap, use_reentrant=False))
         elif states.requires_grad:
             tiles.append(_FrozenHeadTile.apply(states, weight, bias, rows, tokens))
         else:
-            tiles.append(_score_tile(states, weight, bias, rows, tokens))
+            tiles.append(_score_tile(states, weight, bias, rows, tokens, cap))
     return torch.cat(tiles).index_select(0, targets.by_sequence)
 
 
@@ -63,8 +65,11 @@ def _read_logits(logits: Tensor, rows: Tensor, tokens: Tensor) -> tuple[Tensor, 
     return torch.stack([logps, *statistics], dim=1), probs, likeliest
 
 
-def _score_tile(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, tokens: Tensor) -> Tensor:
-    return _read_logits(linear(hidden, weight, bias), rows, tokens)[0]
+def _score_tile(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, tokens: Tensor, cap: float | None
+) -> Tensor:
+    logits = linear(hidden, weight, bias)
+    return _read_logits((logits / cap).tanh() * cap if cap else logits, rows, tokens)[0]
 
 
 class _FrozenHeadTile(torch.autograd.Function):

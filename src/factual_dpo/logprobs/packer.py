@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from factual_dpo.logprobs.forward import enable_tree, reason_against_tree, run_pack
+from factual_dpo.logprobs.forward import run_pack, takes_tree
 from factual_dpo.logprobs.head import GREEDY, LOGP
 from factual_dpo.logprobs.pack import Pack, TensorBundle
 from factual_dpo.logprobs.tree import Indices, ScoredSequence, prefix_order, shared_length
@@ -165,9 +165,7 @@ def score_sequences(
     packing: bool = True,
 ) -> SequenceScores:
     """Without gradients, in one process, sharing prefixes across all of them."""
-    packed = packing and reason_against_tree(model, training=model.training) is None
-    if packed:
-        enable_tree(model)
+    packed = packing and takes_tree(model, max((len(sequence.tokens) for sequence in sequences), default=0))
     packer, offsets = Packer(packed, max_tokens_per_pack, model.device), token_offsets(sequences)
     packs = packer.packs(sequences, [[index] for index in range(len(sequences))])
     values = packer.score(model, packs, offsets[-1]).values.cpu().double().numpy()

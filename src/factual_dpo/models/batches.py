@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-_TOKENS_PER_ROW = 1024  # a batch of longer rows holds fewer than `batch_size`
+TOKENS_PER_ROW = 1024  # a batch of longer rows holds fewer than `batch_size`
 _CPU_PADDING = 0.1
 _CPU_BATCH_TOKENS = 1024  # a CPU gains nothing from more, and attention scores then fall out of its cache
 
@@ -14,12 +14,12 @@ def batches_by_length(lengths: Sequence[int], batch_size: int, *, small: bool = 
 
     `small` batches are the fastest for a single pass on a CPU.
     """
-    most_tokens = _CPU_BATCH_TOKENS if small else batch_size * _TOKENS_PER_ROW
+    most_tokens = _CPU_BATCH_TOKENS if small else batch_size * TOKENS_PER_ROW
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         if batch:
             width = lengths[batch[0]]
-            wasteful = width - lengths[index] > (width * _CPU_PADDING if small else _TOKENS_PER_ROW)
+            wasteful = width - lengths[index] > (width * _CPU_PADDING if small else TOKENS_PER_ROW)
             if wasteful or len(batch) == batch_size or width * (len(batch) + 1) > most_tokens:
                 yield batch
                 batch = []

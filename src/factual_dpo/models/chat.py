@@ -9,11 +9,12 @@ from typing import Any
 from factual_dpo.errors import UserError
 from factual_dpo.models.chat_template import TemplateFault, prompt_token_ids
 from factual_dpo.models.endpoint import Endpoint
-from factual_dpo.models.files import model_fingerprint
+from factual_dpo.models.files import load_tokenizer, locate, model_fingerprint
 from factual_dpo.models.replies import Chat, Deliver, Prompt, Reply, Request, Sampling
+from factual_dpo.models.vllm import VllmServer
 from factual_dpo.storage import cache_folder
 
-BATCHES_PER_CHUNK = 4  # enough prompts to sort into batches of like length, and little to lose at a kill
+BATCHES_PER_CHUNK = 4  # enough prompts to fill batches well, and little to lose at a kill
 THINKING_TOKENS = 8192
 
 
@@ -21,6 +22,7 @@ def open_chat(
     model: str,
     *,
     base_url: str | None = None,
+    vllm_url: str | None = None,
     extra_body: Mapping[str, Any] | None = None,
     cache_dir: str | Path | None = None,
     cache_tag: str | None = None,
@@ -31,10 +33,13 @@ def open_chat(
     dtype: str = "auto",
     **loading: Any,
 ) -> Chat:
-    """With `base_url`, `model` is served there. Without, it is loaded here, on the first reply that is not cached."""
+    """With either URL, `model` is served there. Without, it is loaded here, on the first reply that is not cached."""
     folder, tags = cache_folder(cache_dir) / "replies", [cache_tag] if cache_tag else []
     if base_url:
         return Endpoint(model, base_url, extra_body or {}, tags, folder, concurrency, timeout, retries)
+    if vllm_url:
+        hub = {name: loading[name] for name in ("revision", "trust_remote_code") if name in loading}
+        return VllmServer(vllm_url, locate(model, hub.get("revision")), load_tokenizer(model, **hub), cache_dir)
     identity = [model_fingerprint(model), dtype, *tags]
     return LocalModel(model, identity, folder, batch_size, loading | {"dtype": dtype})
 
@@ -61,8 +66,8 @@ class LocalModel(Chat):
         askers: dict[str, list[Request]] = {}
         for request in requests:
             askers.setdefault(repr(request.prompt), []).append(request)
-        groups = [askers[prompt] for prompt in sorted(askers, key=len, reverse=True)]
-        size = max(BATCHES_PER_CHUNK * self._batch_size // sampling.samples, 1)
+        groups = [askers[prompt] for prompt in sorted(askers)]  # prompts that open alike are read together
+        size = max(BATCHES_PER_CHUNK * self._batch_size // max(sampling.samples // 2, 1), 1)
         for start in range(0, len(groups), size):
             chunk = groups[start : start + size]
             answers = reply_locally(*self._loaded, [group[0].prompt for group in chunk], sampling, self._batch_size)

@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -80,15 +79,23 @@ class Endpoint(Chat):
 
         # The calls run on a thread of their own, as a notebook's has a loop already. Ctrl-C here cancels them all.
         with start_blocking_portal() as portal:
-            portal.call(self._call_all, iter(requests), sampling, deliver)
+            portal.call(self._call_all, iter(self._calls(requests)), sampling, deliver)
 
-    async def _call_all(self, requests: Iterator[Request], sampling: Sampling, deliver: Deliver) -> None:
+    def _calls(self, requests: Sequence[Request]) -> list[list[Request]]:
+        """One for each sample, since some servers ignore `n`."""
+        return [[request] for request in requests]
+
+    async def _ask(self, client: Any, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
+        return [_reply_in(await self._create(client, requests[0], sampling))]
+
+    async def _call_all(self, calls: Iterator[list[Request]], sampling: Sampling, deliver: Deliver) -> None:
         errors: list[Exception] = []
 
         async def work() -> None:
             try:
-                while not errors and (request := next(requests, None)):
-                    deliver(request, await self._call(client, request, sampling))
+                while not errors and (requests := next(calls, None)):
+                    for request, reply in zip(requests, await self._call(client, requests, sampling), strict=True):
+                        deliver(request, reply)
             except Exception as error:  # the calls under way are paid for: let them reach the cache
                 errors.append(error)
 
@@ -97,14 +104,16 @@ class Endpoint(Chat):
         if errors:
             raise errors[0]
 
-    async def _call(self, client: Any, request: Request, sampling: Sampling) -> Reply:
+    async def _call(self, client: Any, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
         """A server's own error text may quote the key, so only the kind of a failure is passed on."""
         import httpx2
         import openai
 
-        failed = partial(self._failed, request)
+        def failed(cause: str, refused: bool = False) -> list[Reply]:
+            return [self._failed(requests[0], cause, refused)] * len(requests)
+
         try:
-            reply = _reply_in(await self._create(client, request, sampling))
+            replies = await self._ask(client, requests, sampling)
         except openai.AuthenticationError:
             raise UserError(
                 f"{self._base_url} refused the key (HTTP 401). Set ${KEY_VARIABLE} to a valid one."
@@ -130,7 +139,7 @@ class Endpoint(Chat):
             return failed("the reply was not a chat completion")  # the client checks no shapes
         self._has_replied = True
         self._failing.clear()
-        return reply
+        return replies
 
     async def _create(self, client: Any, request: Request, sampling: Sampling) -> Any:
         """Reasoning models know `max_tokens` only by a newer name, take no temperature, and say so."""
@@ -163,7 +172,7 @@ class Endpoint(Chat):
         if self._extra_body.keys().isdisjoint(_LIMITS):
             body[_LIMITS["max_tokens" in unsupported]] = sampling.max_tokens
         body |= self._extra_body
-        if sampling.temperature > 0:  # one call a sample, since some servers ignore `n`
+        if sampling.temperature > 0:
             body["seed"] = int(content_key(body.get("seed", sampling.seed), request.sample)[:7], 16)
         body["messages"], options = _AS_OPENAI_SPELLS(request.prompt.messages, request.prompt.options)
         if "tools" in options:
@@ -219,16 +228,23 @@ def _unsupported_parameter(error: Any) -> str | None:
     return named[0] if named and re.search(r"unsupported|not support|deprecated", said, re.IGNORECASE) else None
 
 
+def ending_of(reason: object) -> Reply:
+    """What a `finish_reason` says of a reply, whose text is still to be filled in."""
+    if reason in (*_ENDED, *_CUT_OFF):
+        return Reply("", finished=reason in _ENDED)
+    known = reason in ("abort", "error", "content_filter", "tool_calls")
+    return Reply(None, error=f"the reply ended with {f'`{reason}`' if known else 'an unknown `finish_reason`'}")
+
+
 def _reply_in(completion: Any) -> Reply:
     choice = completion.choices[0]
-    text, reason = choice.message.content, choice.finish_reason
-    if reason not in (*_ENDED, *_CUT_OFF):
-        known = reason in ("abort", "error", "content_filter", "tool_calls")
-        return Reply(None, error=f"the reply ended with {f'`{reason}`' if known else 'an unknown `finish_reason`'}")
+    text, ending = choice.message.content, ending_of(choice.finish_reason)
+    if ending.error:
+        return ending
     if isinstance(text, list):  # parts, of which some may be reasoning
         text = "".join(part["text"] for part in text if part["type"] == "text")
     if not isinstance(text, str) or not text.strip():
-        return Reply("", finished=False) if reason in _CUT_OFF else Reply(None, error="the reply was empty")
+        return Reply(None, error="the reply was empty") if ending.finished else ending
     if re.search("[\ud800-\udfff]", text):
         return Reply(None, error="the reply holds half of a character")
-    return Reply(text, finished=reason in _ENDED)
+    return Reply(text, finished=ending.finished)

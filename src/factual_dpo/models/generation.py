@@ -1,11 +1,11 @@
-"""Batched decoding from token ids.
+"""Answers from token ids, in batches that are bounded by tokens.
 
 `model.generate` would read a prompt once for each sample, carry finished rows to the end of the batch, apply
 whatever penalties the model's own generation config holds, and make a sample depend on its neighbours.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,15 @@ import numpy as np
 import torch
 
 from factual_dpo.errors import UserError
-from factual_dpo.models.batches import batches_by_length
+from factual_dpo.logprobs.forward import takes_tree
+from factual_dpo.models.batches import TOKENS_PER_ROW, batches_by_length
+from factual_dpo.models.decoders import Bundle, Decoder, PaddedDecoder, TreeDecoder
 
+_ANSWERS_PER_BUNDLE = 8  # each passes over the others' keys, which costs more than it saves for many
+_ANSWERS_PER_ROW = 16  # of `batch_size`: bounds the logits, where prompts and answers are very short
 _BROKEN = -1  # in place of a token, where the logits were NaN
+
+Batch = list[tuple[int, Sequence[int]]]  # each prompt's index, with the numbers of its samples
 
 
 @dataclass(frozen=True)
@@ -50,13 +56,16 @@ def generate(
     window = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     too_long = Generation("", 0, False, f"the prompt and reply do not fit the model's {window} tokens")
     answers = [[too_long] * samples for _ in prompts]
-    wanted = [
-        (index, sample) for index, prompt in enumerate(prompts) if len(prompt) < window for sample in range(samples)
-    ]
-    for batch in batches_by_length([len(prompts[index]) for index, _ in wanted], batch_size):
-        asked = [wanted[place] for place in batch]
-        draws = [_draws(prompts[index], seed, sample, max_new_tokens) for index, sample in asked]
-        rows = _decode(model, [prompts[index] for index, _ in asked], np.array(draws), temperature, stops, window)
+    fitting = [index for index, prompt in enumerate(prompts) if len(prompt) < window]
+    on_tree = bool(fitting) and takes_tree(model, max(len(prompts[index]) for index in fitting) + max_new_tokens)
+    batches = _tree_batches if on_tree else _padded_batches
+    for batch in batches({index: prompts[index] for index in fitting}, samples, max_new_tokens, batch_size):
+        bundles = [Bundle(prompts[index], len(own)) for index, own in batch]
+        asked = [(index, sample) for index, own in batch for sample in own]
+        draws = np.array([_draws(prompts[index], seed, sample, max_new_tokens) for index, sample in asked])
+        limits = [min(max_new_tokens, window - len(prompts[index])) for index, _ in asked]
+        decoder = TreeDecoder(model, bundles, max(limits)) if on_tree else PaddedDecoder(model, bundles)
+        rows = _decode(decoder, torch.tensor(draws, device=model.device), limits, temperature, stops)
         for (index, sample), tokens in zip(asked, rows, strict=True):
             finished = tokens[-1] in stops
             if tokens[-1] == _BROKEN:
@@ -67,6 +76,33 @@ def generate(
                     tokenizer.decode(body, skip_special_tokens=True), len(body), finished
                 )
     return answers
+
+
+def _tree_batches(prompts: dict[int, list[int]], samples: int, new_tokens: int, batch_size: int) -> Iterator[Batch]:
+    """Prompts that open alike go together, and a batch keeps at most `batch_size` × 1,024 keys in each layer."""
+    most_keys = batch_size * TOKENS_PER_ROW
+    slots = max(min(samples, _ANSWERS_PER_BUNDLE, most_keys // (2 * new_tokens)), 1)
+    batch: Batch = []
+    width = 0
+    for index in sorted(prompts, key=lambda index: (-(len(prompts[index]) // TOKENS_PER_ROW), prompts[index])):
+        for first in range(0, samples, slots):
+            keys = (len(batch) + 1) * (max(width, len(prompts[index])) + slots * new_tokens)
+            if batch and (keys > most_keys or len(batch) * slots >= batch_size * _ANSWERS_PER_ROW):
+                yield batch
+                batch, width = [], 0
+            batch.append((index, range(samples)[first : first + slots]))
+            width = max(width, len(prompts[index]))
+    if batch:
+        yield batch
+
+
+def _padded_batches(prompts: dict[int, list[int]], samples: int, new_tokens: int, batch_size: int) -> Iterator[Batch]:
+    wanted = [(index, sample) for index in prompts for sample in range(samples)]
+    for places in batches_by_length([len(prompts[index]) + new_tokens for index, _ in wanted], batch_size):
+        batch: dict[int, list[int]] = {}
+        for index, sample in (wanted[place] for place in places):
+            batch.setdefault(index, []).append(sample)
+        yield list(batch.items())
 
 
 def _stop_tokens(model: Any, tokenizer: Any) -> set[int]:
@@ -81,47 +117,24 @@ def _draws(prompt: list[int], seed: int, sample: int, count: int) -> np.ndarray:
 
 @torch.no_grad()
 def _decode(
-    model: Any, asked: list[list[int]], numbers: np.ndarray, temperature: float, stops: set[int], window: int
+    decoder: Decoder, draws: torch.Tensor, limits: list[int], temperature: float, stops: set[int]
 ) -> list[list[int]]:
-    """One row of tokens for each prompt that is `asked`, drawn by its row of `numbers`. Equal prompts are read once."""
-    prompts = [list(prompt) for prompt in dict.fromkeys(map(tuple, asked))]
-    device, width = model.device, max(map(len, prompts))
-    inputs = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
-    draws, cache = torch.tensor(numbers, device=device), None
-
-    rows: list[list[int]] = [[] for _ in draws]
-    live = list(range(len(draws)))
-    sources = [prompts.index(list(prompt)) for prompt in asked]  # the batch row that each live row continues
-    for step in range(draws.shape[1]):
-        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
-        output = model(
-            input_ids=inputs,
-            attention_mask=mask,
-            position_ids=positions,
-            cache=cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        cache = output.cache
-        logits = output.logits[sources, -1].float()
+    """The tokens of each answer, drawn by its row of `draws`, and at most its limit of them."""
+    rows: list[list[int]] = [[] for _ in limits]
+    live, logits = list(range(len(rows))), decoder.read()
+    for step in range(max(limits)):
+        logits = logits.float()
         tokens = _pick(logits, draws[live, step], temperature).where(logits.amax(-1).isfinite(), _BROKEN).tolist()
         for row, token in zip(live, tokens, strict=True):
             rows[row].append(token)
-
-        going_on = [
+        kept = [
             place
             for place, token in enumerate(tokens)
-            if token not in stops and token != _BROKEN and len(asked[live[place]]) + step + 1 < window
+            if token not in stops and token != _BROKEN and step + 1 < limits[live[place]]
         ]
-        if not going_on:
+        if not kept:
             break
-        kept = [sources[place] for place in going_on]
-        if kept != list(range(len(mask))):
-            cache.reorder_cache(torch.tensor(kept, device=device))
-        mask = torch.nn.functional.pad(mask[kept], (0, 1), value=1)
-        inputs = torch.tensor([[tokens[place]] for place in going_on], device=device)
-        live, sources = [live[place] for place in going_on], list(range(len(going_on)))
+        live, logits = [live[place] for place in kept], decoder.go_on(kept, [tokens[place] for place in kept])
     return rows
 
 

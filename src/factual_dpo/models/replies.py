@@ -24,7 +24,7 @@ class Reply:
     text: str | None  # None where the call failed
     finished: bool = True  # False where the token limit cut it off
     error: str | None = None
-    tokens: int | None = None  # without the end of the turn; known only of a reply that was just decoded here
+    tokens: int | None = None  # without the end of the turn; a chat endpoint does not say
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Chat(ABC):
 
         def deliver(request: Request, reply: Reply) -> None:
             if lasts(request.key, reply):
-                self._store.add({request.key: {"text": reply.text, "finished": reply.finished}})
+                self._store.add({request.key: {"text": reply.text, "finished": reply.finished, "tokens": reply.tokens}})
             replies[request.key] = reply
             progress.update()
 
@@ -109,4 +109,4 @@ class Chat(ABC):
         if record is None:
             single = self._folder / key[:2] / f"{key}.json"  # how the first release kept a reply
             record = read_json(single, damaged={}) if single.exists() else {}
-        return Reply(record.get("text"), record.get("finished", True))
+        return Reply(record.get("text"), record.get("finished", True), tokens=record.get("tokens"))

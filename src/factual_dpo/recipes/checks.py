@@ -21,7 +21,8 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [  # every other numbe
         "a number above 0",
         lambda value: value > 0,
         "beta pairs_per_step max_tokens_per_pack checkpoint_minutes max_length discopop_tau adam_epsilon lora_r "
-        "lora_alpha per_device_train_batch_size gradient_accumulation_steps max_train_pairs",
+        "lora_alpha per_device_train_batch_size gradient_accumulation_steps max_train_pairs "
+        "early_stopping_patience",
     ),
     ("a number from 0 up", lambda value: value >= 0, "factuality_lambda learning_rate weight_decay warmup_steps"),
     ("a number from 0 to 1", lambda value: 0 <= value <= 1, "ld_alpha"),

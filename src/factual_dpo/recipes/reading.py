@@ -121,7 +121,9 @@ def library_config(recipe: Recipe, kind: type, **changes: Any) -> Any:
 
 
 def peft_config_of(recipe: Recipe) -> Any:
-    return get_peft_config(library_config(recipe, ModelConfig))
+    # TRL would turn the dropout off, and PEFT refuses any on a mixture's experts.
+    unused = {"lora_dropout": 0.0} if recipe.flat()["disable_dropout"] else {}
+    return get_peft_config(library_config(recipe, ModelConfig, **unused))
 
 
 def _tidied(values: dict[str, Any]) -> Recipe:

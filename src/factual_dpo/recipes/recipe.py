@@ -116,9 +116,13 @@ class ScheduleKeys:
     num_train_epochs: float
     max_steps: int
     pairs_per_step: int | None
+    group_by_prefix: bool
     per_device_train_batch_size: int
     gradient_accumulation_steps: int
     seed: int
+    early_stopping_patience: int | None = option(
+        None, "Stop after so many evaluations without a better validation loss, and keep the best weights."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,6 +199,8 @@ class Recipe:
     def result_keys(self) -> dict[str, Any]:
         """All that can change the trained weights."""
         others = {key: value for key, value in self.passed_on.items() if not _PASSED_ON_OPERATIONAL.fullmatch(key)}
+        if self.schedule.early_stopping_patience:
+            others |= {key: self.passed_on[key] for key in ("eval_strategy", "eval_steps", "eval_delay")}
         return self.method_keys() | others
 
 

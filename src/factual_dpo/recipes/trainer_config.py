@@ -30,6 +30,7 @@ class FactualDPOConfig(DPOConfig):
     checkpoint_minutes: float = option(20.0, "Save a checkpoint at least this often, unless `save_strategy` is no.")
     factuality_mask: bool = option(False, "Where the worse answer has false spans, push down only those.")
     sft_answers: str = option("chosen", "What the `sft` loss trains on: every `chosen` answer, or only `factual` ones.")
+    group_by_prefix: bool = option(False, "Draw rows on one passage into the same step, which then reads it once.")
 
     def __post_init__(self) -> None:
         check_values(self)

@@ -1,5 +1,6 @@
 """All that the report says of one model. It keeps means only, so that the items can be dropped."""
 
+import json
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -72,11 +73,17 @@ def report_model(sweep: SweepFolder, results: ModelResults) -> ModelReport:
         verifier=next((done.verifier for done in reversed(results.evaluations) if done.verifier), {}),
         cautions=cautions_of(results, trained, verdict),
         gaps=gaps,
-        rows=_rows(results, trained),
+        rows=_rows(results, trained, sweep.manifest().get("grid", {})),
     )
 
 
-def _rows(results: ModelResults, trained_by_arm: dict[str, list[TrainedRun]]) -> list[dict[str, Any]]:
+def _as_cell(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, list | dict) else value
+
+
+def _rows(
+    results: ModelResults, trained_by_arm: dict[str, list[TrainedRun]], grid: dict[str, dict[str, Any]]
+) -> list[dict[str, Any]]:
     """A row for each planned run, finished or not, and one for the base model once it is evaluated."""
     rows = []
     for arm in results.arms.values():
@@ -85,6 +92,7 @@ def _rows(results: ModelResults, trained_by_arm: dict[str, list[TrainedRun]]) ->
                 "model": results.model,
                 "arm": trained.run.arm,
                 "variant": arm.variant,
+                **{key: _as_cell(value) for key, value in grid.get(arm.variant or "", {}).items()},
                 "factuality_lambda": arm.factuality_lambda,
                 "seed": trained.run.seed,
                 "status": trained.status,

@@ -9,6 +9,7 @@ from factual_dpo.evaluation.exam import HeldOut
 from factual_dpo.evaluation.held_out import TrainingData
 from factual_dpo.evaluation.suite import Suite
 from factual_dpo.sweep.planned_runs import PlannedRun, one_for_each_input
+from factual_dpo.sweep.repeats import warn_of_one_margin
 
 
 def check_comparison(planned: Sequence[PlannedRun], suite: Suite, processes: int, *, dry_run: bool = False) -> None:
@@ -20,6 +21,7 @@ def check_comparison(planned: Sequence[PlannedRun], suite: Suite, processes: int
                 f"{entry.run.name}: no training row of {', '.join(entry.recipe.data.names)} has labels that differ, "
                 "so λ could change nothing. Label the data with `factual-dpo label`, or set `lambdas: [0]`."
             )
+    warn_of_one_margin(planned)
     trained_on = TrainingData.of(plain.inputs.splits["train"]).prompts
     held_out = HeldOut(suite, plain.inputs, lambda: plain.recipe.data.apply_chat_template, trained_on)
     if held_out.emptied:

@@ -16,6 +16,7 @@ from rich.progress import Progress as Bars
 from factual_dpo.console import notice
 from factual_dpo.errors import UserError
 from factual_dpo.runs.folders import RunFolder, SweepFolder
+from factual_dpo.runs.twins import copy_twins
 from factual_dpo.storage import is_locked
 from factual_dpo.sweep import commands, processes
 from factual_dpo.sweep.attempts import begin_attempt, describe_exit, end_attempt, read_progress
@@ -74,6 +75,7 @@ def run_locally(
         pool = _Pool(slots, signals)
         pool.run(reference_tasks)
         pool.run(run_tasks)
+        copy_twins(sweep)
         for stage in stages:
             if not signals and any(sweep.folder_of(run).finished or stage == "report" for run in sweep.runs()):
                 exit_code = _run_stage(commands.stage_command(stage, sweep.path), signals)

@@ -1,5 +1,7 @@
-"""A sweep file, expanded to its runs: models × arms × seeds."""
+"""A sweep file, expanded to its runs: models × points of the grid × arms × seeds."""
 
+import itertools
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,8 +12,11 @@ from factual_dpo.bundled import bundled
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
 from factual_dpo.runs.folders import SweepFolder, SweepRun, arm_name
+from factual_dpo.store import content_key
 from factual_dpo.sweep.layout import JOBS_FOLDER
-from factual_dpo.sweep.settings import MAX_RUNS, SweepSettings, parse_settings
+from factual_dpo.sweep.settings import MAX_RUNS, SweepSettings, parse_settings, spelled
+
+_LONGEST_POINT = 80  # characters in its name
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class Sweep:
     runs: list[SweepRun]
     suite: Path | None
     launch: Path | None
+    variants: dict[str, dict[str, Any]]  # the recipe keys of each; a point of the grid is one too
     keys_of_run: dict[SweepRun, dict[str, Any]] = field(default_factory=dict)  # what no sweep file can say
 
     @property
@@ -29,7 +35,12 @@ class Sweep:
         return self.folder.path.name
 
     def variant_keys(self, run: SweepRun) -> dict[str, Any]:
-        return self.settings.variants[run.variant].overrides if run.variant else {}
+        return self.variants[run.variant] if run.variant else {}
+
+    def grid_values(self) -> dict[str, dict[str, Any]]:
+        """By variant."""
+        grid = self.settings.grid
+        return {name: {key: keys[key] for key in grid} for name, keys in self.variants.items()} if grid else {}
 
     def overrides_for(self, run: SweepRun) -> dict[str, Any]:
         """What makes this run of its model's recipe."""
@@ -53,10 +64,17 @@ def read_sweep(path: str | Path) -> Sweep:
 def plan_sweep(values: Mapping[str, Any], *, beside: Path = Path(), where: str = "the sweep") -> Sweep:
     """The sweep that a file of these values, lying in the folder `beside`, describes."""
     settings = parse_settings(SweepSettings, values, where)
-    arms = list(_arms(settings))
-    count = len(settings.recipes) * len(arms) * len(settings.seeds)
+    own_arms = list(_arms(settings))
+    count = len(settings.recipes) * math.prod(map(len, settings.grid.values())) * len(own_arms) * len(settings.seeds)
     if count > MAX_RUNS:
         raise UserError(f"{where} makes {count:,} runs, and the limit is {MAX_RUNS:,}. Split it into several sweeps.")
+
+    arms, variants = [], {}
+    for point, values_at_point in _points(settings, where).items():
+        for arm, factuality_lambda, own in own_arms:
+            if name := ".".join(filter(None, [point, own])):
+                variants[name] = values_at_point | (settings.variants[own].overrides if own else {})
+            arms.append((arm, factuality_lambda, name or None))
 
     def find(key: str, name: str) -> Path:
         return find_file(name, beside, f"{where}: `{key}`")
@@ -74,6 +92,7 @@ def plan_sweep(values: Mapping[str, Any], *, beside: Path = Path(), where: str =
         folder=SweepFolder(Path(settings.output_dir).expanduser().resolve()),
         recipes=recipes,
         runs=runs,
+        variants=variants,
         suite=find("suite", settings.suite) if settings.suite else None,
         launch=find("launch", settings.launch) if settings.launch else None,
     )
@@ -87,6 +106,21 @@ def _arms(settings: SweepSettings) -> Iterator[tuple[str, float, str | None]]:
     yield from ((arm, value, None) for arm, value in everything)
     for name, variant in settings.variants.items():
         yield from ((arm, value, name) for arm, value in (flipped(variant.lambdas) if variant.lambdas else everything))
+
+
+def _points(settings: SweepSettings, where: str) -> dict[str, dict[str, Any]]:
+    """By name. Without a grid there is one, with no name and no keys."""
+    others = {f"the variant `{name}`": variant.overrides for name, variant in settings.variants.items()}
+    for name, own in ({"`overrides`": settings.overrides} | others).items():
+        if both := [key for key in settings.grid if key in own]:
+            raise UserError(f"{where}: `grid` and {name} both set `{both[0]}`. Leave it out of one.")
+    points = {}
+    for values in itertools.product(*settings.grid.values()):
+        point = dict(zip(settings.grid, values, strict=True))
+        name = ".".join(f"{key}-{spelled(value)}" for key, value in point.items())
+        is_plain = name == "" or (name == _folder_name(name) and len(name) <= _LONGEST_POINT)
+        points[name if is_plain else f"{_folder_name(name)[:_LONGEST_POINT]}-{content_key(point)[:6]}"] = point
+    return points
 
 
 def find_file(name: str, beside: Path, what: str) -> Path:

@@ -11,6 +11,7 @@ from factual_dpo.errors import NewerFormatError, UserError
 from factual_dpo.recipes.inputs import Inputs
 from factual_dpo.recipes.recipe import Recipe, write_recipe
 from factual_dpo.runs.folders import RunFolder, SweepRun, checkpoints_in
+from factual_dpo.runs.twins import Twins, twins_of
 from factual_dpo.storage import cache_folder, read_json
 from factual_dpo.store import content_key
 from factual_dpo.sweep.attempts import read_progress
@@ -154,7 +155,9 @@ def refuse_writing_over(
             raise UserError(f"{file} is damaged or no sweep's. Move it away, or use another `output_dir`.") from None
 
 
-def write_plan(sweep: Sweep, planned: Sequence[PlannedRun], *, leave: Collection[str] = ()) -> None:
+def write_plan(
+    sweep: Sweep, planned: Sequence[PlannedRun], *, leave: Collection[str] = (), twins: Twins | None = None
+) -> None:
     """Write sweep.json, and the recipe of each unfinished run but those named in `leave`, which others are using."""
     for entry in planned:
         if not entry.folder.finished and entry.run.name not in leave:
@@ -162,20 +165,26 @@ def write_plan(sweep: Sweep, planned: Sequence[PlannedRun], *, leave: Collection
 
     first = planned[0].recipe
     tracked = [entry.recipe for entry in planned if "wandb" in entry.recipe.operation.report_to]
-    settings = {
+    settings: dict[str, Any] = {
         "suite": str(sweep.suite) if sweep.suite else None,
         "cache_dir": first.operation.cache_dir,
         "wandb_project": project_name(tracked[0].operation.wandb_project) if tracked else None,
     }
+    settings |= {"grid": sweep.grid_values(), "twins": twins or {}}
     if sweep.folder.manifest_file.exists():
         before, manifest = sweep.folder.runs(), sweep.folder.manifest()
-        if before == sweep.runs and settings.items() <= manifest.items():
+        waiting = {name: twin for name, twin in twins_of(sweep.folder).items() if not _is_finished(sweep, name)}
+        if before == sweep.runs and settings.items() <= ({"grid": {}} | manifest | {"twins": waiting}).items():
             return  # its age tells whether the report is out of date
         if dropped := set(before) - set(sweep.runs):
             notice(
                 f"{len(dropped)} earlier runs are no longer in the sweep file. They stay on disk and leave the report."
             )
     sweep.folder.record(sweep.name, sweep.runs, **settings)
+
+
+def _is_finished(sweep: Sweep, name: str) -> bool:
+    return RunFolder(sweep.folder.path / name).finished
 
 
 def one_for_each_input(planned: Iterable[PlannedRun]) -> list[PlannedRun]:

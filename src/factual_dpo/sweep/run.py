@@ -1,6 +1,6 @@
 """`factual-dpo sweep`: check everything, then do what is left to do."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,7 @@ from factual_dpo.sweep.local import LocalResult, run_locally
 from factual_dpo.sweep.plan import Sweep, read_sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.queue import QueuedJob, cluster_has_gpus, queued_jobs, queued_runs, require_slurm
+from factual_dpo.sweep.repeats import find_twins
 
 _NEXT_STEP = {"pending": "train", "stopped": "resume", "killed": "resume", "failed": "retry"}
 
@@ -65,21 +66,25 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         running = {entry.run.name for entry in planned if is_locked(entry.folder.path)}
         skipped = set(in_queue) | (running if slurm else set())  # here we can wait for a running one
         todo = [entry for entry in planned if not entry.folder.finished and entry.run.name not in skipped]
+        slots = []
+        if not dry_run:
+            slots = [] if slurm else local_slots(todo, launch, use_cpu, "In a sweep, such keys go under `overrides`.")
+            _fetch_inputs(suite, todo)
+        readable = [entry for entry in planned if not dry_run or all(map(_is_local, entry.recipe.data.names))]
+        twins = find_twins(readable, in_queue)
+        print_plan(sweep, planned, in_queue, in_full=dry_run, twins=twins)
+        _check_comparisons(planned, todo, suite, processes, dry_run=dry_run)
+        todo = [entry for entry in todo if entry.run.name not in twins]
         references = planned_runs.needing_reference(todo, planned, queued=in_queue)
-        print_plan(sweep, planned, in_queue, in_full=dry_run)
 
         if dry_run:
-            _check_comparisons(planned, todo, suite, processes, dry_run=True)
             print_memory(planned)
             if resources:
                 for stage, script in cluster.batch_scripts(sweep, resources, references, todo).items():
                     say(f"\n===== {stage}.sbatch =====\n{script}")
             return SweepResult(sweep.folder.path)
 
-        slots = [] if slurm else local_slots(todo, launch, use_cpu, "In a sweep, such keys go under `overrides`.")
-        _fetch_inputs(suite, todo)
-        _check_comparisons(planned, todo, suite, processes, dry_run=False)
-        planned_runs.write_plan(sweep, planned, leave=in_queue)
+        planned_runs.write_plan(sweep, planned, leave=in_queue, twins=twins)
         if resources:
             job_ids = cluster.submit_sweep(sweep, resources, references, todo, queued)
             return SweepResult(sweep.folder.path, job_ids=job_ids)
@@ -134,12 +139,18 @@ def _is_local(name: str) -> bool:
     return path.exists() or path.is_absolute() or len(path.parts) != 2  # not owner/name
 
 
-def print_plan(sweep: Sweep, planned: Sequence[PlannedRun], queued: Mapping[str, QueuedJob], in_full: bool) -> None:
+def print_plan(
+    sweep: Sweep,
+    planned: Sequence[PlannedRun],
+    queued: Mapping[str, QueuedJob],
+    in_full: bool,
+    twins: Collection[str] = (),
+) -> None:
     def next_step(entry: PlannedRun) -> str:
         status = read_progress(entry.folder).status
         if status != "finished" and entry.run.name in queued:
             return "skip (queued)" if queued[entry.run.name].state == "PENDING" else "skip (running)"
-        return _NEXT_STEP.get(status, f"skip ({status})")
+        return "copy" if entry.run.name in twins else _NEXT_STEP.get(status, f"skip ({status})")
 
     steps = [next_step(entry) for entry in planned]
     if in_full:
@@ -149,6 +160,8 @@ def print_plan(sweep: Sweep, planned: Sequence[PlannedRun], queued: Mapping[str,
         print_table(f"The plan of {sweep.name}", ["model", "arm", "seed", "next"], rows)
     counts = ", ".join(f"{steps.count(step)} to {step}" for step in dict.fromkeys(steps))
     say(f"{len(planned)} runs in {sweep.folder.path}: {counts}.")
+    if twins:
+        say("No row flips, so `dpo` and `lambda-0` are one training. It runs once, and the other arm gets a copy.")
     for entry in planned:
         if entry.run.name in queued and entry.recipe_file.exists():
             submitted = read_yaml(entry.recipe_file)

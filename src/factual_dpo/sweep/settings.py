@@ -1,5 +1,6 @@
 """The keys of a sweep file, and the messages for wrong ones."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -168,6 +169,27 @@ def _checked_variant_name(name: str) -> str:
 VariantName = Annotated[str, AfterValidator(_checked_variant_name)]
 
 
+def _checked_grid(grid: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    if "model_name_or_path" in _no_owned_keys(grid):
+        raise ValueError("arms are compared within one model. List another model under `recipes`.")
+    return grid
+
+
+def spelled(value: Any) -> str:
+    """A value of the grid, as the names of runs have it."""
+    if isinstance(value, list):
+        return "-".join(map(spelled, value))
+    return f"{value:.12g}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
+
+
+def _distinct_points(values: list[Any]) -> list[Any]:
+    _distinct([spelled(value).lower() for value in values])
+    return values
+
+
+GridValues = Annotated[list[Any], AfterValidator(_not_empty), AfterValidator(_distinct_points)]
+
+
 class SweepSettings(_Section):
     recipes: Annotated[list[Line], AfterValidator(_not_empty)]
     lambdas: Lambdas
@@ -175,6 +197,7 @@ class SweepSettings(_Section):
     output_dir: Line
     overrides: Annotated[dict[str, Any], AfterValidator(_no_owned_keys)] = {}
     variants: dict[VariantName, Annotated[Variant, AfterValidator(_checked_variant)]] = {}
+    grid: Annotated[dict[str, GridValues], AfterValidator(_checked_grid)] = {}
     suite: Line | None = None
     launch: Line | None = None
     slurm: SlurmSettings = SlurmSettings()

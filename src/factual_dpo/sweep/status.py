@@ -9,6 +9,7 @@ from pathlib import Path
 from factual_dpo.console import notice, print_table, say
 from factual_dpo.errors import UserError
 from factual_dpo.runs.folders import RunFolder, SweepFolder
+from factual_dpo.runs.twins import twins_of
 from factual_dpo.storage import is_locked, read_json
 from factual_dpo.sweep.attempts import read_progress
 from factual_dpo.sweep.layout import jobs_folder
@@ -45,7 +46,12 @@ def sweep_status(output_dir: str | Path) -> list[RunStatus]:
     except UserError as error:
         notice(f"{error} Queued runs show as pending.")
         queued = {}
-    return [_status(run.name, sweep.folder_of(run), queued.get(run.name)) for run in runs]
+    # Until it has its copy, a run is as far as the one that trains for it.
+    sources = {name: twin["same_as"] for name, twin in twins_of(sweep).items()}
+    names = [run.name if sweep.folder_of(run).finished else sources.get(run.name, run.name) for run in runs]
+    return [
+        _status(run.name, RunFolder(sweep.path / name), queued.get(name)) for run, name in zip(runs, names, strict=True)
+    ]
 
 
 def _status(name: str, folder: RunFolder, job: QueuedJob | None) -> RunStatus:

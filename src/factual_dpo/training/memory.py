@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from factual_dpo.logprobs.families import nearest_family
 from factual_dpo.logprobs.head import LOGITS_PER_TILE
 from factual_dpo.logprobs.packer import Packer
 from factual_dpo.recipes.reading import peft_config_of
@@ -82,17 +83,20 @@ class Workload:
         hidden, heads = config.hidden_size, config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or hidden // heads
         queries, keys = heads * head_size, (getattr(config, "num_key_value_heads", None) or heads) * head_size
-        norms = 2 * hidden * (4 + value)  # a norm keeps its input in float32, and the projections its output
-        if config.model_type == "qwen3":
-            norms += 4 * (queries + keys)
+        family = nearest_family(config)
+        # A norm keeps its input in float32, and the projections keep theirs.
+        norms = 4 * (family.norms * hidden + family.norms_heads * (queries + keys)) + 2 * hidden * value
         if self.device_type == "cuda" and (value == 4 or emulates_bf16()):
             keys = queries  # without flash attention, the key heads are repeated
         attention = value * (3 * queries + round(2 * keys * (self.pack.keys_per_token if self.packed else 2)))
         inner = getattr(config, "intermediate_size", None) or 4 * hidden
+        routed = getattr(config, "num_experts_per_tok", 0)
+        if routed:
+            inner = routed * getattr(config, "moe_intermediate_size", inner)
         copied = self.copies.adapter_inputs * self.copies.adapter_input_bytes // config.num_hidden_layers
         if copied:  # they stand in for the inputs that the projections would have shared
             copied = max(copied - value * (2 * hidden + inner), 0)
-        return norms + attention + 4 * value * inner + copied
+        return norms + attention + value * (4 * inner + routed * hidden) + copied  # each expert's output is kept
 
     def total_bytes(self, *, checkpointing: bool) -> float:
         config = self.config

@@ -10,7 +10,7 @@ from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 
-from factual_dpo.logprobs.forward import causal_lm_of
+from factual_dpo.logprobs.families import causal_lm_of
 from factual_dpo.models.origin import plain_name
 
 REFERENCE_ADAPTER = "ref"  # TRL's frozen copy of an adapter that training continues

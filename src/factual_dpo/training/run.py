@@ -22,6 +22,7 @@ from factual_dpo.tracking import open_wandb_run
 from factual_dpo.training.build import build_trainer
 from factual_dpo.training.checkpoints import StopRequest, on_main_rank
 from factual_dpo.training.data_account import print_account, require_labels
+from factual_dpo.training.early_stopping import EarlyStopping, early_stopping_arguments
 from factual_dpo.training.machine import check_machine
 from factual_dpo.training.memory import describe_memory, memory_advice
 from factual_dpo.training.progress import ProgressFile
@@ -40,9 +41,8 @@ def train_recipe(recipe_path: str | Path | None = None, **overrides: Any) -> dic
         return {}
     check_machine(recipe)
     # Without `use_cpu`, ranks on a machine with no GPU would each train alone.
-    args = library_config(
-        recipe, FactualDPOConfig, use_cpu=recipe.model.use_cpu or not torch.accelerator.is_available()
-    )
+    use_cpu = recipe.model.use_cpu or not torch.accelerator.is_available()
+    args = library_config(recipe, FactualDPOConfig, use_cpu=use_cpu, **early_stopping_arguments(recipe))
     if not recipe.start.reference_only:
         return _train_in_folder(recipe, recipe_path, inputs, args)
     # transformers makes the folder.
@@ -79,6 +79,8 @@ def _train_in_folder(
         checkpoint = on_main_rank(args, lambda: claim.begin(trainer._resume_point))
         if checkpoint and is_main:
             say(f"Resuming from {checkpoint}")
+        if patience := recipe.schedule.early_stopping_patience:
+            trainer.add_callback(EarlyStopping(patience))
         trainer.add_callback(stop)
         trainer.add_callback(ProgressFile(folder))
         if is_main and "wandb" in recipe.operation.report_to:
@@ -121,6 +123,8 @@ def _read_data(recipe: Recipe, inputs: Inputs, *, speak: bool) -> dict[str, Toke
     _ = inputs.model_config
     flipping = recipe.loss.label_flipping
     data = {name: inputs.tokenized(name).compared(flipping=flipping) for name in inputs.splits if name != "test"}
+    if recipe.schedule.early_stopping_patience and "validation" not in data:
+        raise UserError("`early_stopping_patience` needs validation rows. Set `validation_size` above 0.")
     if speak:
         print_account(data, recipe.loss, inputs.tokenizer)
     require_labels(data, recipe.loss, mixed=len(recipe.data.names) > 1)

@@ -2,21 +2,25 @@
 
 import copy
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from accelerate.utils import broadcast_object_list
 from trl import DPOTrainer
 
 from factual_dpo.console import notice
-from factual_dpo.logprobs.forward import causal_lm_of, enable_tree, reason_against_tree
+from factual_dpo.logprobs.families import causal_lm_of, reason_against_tree
+from factual_dpo.logprobs.forward import enable_tree, fault_of_tree
 from factual_dpo.logprobs.packer import Packer
 from factual_dpo.recipes.recipe import LossKeys
 from factual_dpo.recipes.trainer_config import FactualDPOConfig
 from factual_dpo.training.machine import device_capacity
 from factual_dpo.training.memory import Copies, Workload, pack_shape
+from factual_dpo.training.sharding import is_sharded, reshard
 from factual_dpo.training.steps import GroupTable
 
 
@@ -65,10 +69,15 @@ def train_in_float32(model: torch.nn.Module) -> None:
 
 
 def choose_packer(model: Any, args: FactualDPOConfig, *, training: bool) -> Packer:
-    reason = reason_against_tree(model, training=training) if args.packing else "`packing` is false"
+    longest = args.max_length or math.inf
+    reason = reason_against_tree(model, training=training, longest=longest) if args.packing else "`packing` is false"
     if reason is None:
         enable_tree(model)
-    elif training and args.process_index == 0:
+        # Until FSDP has placed a model, only rank 0 may have its weights. After that, every rank must take part.
+        fault = fault_of_tree(model) if args.process_index == 0 or is_sharded(model) else None
+        reshard(model)
+        reason = broadcast_object_list([fault])[0]
+    if reason and training and args.process_index == 0:
         notice(f"Taking the plain, padded path: {reason}.")
     return Packer(reason is None, args.max_tokens_per_pack, args.device, args.process_index, args.world_size)
 

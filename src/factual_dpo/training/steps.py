@@ -1,19 +1,18 @@
 """A step is one item of the loader: its groups, their comparisons, and this rank's share of them, already packed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pyarrow.compute as pc
 import torch
-import xxhash
 from datasets import Dataset
 
 from factual_dpo.data.tokens import TokenGroup, token_groups
 from factual_dpo.logprobs.packer import Packer, PlacedPack, Unit
-from factual_dpo.logprobs.tree import Indices, ScoredSequence
+from factual_dpo.logprobs.tree import Indices, ScoredSequence, prefix_order, shared_length
 from factual_dpo.recipes.recipe import LossKeys
 from factual_dpo.training.objective import Comparisons
 
@@ -47,15 +46,26 @@ class GroupTable:
         return int((self.prompt_lengths + np.maximum.reduceat(self.answer_lengths, self.first_answers[:-1])).max())
 
     def chunks(self, rows: Indices, packer: Packer) -> list[Indices]:
-        """For scoring, where the order is free: a few packs' worth at a time, with the rows of one prompt together."""
-        prompts = self.dataset.select_columns("prompt_ids").select(rows, keep_in_memory=True).with_format("arrow")
-        keys = [xxhash.xxh3_64_intdigest(ids.data) for batch in prompts.iter(4096) for ids in batch[0].to_numpy()]
-        rows = rows[np.argsort(np.array(keys, dtype=np.uint64), kind="stable")]
+        """For scoring, where the order is free: a few packs' worth at a time, with like prompts together."""
+        rows = rows[prefix_order(self._prompts(rows))]
         answers = np.diff(self.first_tokens[self.first_answers])[rows]
         numbers = (self.prompt_lengths[rows] + answers).cumsum() // (
             _PACKS_IN_A_CHUNK * packer.max_tokens * packer.ranks
         )
         return np.split(rows, np.flatnonzero(np.diff(numbers)) + 1)
+
+    def with_like_prompts(self) -> list[Indices]:
+        """Sets of rows whose prompts share half of their tokens, beyond the opening that all prompts have."""
+        prompts = self._prompts(np.arange(len(self)))
+        order = prefix_order(prompts)
+        shared = np.array([shared_length(prompts[first], prompts[second]) for first, second in pairwise(order)])
+        common = min(shared, default=0)
+        unlike = 2 * (shared - common) < self.prompt_lengths[order[1:]] - common
+        return np.split(np.array(order), np.flatnonzero(unlike) + 1)
+
+    def _prompts(self, rows: Indices) -> list[Indices]:
+        prompts = self.dataset.select_columns("prompt_ids").select(rows, keep_in_memory=True).with_format("arrow")
+        return [ids for batch in prompts.iter(4096) for ids in batch[0].to_numpy()]
 
 
 def ranges(starts: Indices, ends: Indices) -> Indices:
@@ -125,6 +135,16 @@ def draw_steps(row_count: int, rows_per_step: int, seed: int | None) -> list[Ind
     return [order[start : start + rows_per_step] for start in range(0, row_count, rows_per_step)]
 
 
+def draw_steps_of_kin(kin: Sequence[Indices], rows_per_step: int, seed: int) -> list[Indices]:
+    """Each set of rows fills whole steps of its own while it can. What is left of the sets fills the others."""
+    draw = np.random.default_rng(seed)
+    shuffled = [draw.permutation(kin[number]) for number in draw.permutation(len(kin))]
+    parts = [np.split(rows, [len(rows) - len(rows) % rows_per_step]) for rows in shuffled]
+    order = np.concatenate([whole for whole, _ in parts] + [left for _, left in parts])
+    *steps, last = np.split(order, range(rows_per_step, len(order), rows_per_step))
+    return [*(steps[number] for number in draw.permutation(len(steps))), last]
+
+
 @dataclass
 class StepLoader:
     """Stands where transformers expects a DataLoader. Accelerate's sharding would repeat rows to fill a batch."""
@@ -134,6 +154,8 @@ class StepLoader:
     keys: LossKeys
     rows_per_step: int
     seed: int | None
+    kin: list[Indices] | None = None  # sets of rows to draw together
+    is_over: Callable[[], bool] = bool  # transformers asks only after a step, even where a resume has none left
     epoch: int = 0
     skipped: int = 0
 
@@ -141,9 +163,14 @@ class StepLoader:
         return -(-len(self.dataset) // self.rows_per_step)
 
     def __iter__(self) -> Iterator[Step]:
+        if self.is_over():
+            return iter(())
         seed = None if self.seed is None else self.seed + self.epoch
-        batches = draw_steps(len(self.dataset), self.rows_per_step, seed)[self.skipped :]
-        return packed_ahead(self.dataset, batches, self.packer, self.keys)
+        if self.kin and seed is not None:
+            batches = draw_steps_of_kin(self.kin, self.rows_per_step, seed)
+        else:
+            batches = draw_steps(len(self.dataset), self.rows_per_step, seed)
+        return packed_ahead(self.dataset, batches[self.skipped :], self.packer, self.keys)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch

@@ -36,6 +36,7 @@ def summarise(
         **{key: getattr(recipe.loss, key) for key in ("factuality_lambda", "label_flipping", "beta")},
         "seed": recipe.schedule.seed,
         "steps": trainer.state.global_step,
+        **({"best_step": trainer.state.best_global_step} if args.load_best_model_at_end else {}),
         "pairs_per_step": args.pairs_per_step,
         "path": "packed" if trainer._packer.packed else "plain",
         "activation_checkpointing": bool(args.activation_checkpointing),

@@ -22,6 +22,7 @@ from factual_dpo.console import notice
 from factual_dpo.data.loading import in_memory_rows
 from factual_dpo.data.tokens import KEPT, tokenize_groups
 from factual_dpo.errors import UserError
+from factual_dpo.logprobs.families import family_of
 from factual_dpo.logprobs.head import LOGP
 from factual_dpo.logprobs.packer import PlacedPack
 from factual_dpo.recipes.recipe import LossKeys
@@ -83,8 +84,9 @@ class FactualDPOTrainer(StepLoop):
         self.add_callback(starting_model.RefuseIdleRun())
 
         self._packer = reference_packer = set_up.choose_packer(self.model, args, training=True)
-        if self._packer.packed and args.ddp_find_unused_parameters is None:
-            self.accelerator.ddp_handler.find_unused_parameters = False  # a search of the graph after every pack
+        family = family_of(self.model) if self._packer.packed else None
+        if family and args.ddp_find_unused_parameters is None:
+            self.accelerator.ddp_handler.find_unused_parameters = family.has_idle_parts  # a search after every pack
         if ref_model is not None:
             reference_packer = set_up.choose_packer(self.ref_model, args, training=False)
         elif args.process_index == 0:
@@ -143,7 +145,13 @@ class FactualDPOTrainer(StepLoop):
         seed = args.seed if args.data_seed is None else args.data_seed
         shuffled = args.train_sampling_strategy == "random"
         table = self._table(self.train_dataset)
-        return StepLoader(table, self._packer, self._keys, args.pairs_per_step, seed if shuffled else None)
+        kin = table.with_like_prompts() if args.group_by_prefix else None
+        return StepLoader(
+            table, self._packer, self._keys, args.pairs_per_step, seed if shuffled else None, kin, self._is_over
+        )
+
+    def _is_over(self) -> bool:
+        return self.is_in_train and self.control.should_training_stop
 
     def get_eval_dataloader(self, eval_dataset: Dataset | str | None = None) -> StepLoader:
         if isinstance(eval_dataset, str):

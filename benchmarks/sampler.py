@@ -1,0 +1,137 @@
+"""Time our sampler beside transformers' `generate` and its continuous batching, on the same grounded prompts.
+
+    python benchmarks/sampler.py halueval-qa.jsonl:64 --output result.json
+
+The file holds prompts, or questions with passages. docs/performance.md explains the figures.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from transformers import ContinuousBatchingConfig, GenerationConfig
+
+from factual_dpo.data.prompts import conversation_of, read_prompts
+from factual_dpo.logprobs.cpu_linear import onednn_is_faster
+from factual_dpo.models.chat_template import prompt_token_ids
+from factual_dpo.models.generation import generate
+from factual_dpo.models.loading import load_causal_lm
+from factual_dpo.storage import write_json
+from factual_dpo.training.machine import hardware_name
+
+NEW_TOKENS = 32
+JOBS = {"4 samples": (4, 0.7), "greedy": (1, 0.0)}  # answers a prompt, and the temperature
+Answers = list[tuple[str, int]]  # each one's text and tokens, prompt by prompt
+Prompts = list[list[int]]
+
+
+def ours(model: Any, tokenizer: Any, prompts: Prompts, samples: int, temperature: float, _: int) -> Answers:
+    answers = generate(model, tokenizer, prompts, max_new_tokens=NEW_TOKENS, temperature=temperature, samples=samples)
+    return [(answer.text, answer.tokens) for own in answers for answer in own]
+
+
+def in_batches(model: Any, tokenizer: Any, prompts: Prompts, samples: int, temperature: float, rows: int) -> Answers:
+    """Sorted by length, so that little is padded."""
+    order, found = sorted(range(len(prompts)), key=lambda index: len(prompts[index])), {}
+    for start in range(0, len(order), rows // samples):
+        batch = order[start : start + rows // samples]
+        inputs = tokenizer.pad({"input_ids": [prompts[i] for i in batch]}, padding_side="left", return_tensors="pt")
+        written = model.generate(**inputs.to(model.device), generation_config=_config(tokenizer, samples, temperature))
+        found |= zip(batch, written[:, inputs.input_ids.shape[1] :].unflatten(0, (-1, samples)).tolist(), strict=True)
+    return [_answer(tokenizer, tokens) for index in range(len(prompts)) for tokens in found[index]]
+
+
+def continuous(model: Any, tokenizer: Any, prompts: Prompts, samples: int, temperature: float, tokens: int) -> Answers:
+    # Left to itself, it takes most of the machine's memory for its cache.
+    limits = ContinuousBatchingConfig(max_batch_tokens=tokens, page_size=32, num_blocks=4096)
+    outputs = list(model.generate_batch(prompts, _config(tokenizer, samples, temperature), limits).values())
+    if len(outputs) != samples * len(prompts) or any(output.error for output in outputs):
+        raise RuntimeError("Continuous batching did not answer every prompt.")
+    outputs.sort(key=lambda output: prompts.index(output.prompt_ids))
+    return [_answer(tokenizer, output.generated_tokens) for output in outputs]
+
+
+def _config(tokenizer: Any, samples: int, temperature: float) -> GenerationConfig:
+    drawing = {"temperature": temperature, "top_k": 0, "num_return_sequences": samples} if temperature else {}
+    ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    return GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=bool(temperature), **drawing, **ends)
+
+
+def _answer(tokenizer: Any, tokens: list[int]) -> tuple[str, int]:
+    body = tokens[: tokens.index(tokenizer.eos_token_id)] if tokenizer.eos_token_id in tokens else tokens
+    return tokenizer.decode(body, skip_special_tokens=True), len(body)
+
+
+# Each with the sizes to try: rows in a batch for `generate`, and tokens in a pass for continuous batching.
+CONTESTANTS: dict[str, tuple[Callable[..., Answers], tuple[int, ...]]] = {
+    "ours": (ours, (0,)),
+    "`generate`": (in_batches, (32, 64)),
+    "continuous batching": (continuous, (256, 1024)),
+}
+
+
+def compete(name: str, prompts: Prompts, job: str, repeats: int) -> dict[str, Any]:
+    """Every contestant gets its model from our loader, so all have the same matrix products."""
+
+    def run(contestant: str, size: int) -> tuple[float, Answers]:
+        model, tokenizer = load_causal_lm(name)
+        torch.manual_seed(0)
+        started = time.perf_counter()
+        answers = CONTESTANTS[contestant][0](model, tokenizer, prompts, *JOBS[job], size)
+        print(job, contestant, size or "", f"{(seconds := time.perf_counter() - started):.1f} s", flush=True)
+        return seconds, answers
+
+    results: dict[str, Any] = {}
+    for contestant, (_, sizes) in CONTESTANTS.items():
+        (seconds, answers), size = min((run(contestant, size), size) for size in sizes)
+        results[contestant] = {"size": size, "runs": [seconds], "answers": answers}
+    for _ in range(repeats - 1):
+        for contestant, result in results.items():
+            result["runs"].append(run(contestant, result["size"])[0])
+    own = results["ours"]["answers"]
+    for result in results.values():
+        answers = result.pop("answers")
+        result |= {"seconds": median(result["runs"]), "tokens": sum(tokens for _, tokens in answers)}
+        result |= {"same_as_ours": sum(a == b for a, b in zip(answers, own, strict=True))} if job == "greedy" else {}
+    return results
+
+
+def render(record: dict[str, Any]) -> str:
+    lines = [["job", "sampler", "seconds", "tokens written", "ours is faster by", "answers equal to ours"], ["---"] * 6]
+    for job, results in record["jobs"].items():
+        for name, own in results.items():
+            ratio = f"{own['seconds'] / results['ours']['seconds']:.1f}×"
+            same = f"{own['same_as_ours']} of {record['prompts']}" if "same_as_ours" in own else ""
+            compared = ["", ""] if name == "ours" else [ratio, same]
+            lines.append([job, name, f"{own['seconds']:.1f}", f"{own['tokens']:,}", *compared])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", metavar="FILE:PROMPTS")
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--repeats", type=int, default=1)
+    options = parser.parse_args()
+
+    source, _, count = options.data.rpartition(":")
+    model, tokenizer = load_causal_lm(options.model)
+    rows = read_prompts(source, None)[: int(count)]
+    prompts = [prompt_token_ids(tokenizer, conversation_of(row), {}) for _, row in rows]
+    record = {"hardware": hardware_name(model.device), "onednn": onednn_is_faster(), "model": options.model}
+    record |= {"data": Path(source).stem, "prompts": len(prompts), "prompt_tokens": sum(map(len, prompts))}
+    record["versions"] = {name: version(name) for name in ("torch", "transformers")}
+    del model
+    record["jobs"] = {job: compete(options.model, prompts, job, options.repeats) for job in JOBS}
+    write_json(options.output, record)
+    print(render(record))
+
+
+if __name__ == "__main__":
+    main()
