@@ -53,16 +53,18 @@ class Copies(NamedTuple):
 class PackShape(NamedTuple):
     tokens: int  # in the largest pack
     keys_per_token: float = 2  # a prefix's keys and values are gathered once for each answer that follows it
+    scored_share: float = 1  # of the tokens; only answers pass through the head
 
 
 def pack_shape(table: GroupTable, keys: LossKeys, max_tokens: int, rows_per_step: int) -> PackShape:
     """How much a pack shares is taken from a few steps. Groups can share much, and so can pairs of one prompt."""
     packer = Packer(True, max_tokens, torch.device("cpu"))
     steps = (Step(table, rows, packer, keys) for rows in draw_steps(len(table), rows_per_step, 0)[:_SAMPLED_STEPS])
-    packs = (placed.pack for step in steps for placed in step.packs)
+    packs = [placed.pack for step in steps for placed in step.packs]
     gathered, tokens = max((len(pack.segments.keys), pack.computed_tokens) for pack in packs if pack.segments)
     longest_pair = 2 * table.longest_sequence()  # a group is split where it must be, but a pair never
-    return PackShape(max(max_tokens, longest_pair), max(gathered / tokens, 2))
+    scored_share = max(len(pack.targets.places) / pack.computed_tokens for pack in packs)
+    return PackShape(max(max_tokens, longest_pair), max(gathered / tokens, 2), min(scored_share, 1))
 
 
 @dataclass(frozen=True)
@@ -104,16 +106,16 @@ class Workload:
         weights = (self.frozen_bytes + 16 * self.trainable_parameters) / self.shards
         if self.shards > 1:
             weights += 2 * config.vocab_size * config.hidden_size * self.value_bytes  # gathered embeddings and head
-        per_token = config.num_hidden_layers * self.layer_bytes_per_token()
-        if checkpointing:
-            per_token = config.num_hidden_layers * config.hidden_size * self.value_bytes
-            per_token += 2 * self.layer_bytes_per_token()  # the layer being run again, and its gradients
-        else:
-            weights += 2 * self.copies.weights
         logits = self.pack.tokens * config.vocab_size
         if self.packed:
-            logits = min(logits, LOGITS_PER_TILE["cpu" if self.device_type == "cpu" else "accelerator"])
-        return weights + self.pack.tokens * per_token + logits * (12 + self.value_bytes)
+            tile = LOGITS_PER_TILE["cpu" if self.device_type == "cpu" else "accelerator"]
+            logits = min(logits * self.pack.scored_share, tile)
+        head, layer = logits * (12 + self.value_bytes), self.pack.tokens * self.layer_bytes_per_token()
+        if not checkpointing:
+            return weights + 2 * self.copies.weights + config.num_hidden_layers * layer + head
+        inputs = self.pack.tokens * config.num_hidden_layers * config.hidden_size * self.value_bytes
+        # The layer that runs again has gradients as large as itself, and by then the head's logits are gone.
+        return weights + inputs + layer + max(layer, head)
 
     def fits(self, capacity: float, *, checkpointing: bool) -> bool:
         return self.total_bytes(checkpointing=checkpointing) <= USABLE_SHARE * capacity
