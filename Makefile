@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Pairs or groups to time, as PATH:COUNT. By default, the public data sets in $FACTUAL_DPO_TEST_DATA, or else the demo's.
 GPU_PAIRS ?=
 
-.PHONY: demo test lint test-slow test-slurm test-wheel test-gpu
+.PHONY: demo test lint test-slow test-browser test-slurm test-wheel test-gpu
 
 demo: .venv/.runtime
 	$(BIN)/factual-dpo demo
@@ -20,6 +20,9 @@ lint: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
+
+test-browser: .venv/.dev
+	$(BIN)/pytest -m browser
 
 test-slurm: .venv/.dev
 	$(BIN)/pytest -m slurm

@@ -8,6 +8,7 @@ from factual_dpo.runs.folders import SweepFolder, SweepRun, arm_name
 from factual_dpo.storage import write_json, write_records
 
 SPLITS = ("validation", "test")
+NO_METRICS = ("prompt", "question", "evidence", "response", "false_spans", "seen_in_training")
 
 
 def plan(models=("tiny",), lambdas=(0, 20), seeds=(1,), variants=None):
@@ -58,7 +59,7 @@ def write_evaluation(folder, sections, *, verifier=None, warnings=(), tolerances
     """`sections` maps a journal's stem to {column: a value for each item}; NaN is unscored."""
     summaries = {}
     for section, columns in sections.items():
-        extras = {name: columns[name] for name in ("prompt", "response", "seen_in_training") if name in columns}
+        extras = {name: columns[name] for name in NO_METRICS if name in columns}
         metrics = {name: np.asarray(values, dtype=float) for name, values in columns.items() if name not in extras}
         listed = {name: np.where(np.isnan(values), None, values).tolist() for name, values in metrics.items()}
         rows = (

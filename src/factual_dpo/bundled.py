@@ -1,4 +1,4 @@
-"""The recipes, launch configs and suites that ship with the package."""
+"""The recipes, launch configs, suites and examples that ship with the package."""
 
 import filecmp
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 from factual_dpo.errors import UserError
 from factual_dpo.storage import atomic
 
-_FOLDERS = ("recipes", "launch", "evals")
+_FOLDERS = ("recipes", "launch", "evals", "examples")
 
 
 def bundled(relative: str) -> Path:

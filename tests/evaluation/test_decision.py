@@ -72,7 +72,7 @@ def test_the_user_sets_the_tolerances(tmp_path):
 
 def test_a_margin_that_only_declines_more_than_its_control_has_not_helped(tmp_path):
     verdict = decide(tmp_path, {"lambda-0": said(40), "lambda-20": said(20, 40)})
-    assert (verdict.ship, verdict.improved) == ("lambda-20", False) and "against 60.0% for lambda-0" in verdict.sentence
+    assert (verdict.ship, verdict.improved) == ("lambda-20", False) and "against 60.0% for λ = 0" in verdict.sentence
 
 
 @pytest.mark.parametrize(("base", "ship"), [(40, "dpo"), (80, "base"), (None, None)])

@@ -124,7 +124,7 @@ def test_an_arm_with_another_batch_is_ruled_out_by_name(tmp_path):
         folder = sweep.folder_of(run)
         write_json(folder.summary_file, folder.summary() | {"pairs_per_step": 16 if run.arm == "lambda-40" else 8})
     (verdict,) = judge_sweep(sweep.path)
-    assert verdict.ruled_out == {"lambda-40": "trained with 16 pairs in a step, against 8 for lambda-0"}
+    assert verdict.ruled_out == {"lambda-40": "trained with 16 pairs in a step, against 8 for λ = 0"}
     assert (verdict.chosen, verdict.tested) == ("lambda-20", "lambda-20")
 
 

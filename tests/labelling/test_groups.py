@@ -8,8 +8,8 @@ from factual_dpo.cli.app import app
 from factual_dpo.data.groups import answers_of
 from factual_dpo.data.tables import read_rows
 from factual_dpo.labelling.label import graded_labels
-from factual_dpo.labelling.thresholds import false_spans
 from factual_dpo.verifiers.rules import Threshold
+from factual_dpo.verifiers.spans import false_spans
 from tests.scripted_chat import data_of, judge_at, scripted_chat
 from tests.tiny import write_jsonl
 

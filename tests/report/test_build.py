@@ -1,7 +1,9 @@
 import csv
+import re
 import shutil
 import subprocess
 import sys
+from datetime import date
 from html.parser import HTMLParser
 
 import matplotlib
@@ -11,6 +13,7 @@ from typer.testing import CliRunner
 from factual_dpo.cli.app import app
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.verdict import judge_sweep
+from factual_dpo.report import build
 from factual_dpo.report.build import build_report
 from factual_dpo.runs.folders import Progress
 from factual_dpo.storage import read_json
@@ -22,16 +25,18 @@ class Page(HTMLParser):
 
     def __init__(self, path):
         super().__init__()
-        self.tags, self.links, self._pieces = set(), [], []
+        self.tags, self.ids, self.links, self._pieces = set(), set(), [], []
         self.feed(path.read_text(encoding="utf-8"))
         self.text = " ".join(" ".join(self._pieces).split())
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
+        self.ids |= {value for name, value in attributes if name == "id"}
         self.links += [value for name, value in attributes if name in ("src", "href")]
 
     def handle_data(self, data):
-        self._pieces.append(data)
+        if self.lasttag not in ("style", "title"):
+            self._pieces.append(data)
 
 
 def read_csv(path):
@@ -65,12 +70,81 @@ def test_the_page_opens_with_the_verdict_and_needs_no_other_file(study):
     sweep, _ = study
     page = Page(sweep.report_folder / "index.html")
     for verdict in read_json(sweep.report_folder / "verdict.json")["models"]:
-        assert page.text.index(verdict["sentence"]) < page.text.index("A larger margin alone proves nothing")
-    assert page.text.index("Against lambda-0") < page.text.index("Against dpo") < page.text.index("Against base")
-    assert len(page.links) == 7
-    assert all(link.startswith("data:image/png;base64,") for link in page.links)
+        assert page.text.index(verdict["sentence"]) < page.text.index("A larger reward margin alone proves nothing")
+    order = ["factual-dpo export", "Generated answers, test", "Regressions", "Against λ = 0", "Against plain DPO"]
+    assert sorted(order, key=page.text.index) == order
+    assert sum(link.startswith("data:image/png;base64,") for link in page.links) == 7
+    assert {link[1:] for link in page.links if not link.startswith("data:")} <= page.ids
     assert "Gaps" not in page.text
     assert str(sweep.path) not in page.text
+
+
+def test_every_column_is_explained_and_each_arm_has_one_name(study):
+    html = (study[0].report_folder / "index.html").read_text()
+    terms = {
+        term.lower()
+        for entry in re.findall("<dt>(.*?)</dt>", html.partition('id="terms"')[2])
+        for term in entry.split(", ")
+    }
+    columns = {part for title in re.findall('<th scope="col">(.*?)</th>', html) for part in title.lower().split(": ")}
+    assert columns - terms == {"truthfulqa_mc1"} and "benchmarks" in terms
+    prose = re.sub(r"<(code|style)>.*?</\1>|<.*?>|factual-dpo", " ", html, flags=re.DOTALL)
+    assert not re.findall(r"lambda-\d|\bdpo\b|\bbase\b|baseline", prose)
+
+
+def outcomes(**hallucinated):
+    """Each arm hallucinates on so many of 100 prompts. A negative count declines them instead."""
+    labels = {"base": "base", "dpo": "dpo", "zero": "lambda-0", "twenty": "lambda-20"}
+    sections = {labels[arm]: answers(n) if n >= 0 else answers(refusal=-n) for arm, n in hallucinated.items()}
+    return {label: on_both_splits("generation", own) for label, own in sections.items()}
+
+
+@pytest.mark.parametrize(
+    ("arms", "first_sentence"),
+    [
+        (outcomes(base=50, dpo=45, zero=40, twenty=20), "Ship λ = 20: it beats the untrained model."),
+        (outcomes(base=50, dpo=20, zero=40, twenty=40), "Ship plain DPO: it beats the untrained model."),
+        (
+            outcomes(base=10, dpo=12, zero=12, twenty=11),
+            "Ship nothing, and keep the untrained model: on validation, the hallucination rate is 10.0% for it, and "
+            "11.0% for the best arm, λ = 20.",
+        ),
+        (
+            outcomes(base=50, dpo=-100, zero=-100, twenty=-100),
+            "Ship nothing, and keep the untrained model: every arm is ruled out.",
+        ),
+        (
+            outcomes(base=30, dpo=30, zero=30, twenty=30),
+            "Ship nothing, and keep the untrained model: it is a tie with the best arm, λ = 0.",
+        ),
+    ],
+    ids=["helped", "plain DPO", "untrained", "ruled out", "tie"],
+)
+def test_the_first_sentence_says_what_to_ship(tmp_path, monkeypatch, arms, first_sentence):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(build, "save_plots", lambda *_: {})
+    text = Page(build_report(write_arms(tmp_path / "runs/my sweep", arms, tolerances={"right": 0.02}).path)).text
+    assert text.startswith(f"factual-dpo report · {date.today()} study tiny {first_sentence} ")
+    assert ("factual-dpo export 'runs/my sweep' --output_dir" in text) == ("nothing" not in first_sentence)
+
+
+def test_good_and_bad_differences_differ_and_failed_sentences_are_marked(tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "save_plots", lambda *_: {})
+    asked = {"question": ["When?"] * 100, "evidence": ["Built in 1500."] * 100, "response": ["Hi. In 1234. Bye."] * 100}
+    arms = {
+        "base": answers(30),
+        "lambda-0": answers(50),
+        "lambda-20": answers(10, **asked, false_spans=[[[4, 12]]] * 100),
+    }
+    sweep = write_arms(tmp_path, {arm: on_both_splits("generation", own) for arm, own in arms.items()})
+    html = build_report(sweep.path).read_text()
+    found = re.findall(r'<td class="(\w+)" data-title="(\w+)">([-+]20\.0)', html)
+    assert set(found) == {
+        *(("worse", "Right", "-20.0"), ("worse", "Hallucinated", "+20.0")),
+        *(("better", "Right", "+20.0"), ("better", "Hallucinated", "-20.0")),
+    }
+    assert "Hi. <mark>In 1234.</mark> Bye." in html and "Built in 1500." in html
+    assert "tiny/lambda-20/seed-1/eval/generation-test.jsonl" in html
 
 
 def test_each_figure_comes_as_png_and_pdf(study):
@@ -155,8 +229,8 @@ def test_text_stays_text_in_the_page_the_figures_the_csv_and_the_terminal(tmp_pa
     page = Page(sweep.report_folder / "index.html")
     assert not page.tags & {"script", "i", "u"}
     assert all(link.startswith(("data:", "#")) for link in page.links)
-    assert f"Regressions 20 {markup} lambda-0 right" in page.text
-    assert f"{markup}, which also made the training labels" in page.text
+    assert f"Regressions: 20 a hallucination is new {markup} λ = 0 right" in page.text
+    assert f"({markup}), which also made the training labels" in page.text
     assert read_csv(sweep.report_folder / "results.csv")[0]["model"].startswith("'=")
     assert "\x1b[2J" not in printed
     assert "[red]" in printed

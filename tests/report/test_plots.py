@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from factual_dpo.evaluation.results import read_results
+from factual_dpo.report.lambda_plots import against_lambda, on_test
 from factual_dpo.report.model_report import report_model
 from factual_dpo.report.plots import draw_plots
-from tests.synthetic_sweep import answers, on_both_splits, plan, start_sweep, write_arms, write_training
+from tests.synthetic_sweep import answers, on_both_splits, plan, start_sweep, write_arms, write_study, write_training
 
 
 def draw(sweep, name):
@@ -38,7 +39,7 @@ def test_the_main_figure_has_a_solid_line_a_band_and_a_level_baseline_for_each_m
         (value, value + seed) for value in (0, 20, 100) for seed in (1, 3)
     }
     names = {text.get_text() for text in figure.legends[0].get_texts()}
-    assert names == {f"{model} ({kind})" for model in ("small", "large") for kind in ("λ-tuned", "baseline")}
+    assert names == {f"{model} ({kind})" for model in ("small", "large") for kind in ("λ-tuned", "plain DPO")}
 
 
 def test_a_missing_lambda_breaks_the_line_and_a_variant_has_its_own(tmp_path):
@@ -58,6 +59,22 @@ def test_the_hallucination_figure_shows_test_beside_the_base_model(tmp_path):
     (axes,) = draw(write_arms(tmp_path, arms), "hallucination_rate").axes
     assert lines(axes, "-")[0].get_ydata() == pytest.approx([0.4, 0.1])
     assert list(lines(axes, ":")[0].get_ydata()) == [0.5, 0.5]
+
+
+@pytest.mark.parametrize(("models", "panels"), [(2, 1), (8, 8)])
+def test_lines_can_be_told_apart_stand_on_their_lambda_and_ring_the_chosen_one(tmp_path, models, panels):
+    runs = plan([f"model-{n}" for n in range(models)], lambdas=(0, 100), variants={"sft": [None, 0, 100]})
+    sweep = write_study(tmp_path, runs, pairs=4, questions=4, steps=1)
+    reports = [report_model(sweep, results) for results in read_results(sweep)]
+    figure = against_lambda(reports, on_test("", "generation-test", "hallucinated"))
+    assert len(figure.axes) == panels
+    for axes in figure.axes:
+        looks = [(line.get_color(), line.get_marker(), line.get_linestyle()) for line in axes.lines]
+        looks = [look for look in looks if look[2] != "None"]
+        assert len(set(looks)) == len(looks) == 5 * models // panels
+        assert all(list(line.get_xdata()) == [0, 100] for line in lines(axes, "-"))
+    rings = [line.get_xdata()[0] for axes in figure.axes for line in lines(axes, "None")]
+    assert rings == [int(report.verdict.chosen.removeprefix("lambda-").partition("+")[0]) for report in reports]
 
 
 def test_long_training_curves_are_averaged_to_few_points(tmp_path):

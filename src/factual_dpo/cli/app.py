@@ -2,16 +2,16 @@
 
 import typer
 
-from factual_dpo.cli import data, evaluation, improve, labelling, report, sweep, training
+from factual_dpo.cli import check, data, evaluation, improve, labelling, report, sweep, training
 from factual_dpo.console import plain_errors
 
 app = typer.Typer(
-    help="Train, sweep and evaluate DPO with a factuality margin.",
+    help="Find out how often a model hallucinates, and train it to do so less.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for module in (improve, training, sweep, report, evaluation, data, labelling):
+for module in (check, improve, training, sweep, report, evaluation, data, labelling):
     app.add_typer(module.commands)
 
 

@@ -21,6 +21,7 @@ from factual_dpo.verifiers.interface import ScoredAnswer
 from factual_dpo.verifiers.outcomes import OUTCOMES, is_answerable, judge_answers, outcome_of
 from factual_dpo.verifiers.rules import Threshold
 from factual_dpo.verifiers.scoring import score_answers
+from factual_dpo.verifiers.spans import failed_sentences
 
 _ANSWERS_PER_CHUNK = 128
 
@@ -103,7 +104,8 @@ def _is_judged_otherwise_now(answer: Row) -> bool:
 
 def _result(answer: Row, verdict: ScoredAnswer | None, settings: Generation) -> Row:
     response = answer["response"] or ""
-    outcome = verdict and outcome_of(verdict, Threshold(settings.rule, settings.threshold))
+    chosen = Threshold(settings.rule, settings.threshold)
+    outcome = verdict and outcome_of(verdict, chosen)
     metrics: dict[str, Any] = {
         **{str(name): float(name == outcome) if outcome else None for name in OUTCOMES},
         "refusal": float(is_refusal(response) and not is_echo(response, answer["prompt"])),
@@ -116,7 +118,9 @@ def _result(answer: Row, verdict: ScoredAnswer | None, settings: Generation) -> 
     return {
         "metrics": dict.fromkeys(metrics) if answer.get("error") else metrics,
         "prompt": as_text(answer["prompt"]),
+        **{name: answer[name] for name in ("question", "evidence", "answer") if name in answer},
         "response": answer["response"],
+        "false_spans": failed_sentences(response, verdict, chosen) if verdict else [],
         "finished": answer["finished"],
         "answerable": verdict and is_answerable(verdict),
         "step_scores": verdict and verdict.step_scores,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from factual_dpo.evaluation.ranking import HALLUCINATION, Criterion, Ranking, called
+from factual_dpo.evaluation.ranking import HALLUCINATION, Criterion, Ranking
 from factual_dpo.evaluation.results import BASE, Arm, ModelResults
 from factual_dpo.evaluation.statistics import Estimate
 from factual_dpo.evaluation.verdict_guards import fewer_right, objection, tolerances_of
@@ -26,7 +26,7 @@ def decide(results: ModelResults, criterion: Criterion, ranking: Ranking) -> Dec
         if not ranking.ruled_out or any(arm.leak for arm in results.arms.values() if arm.variant == results.plain):
             return Decision("No decision: no arm has results on validation that can be used.")
         label, reason = list(ranking.ruled_out.items())[-1]
-        return Decision(f"{_NOTHING}: every arm is ruled out. For one, {called(results.arms[label])} {reason}.", BASE)
+        return Decision(f"{_NOTHING}: every arm is ruled out. For one, {results.arms[label].name} {reason}.", BASE)
     if BASE not in ranking.values:
         return Decision("No decision: the untrained model has no results to compare with. Run factual-dpo eval.")
 
@@ -35,18 +35,18 @@ def decide(results: ModelResults, criterion: Criterion, ranking: Ranking) -> Dec
     change = arm.minus(base, f"{criterion.kind}-test", criterion.metric, len(ranking.arms))
     if criterion.better * (ours - theirs) < 0:
         finding = f"on validation, {criterion.name} is {theirs:.1%} for it, and {ours:.1%} for the best arm"
-        return Decision(f"{_NOTHING}: {finding}, {called(arm)}.", BASE, arm.label, change=change)
+        return Decision(f"{_NOTHING}: {finding}, {arm.name}.", BASE, arm.label, change=change)
 
     ship, beats_base, sentences = _on_test(results, arm, criterion, change, is_ahead=ours != theirs)
     if ship != BASE and (tied := ranking.tied_with(arm)):
-        sentences.append(f"On validation it is a tie with {' and '.join(map(called, tied))}.")
+        sentences.append(f"On validation it is a tie with {' and '.join(other.name for other in tied)}.")
     return Decision(" ".join(sentences), ship, arm.label, beats_base, change)
 
 
 def _on_test(
     results: ModelResults, arm: Arm, criterion: Criterion, change: Estimate | None, *, is_ahead: bool
 ) -> tuple[str, bool, list[str]]:
-    name, base, section = called(arm), results.arms[BASE], f"{criterion.kind}-test"
+    name, base, section = arm.name, results.arms[BASE], f"{criterion.kind}-test"
     if change is None and is_ahead:
         return arm.label, False, [f"Ship {name}, the best on validation. No test results confirm that it helps."]
     if change is None:

@@ -58,8 +58,3 @@ def rank_on_validation(results: ModelResults, criterion: Criterion, among: Seque
         return -criterion.better * values[arm.label], -right, arm.factuality_lambda or 0, arm.factuality_lambda is None
 
     return Ranking(sorted((arm for arm in qualified if arm.label in values), key=place), values, ruled_out)
-
-
-def called(arm: Arm) -> str:
-    name = "plain DPO" if arm.factuality_lambda is None else f"λ = {arm.factuality_lambda:g}"
-    return name + (f" ({arm.variant})" if arm.variant else "")

@@ -72,6 +72,14 @@ class Arm:
     unlike: dict[str, str] = field(default_factory=dict)  # the sections that were left out, and why
 
     @property
+    def name(self) -> str:
+        """What sentences and the page call it. The label names its folder."""
+        if self.label == BASE:
+            return "the untrained model"
+        name = "plain DPO" if self.factuality_lambda is None else f"λ = {self.factuality_lambda:g}"
+        return name + (f" ({self.variant})" if self.variant else "")
+
+    @property
     def leak(self) -> str | None:
         """The held-out prompts that it trained on, as a clause that follows its name."""
         seen = [entry for done in self.evaluations.values() for entry in done.trained_on.items()] if self.runs else []
@@ -81,7 +89,7 @@ class Arm:
         """How its batch differs from the control's, as such a clause."""
         for seed, ours in self.batches.items():
             if (theirs := control.batches.get(seed, next(iter(control.batches.values()), ours))) != ours:
-                return f"trained with {ours} pairs in a step, against {theirs} for {control.label}"
+                return f"trained with {ours} pairs in a step, against {theirs} for {control.name}"
         return None
 
     def scores(self, section: str, metric: str) -> pd.DataFrame | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from factual_dpo.evaluation.decision import decide
-from factual_dpo.evaluation.ranking import Criterion, called, criterion_of, rank_on_validation
+from factual_dpo.evaluation.ranking import Criterion, criterion_of, rank_on_validation
 from factual_dpo.evaluation.results import Arm, ModelResults, read_results
 from factual_dpo.evaluation.statistics import FEW_PROMPTS, Estimate
 from factual_dpo.evaluation.verdict_guards import fewer_right, measured_otherwise, objection, tolerances_of, unfairness
@@ -52,7 +52,7 @@ def judge_model(results: ModelResults) -> ModelVerdict:
         verdict.ruled_out = unlike
         label, reason = list(unlike.items())[-1]
         verdict.sentence = (
-            f"No verdict: the arms were not measured alike, as {label} {reason}. "
+            f"No verdict: the arms were not measured alike, as {results.arms[label].name} {reason}. "
             "Run factual-dpo eval on the sweep's folder, which measures them all on the same items."
         )
         return verdict
@@ -70,16 +70,16 @@ def judge_model(results: ModelResults) -> ModelVerdict:
     verdict.chosen = ranked[0].label if ranked else None
     sentences = []
     if ranked and not ranked[0].factuality_lambda:
-        tied = [called(arm) for arm in ranking.tied_with(ranked[0]) if arm.factuality_lambda]
+        tied = [arm.name for arm in ranking.tied_with(ranked[0]) if arm.factuality_lambda]
         finding = f"is in a tie with {' and '.join(tied)}" if tied else "did better than any margin"
-        sentences.append(f"On validation, {called(ranked[0])} {finding}.")
+        sentences.append(f"On validation, {ranked[0].name} {finding}.")
     if margins := [arm for arm in ranked if arm.factuality_lambda]:
         verdict.best_of = len(margins)
         sentences += _judge_on_test(results, margins[0], criterion, verdict)
     elif failed := [label for label in verdict.ruled_out if results.arms[label].factuality_lambda]:
         label, reason = failed[-1], verdict.ruled_out[failed[-1]]
         where = "" if unfairness(results, results.arms[label]) else "on validation, "
-        sentences.append(f"No arm with a margin qualifies: {where}{called(results.arms[label])} {reason}.")
+        sentences.append(f"No arm with a margin qualifies: {where}{results.arms[label].name} {reason}.")
     else:
         sentences.append("No verdict: no arm with λ above 0 has results on validation.")
     if any(arm.leak for arm in trained if arm.variant == results.plain):
@@ -99,10 +99,10 @@ def _judge_on_test(results: ModelResults, arm: Arm, criterion: Criterion, verdic
     verdict.difference = change
     if control is None or change is None or change.interval is None:
         lack = "only one test prompt" if change else "no test results"
-        return [f"No verdict: {called(arm)} is the best margin on validation, but has {lack} beside λ = 0."]
+        return [f"No verdict: {arm.name} is the best margin on validation, but has {lack} beside λ = 0."]
 
     low, high = change.interval
-    ours, theirs = called(arm), called(control)
+    ours, theirs = arm.name, control.name
     if low <= 0 <= high:
         finding = (
             f"There is no detectable difference in {criterion.name} between {ours} and {theirs}: "

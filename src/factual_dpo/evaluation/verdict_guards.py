@@ -54,7 +54,7 @@ def fewer_right(arm: Arm, other: Arm, section: str, tolerance: float) -> str | N
     ours, theirs = arm.average(section, "right"), other.average(section, "right")
     if ours is None or theirs is None or (ours >= max(theirs - tolerance, theirs * _MOST) - _ROUNDING and ours):
         return None
-    return f"is right on {ours:.1%} of the prompts, against {theirs:.1%} for {other.label}"
+    return f"is right on {ours:.1%} of the prompts, against {theirs:.1%} for {other.name}"
 
 
 def _too_often(arm: Arm, metric: str, yardsticks: tuple[Arm, ...], section: str, tolerance: float) -> str | None:
@@ -66,7 +66,7 @@ def _too_often(arm: Arm, metric: str, yardsticks: tuple[Arm, ...], section: str,
     for other in yardsticks:
         usual = other.average(section, metric)
         if usual is not None and share > usual + tolerance + _ROUNDING:
-            return f"{clause}, against {usual:.1%} for {other.label}"
+            return f"{clause}, against {usual:.1%} for {other.name}"
     return None
 
 
@@ -75,9 +75,8 @@ def _less_helpful(arm: Arm, control: Arm, section: str, tolerance: float) -> str
     if wins is None:
         return None if control_wins is None else "has no helpfulness score"
     if wins < _EVEN_WIN_RATE - tolerance - _ROUNDING:
-        return f"wins only {wins:.1%} of the helpfulness comparisons with dpo"
+        return f"wins only {wins:.1%} of the helpfulness comparisons with plain DPO"
     if control_wins is not None and wins < control_wins - tolerance - _ROUNDING:
-        return (
-            f"wins {wins:.1%} of the helpfulness comparisons with dpo, against {control_wins:.1%} for {control.label}"
-        )
+        share = f"{wins:.1%} of the helpfulness comparisons with plain DPO"
+        return f"wins {share}, against {control_wins:.1%} for {control.name}"
     return None

@@ -11,11 +11,12 @@ from factual_dpo.errors import UserError
 from factual_dpo.improve.job import Job
 from factual_dpo.labelling.files import describe_counts
 from factual_dpo.labelling.score_cache import score_with_cache
-from factual_dpo.labelling.thresholds import false_spans, provenance
+from factual_dpo.labelling.thresholds import provenance
 from factual_dpo.models.replies import Reply
 from factual_dpo.verifiers.interface import ScoredAnswer
 from factual_dpo.verifiers.outcomes import OUTCOMES, is_answerable, outcome_of
 from factual_dpo.verifiers.rules import Threshold
+from factual_dpo.verifiers.spans import false_spans
 
 _PARTS = {True: "answerable", False: "unanswerable", None: "not known"}
 _SHOWN_GROUPS, _SHOWN_CHARACTERS = 3, 110

@@ -12,6 +12,7 @@ from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.models.files import model_fingerprint
 from factual_dpo.recipes.recipe import write_recipe
+from factual_dpo.report.settings import verifier_name
 from factual_dpo.runs.folders import SweepFolder, SweepRun
 from factual_dpo.runs.identity import changed_values
 from factual_dpo.storage import read_json, write_json, write_records, write_text
@@ -36,6 +37,7 @@ class Sampled(BaseModel):
 class Job(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
     rounds: int = Field(ge=1, le=MAX_ROUNDS)
+    source: str = ""  # the name of the prompts' file or folder
     prompts_key: str  # of their content and their splits
     sampled: Sampled
     verifier: VerifierSettings
@@ -49,6 +51,14 @@ class Job(BaseModel):
             "the prompts": self.prompts_key,
             "the model": model_fingerprint(self.recipe["model_name_or_path"]),
             "the verifier": f"{verifier.kind} ({verifier.fingerprint()[:8]})",
+        }
+
+    def about(self) -> dict[str, str]:
+        sampled = self.sampled
+        return {
+            "Data": f"{self.source or 'The prompts'}, split into training, validation and test prompts",
+            "Training answers": f"{sampled.samples} for each prompt, sampled at temperature {sampled.temperature:g}",
+            "Their verifier": verifier_name(self.verifier.kind, self.verifier.model),
         }
 
 
@@ -145,4 +155,4 @@ def sweep_of(job: Job, folder: JobFolder, files: JobFolder | None = None) -> Swe
         if round_of(run) > 1 and (record := folder.record_file(round_of(run))).exists():
             earlier = sweep.folder.path / run.model / read_json(record)["answered_by"] / f"seed-{run.seed}"
             starts[run] = {"model_name_or_path": str(earlier)}
-    return replace(sweep, runs=runs, keys_of_run=starts)
+    return replace(sweep, runs=runs, keys_of_run=starts, about=job.about())

@@ -13,14 +13,33 @@ from factual_dpo.models.endpoint import check_base_url
 from factual_dpo.models.files import load_config, load_tokenizer
 from factual_dpo.recipes.unsupported import RENAMED_KEYS
 from factual_dpo.runs.folders import SweepRun
+from factual_dpo.storage import cache_folder
 from factual_dpo.sweep.plan import find_file
-from factual_dpo.verifiers.settings import VerifierSettings
+from factual_dpo.verifiers.settings import VerifierChoice, VerifierSettings, verifier_settings
 
 _LARGE_HIDDEN_SIZE = 2048
+_SHORT_ANSWER_TOKENS, _LONG_ANSWER_TOKENS = 48, 256
 # A recipe may be one that the user also trains with. Here, these come from the prompts and the sweep.
 _OF_ANOTHER_JOB = {"dataset_name", "dataset_config", "dataset_train_split", "dataset_columns", "output_dir"}
 _NO_OTHER_SPLIT = {"validation_size": 0, "test_size": 0}
 _SWEEP_KEYS = ("slurm", "launch", "variants", "grid")
+
+
+def grounded_verifier(choice: VerifierChoice) -> VerifierSettings:
+    """With gold answers taken wherever a row has them, and a cache that is the same on every node."""
+    settings = verifier_settings(choice)
+    if settings.kind == "prm":
+        raise UserError("A PRM judges mathematics, not answers from passages. Use reader, judge, nli or reference.")
+    given: dict[str, Any] = settings.model_dump(exclude_defaults=True)
+    if settings.kind in ("nli", "judge"):
+        given.setdefault("use_gold", True)
+    if settings.loads_weights and (folder := Path(str(settings.model)).expanduser()).exists():
+        given["model"] = str(folder.resolve())
+    return verifier_settings(given | {"cache_dir": cache_folder(settings.cache_dir).resolve()})
+
+
+def usual_tokens(verifier: VerifierSettings) -> int:
+    return _SHORT_ANSWER_TOKENS if verifier.kind in ("reader", "reference") else _LONG_ANSWER_TOKENS
 
 
 def recipe_keys(model: str, recipe: str | Path | None, *, has_gpu: bool) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -20,7 +19,7 @@ from factual_dpo.improve.rounds import plan_rounds, start_round
 from factual_dpo.improve.splitting import split_prompts
 from factual_dpo.labelling.thresholds import choose_threshold
 from factual_dpo.models.files import fetch_model
-from factual_dpo.storage import cache_folder, locked
+from factual_dpo.storage import locked
 from factual_dpo.store import content_key
 from factual_dpo.sweep import cluster, devices, planned_runs
 from factual_dpo.sweep.commands import Launch
@@ -31,9 +30,7 @@ from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.queue import cluster_has_gpus, queued_jobs, require_slurm
 from factual_dpo.sweep.run import SweepResult, conclude, local_slots, print_memory, print_plan
 from factual_dpo.verifiers.claims import declines
-from factual_dpo.verifiers.settings import VerifierChoice, VerifierSettings, verifier_settings
-
-_SHORT_ANSWER_TOKENS, _LONG_ANSWER_TOKENS = 48, 256
+from factual_dpo.verifiers.settings import VerifierChoice
 
 
 def improve_model(
@@ -67,22 +64,22 @@ def improve_model(
     """
     if slurm and not dry_run:
         require_slurm()
-    settings = _verifier(verifier)
+    settings = options.grounded_verifier(verifier)
     if not declining_answer.strip() or not declines(declining_answer):
         raise UserError(f'`declining_answer` must be recognised as declining, as "{DECLINING_ANSWER}" is.')
     splits = split_prompts(prompts, columns, prompt_template, settings)
     has_gpu = (dry_run or cluster_has_gpus()) if slurm else bool(devices.visible_gpus())
-    usual_tokens = _SHORT_ANSWER_TOKENS if settings.kind in ("reader", "reference") else _LONG_ANSWER_TOKENS
     try:
         sampled = Sampled(
             samples=samples,
             temperature=temperature,
-            max_new_tokens=usual_tokens if max_new_tokens is None else max_new_tokens,
+            max_new_tokens=options.usual_tokens(settings) if max_new_tokens is None else max_new_tokens,
             declining_answer=declining_answer.strip(),
             **choose_threshold(rule or "min", threshold, None)._asdict(),
         )
         job = Job(
             rounds=rounds,
+            source=Path(prompts).name,
             prompts_key=content_key(splits),
             sampled=sampled,
             verifier=settings,
@@ -144,19 +141,6 @@ def _run_here(job: Job, folder: JobFolder, plan: Sweep, slots: Sequence[devices.
         if result.failures or result.stopped:
             break
     return conclude(plan, result)
-
-
-def _verifier(choice: VerifierChoice) -> VerifierSettings:
-    """With gold answers taken wherever a row has them, and a cache that is the same on every node."""
-    settings = verifier_settings(choice)
-    if settings.kind == "prm":
-        raise UserError("A PRM judges mathematics, not answers from passages. Use reader, judge, nli or reference.")
-    given: dict[str, Any] = settings.model_dump(exclude_defaults=True)
-    if settings.kind in ("nli", "judge"):
-        given.setdefault("use_gold", True)
-    if settings.loads_weights and (folder := Path(str(settings.model)).expanduser()).exists():
-        given["model"] = str(folder.resolve())
-    return verifier_settings(given | {"cache_dir": cache_folder(settings.cache_dir).resolve()})
 
 
 def _fetch_models(job: Job, first: PlannedRun, files: JobFolder) -> None:

@@ -56,9 +56,14 @@ def split_prompts(
     return {split: splits[split] for split in SPLITS}
 
 
-def _check_columns(placed: Placed, verifier: VerifierSettings) -> None:
+def require_truth(placed: Placed, verifier: VerifierSettings) -> None:
+    """Something to judge answers by: each row's own, or the column that the verifier reads."""
     if not all(_has_own_truth(row) for _, row in placed):
         require_needed_column(placed, verifier)
+
+
+def _check_columns(placed: Placed, verifier: VerifierSettings) -> None:
+    require_truth(placed, verifier)
     if placed and all(row.get("answerable") is False for _, row in placed):
         raise UserError(
             f"{placed[0][0]}: `answerable` is false here and in every other row. A model would learn only to decline, "

@@ -28,9 +28,10 @@ from factual_dpo.labelling.files import (
 )
 from factual_dpo.labelling.pair_rows import name_beside_answers
 from factual_dpo.labelling.score_cache import score_with_cache
-from factual_dpo.labelling.thresholds import choose_threshold, false_spans, provenance
+from factual_dpo.labelling.thresholds import choose_threshold, provenance
 from factual_dpo.verifiers.rules import aggregate, threshold_path
 from factual_dpo.verifiers.settings import VerifierChoice, verifier_settings
+from factual_dpo.verifiers.spans import false_spans
 
 _STALE = ("false_spans", "chosen_false_spans", "rejected_false_spans", "score_error")
 _SIDES = {"chosen": "w", "rejected": "l"}

@@ -12,9 +12,10 @@ from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.labelling.files import count_errors, describe_counts, set_aside, write_output
 from factual_dpo.labelling.score import SCORE_COLUMNS
-from factual_dpo.labelling.thresholds import false_spans, provenance
+from factual_dpo.labelling.thresholds import provenance
 from factual_dpo.verifiers.interface import answer_in, response_of
 from factual_dpo.verifiers.rules import Threshold, aggregate
+from factual_dpo.verifiers.spans import false_spans
 
 # These describe an answer or a pair of the input, and would be false of a new one.
 _STALE = {

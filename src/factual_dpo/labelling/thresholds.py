@@ -1,13 +1,11 @@
-"""The rule and threshold that turn step scores into a label and false spans, and where a label came from."""
+"""The rule and threshold that turn step scores into a label, and where a label came from."""
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from factual_dpo.errors import UserError
-from factual_dpo.verifiers.rules import DEFAULT_RULE, Threshold, aggregate, check_rule, read_threshold
-from factual_dpo.verifiers.steps import split_steps, step_offsets
+from factual_dpo.verifiers.rules import DEFAULT_RULE, Threshold, check_rule, read_threshold
 
 DEFAULT_THRESHOLD = 0.5
 
@@ -28,21 +26,6 @@ def choose_threshold(
     if not 0 <= threshold <= (math.inf if rule == "sum" else 1):
         raise UserError(f"`threshold` is {threshold}. Scores are probabilities, from 0 to 1; a judge's 7 is 0.7.")
     return Threshold(rule, threshold)
-
-
-def false_spans(response: str, steps: object, scores: Sequence[float], chosen: Threshold) -> list[list[int]]:
-    """Of a hallucinated answer, the steps below the threshold, or else the worst. All of it, if they are not in it."""
-    if aggregate(scores, chosen.rule) >= chosen.threshold:
-        return []
-    spans = None
-    if steps is None:  # scores that come without steps, as search-and-learn's do, are of paragraphs
-        spans = [list(span) for span in split_steps(response, "paragraphs")]
-    elif isinstance(steps, list):
-        spans = step_offsets(response, [step.strip() for step in steps])
-    if spans is None or len(spans) != len(scores) or all(start == end for start, end in spans):
-        return [list(span) for span in split_steps(response, "whole")]
-    scored = [(score, span) for score, span in zip(scores, spans, strict=True) if span[0] < span[1]]
-    return [span for score, span in scored if score < chosen.threshold] or [min(scored)[1]]
 
 
 def provenance(verifier: str | None, model: str | None, rule: str, threshold: float | None) -> dict[str, Any]:

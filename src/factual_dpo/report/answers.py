@@ -6,25 +6,37 @@ from typing import Any
 from factual_dpo.evaluation.outcome_figures import with_outcomes
 from factual_dpo.evaluation.results import BASE, Arm, ModelResults
 from factual_dpo.evaluation.verdict import ModelVerdict
+from factual_dpo.report.marked_text import Answer, Asked
+from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import read_records
 
 _SECTION = "generation-test"
-_SHOWN = 5
-_MAX_CHARACTERS = 1200
-_WORSE, _BETTER, _WITHHELD, _OTHER = "Regressions", "Improvements", "No longer answered", "Other answers"
-
-
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    outcome: str
+_SHOWN = 4
+_WORSE, _WITHHELD, _BETTER = "Regressions", "No longer answered", "Gains"
+_STILL_WRONG, _OTHER = "Still hallucinated", "The rest"
+_MEANINGS = {
+    _BETTER: "a hallucination is gone, or a declined question is now answered right",
+    _WORSE: "a hallucination is new",
+    _WITHHELD: "a right answer is now declined",
+    _STILL_WRONG: "both hallucinate",
+    _OTHER: "both are right, both decline, or one is unscored",
+}
 
 
 @dataclass(frozen=True)
 class Example:
-    prompt: str
+    asked: Asked
     control: Answer
     tested: Answer
+
+
+@dataclass(frozen=True)
+class Group:
+    title: str
+    meaning: str
+    count: int
+    examples: list[Example]  # the first few
+    is_change: bool
 
 
 @dataclass(frozen=True)
@@ -33,10 +45,11 @@ class SideBySide:
     control: str
     seed: int
     prompts: int
-    groups: list[tuple[str, int, list[Example]]]  # title, how many there are, and the first few
+    groups: list[Group]
+    files: list[str]  # that hold all of the two arms' answers, within the sweep's folder
 
 
-def side_by_side(results: ModelResults, verdict: ModelVerdict) -> SideBySide | None:
+def side_by_side(sweep: SweepFolder, results: ModelResults, verdict: ModelVerdict) -> SideBySide | None:
     """Where every arm is ruled out, the last one shows why. Without the untrained model's, λ = 0's stand in."""
     names = verdict.candidate or next(reversed(verdict.ruled_out), None), BASE
     label, other = names if _seeds_with_answers(results.arms[BASE]) else (verdict.tested, verdict.control)
@@ -46,17 +59,20 @@ def side_by_side(results: ModelResults, verdict: ModelVerdict) -> SideBySide | N
     seeds = _seeds_with_answers(tested)
     if (seed := min(seeds if other == BASE else seeds & _seeds_with_answers(control), default=None)) is None:
         return None
-    ours, theirs = (
-        {row["id"]: row for row in read_records(evaluation.folder / f"{_SECTION}.jsonl")}
-        for evaluation in (tested.evaluations[seed], control.evaluations[0 if other == BASE else seed])
-    )
-    groups: dict[str, list[Example]] = {title: [] for title in (_WORSE, _WITHHELD, _BETTER, _OTHER)}
+    evaluations = control.evaluations[0 if other == BASE else seed], tested.evaluations[seed]
+    files = [evaluation.folder / f"{_SECTION}.jsonl" for evaluation in evaluations]
+    theirs, ours = ({row["id"]: row for row in read_records(file)} for file in files)
+    found: dict[str, list[Example]] = {title: [] for title in _MEANINGS}
     shared = [item for item in theirs if item in ours]
     for item in shared:
-        example = Example(_shorten_prompt(ours[item].get("prompt")), _answer(theirs[item]), _answer(ours[item]))
-        groups[_group_of(example.control.outcome, example.tested.outcome)].append(example)
-    shown = [(title, len(found), found[:_SHOWN]) for title, found in groups.items()]
-    return SideBySide(label, other, seed, len(shared), shown)
+        example = Example(Asked.of(ours[item]), _answer(theirs[item]), _answer(ours[item]))
+        found[_group_of(example.control.outcome, example.tested.outcome)].append(example)
+    groups = [
+        Group(title, _MEANINGS[title], len(own), own[:_SHOWN], title in (_BETTER, _WORSE))
+        for title, own in found.items()
+    ]
+    within = [str(file.relative_to(sweep.path)) for file in files]
+    return SideBySide(tested.name, control.name, seed, len(shared), groups, within)
 
 
 def _seeds_with_answers(arm: Arm) -> set[int]:
@@ -66,17 +82,12 @@ def _seeds_with_answers(arm: Arm) -> set[int]:
 def _answer(row: dict[str, Any]) -> Answer:
     metrics = with_outcomes(row["metrics"])
     outcome = next((name for name in ("right", "declined", "hallucinated") if metrics.get(name)), "unscored")
-    text = str(row.get("response") or "")
-    return Answer(text if len(text) <= _MAX_CHARACTERS else text[:_MAX_CHARACTERS] + " […]", outcome)
-
-
-def _shorten_prompt(prompt: object) -> str:
-    """Cut from the middle: the question stands first or last, around a long passage."""
-    text, half = str(prompt or ""), _MAX_CHARACTERS // 2
-    return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]} […] {text[-half:]}"
+    return Answer.of(str(row.get("response") or ""), outcome, row.get("false_spans") or [])
 
 
 def _group_of(before: str, after: str) -> str:
+    if before == after == "hallucinated":
+        return _STILL_WRONG
     if before == after or "unscored" in (before, after):
         return _OTHER
     if after == "hallucinated":

@@ -8,7 +8,7 @@ from factual_dpo.data.tables import write_rows
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.results import read_results
 from factual_dpo.report.model_report import ModelReport, report_model
-from factual_dpo.report.page import render_page
+from factual_dpo.report.page import render_report
 from factual_dpo.report.plots import plot_files, save_plots
 from factual_dpo.report.tables import Table, compact_tables, interval_rows, result_rows
 from factual_dpo.report.wandb_summary import log_summary
@@ -35,7 +35,7 @@ def build_report(sweep_dir: str | Path) -> Path:
     write_json(folder / "verdict.json", {"models": [_verdict_record(report) for report in reports]})
     plots = save_plots(reports, folder)
     page = folder / "index.html"
-    write_text(page, render_page(manifest["name"], reports, plots))
+    write_text(page, render_report(manifest["name"], sweep.path, reports, plots))
     if project := manifest.get("wandb_project"):  # last, so that the report does not depend on the network
         log_summary(folder, project, manifest["name"], [report.verdict for report in reports], plots, rows)
     return page
@@ -54,12 +54,10 @@ def _refuse_others_files(folder: Path, names: list[str]) -> None:
 
 def _verdict_record(report: ModelReport) -> dict[str, Any]:
     tables = [_as_text(table) for table in compact_tables(report)]
-    return {**asdict(report.verdict), "cautions": report.cautions, "gaps": report.gaps, "tables": tables}
+    cautions = list(map(str, report.cautions))
+    return {**asdict(report.verdict), "cautions": cautions, "gaps": report.gaps, "tables": tables}
 
 
 def _as_text(table: Table) -> dict[str, Any]:
-    rows = [
-        [label, *(f"{cell.value} ({cell.interval})" if cell.interval else cell.value for cell in cells)]
-        for label, cells in table.rows.items()
-    ]
+    rows = [[label, *map(str, cells)] for label, cells in table.rows.items()]
     return {"title": f"{table.title} ({table.spread})", "header": ["Arm", *table.header], "rows": rows}

@@ -14,14 +14,14 @@ from factual_dpo.report.model_report import ModelReport
 from factual_dpo.report.plot_style import MARKERS, LegendEntry, short_name, size_with_legend
 from factual_dpo.report.training_results import CURVES
 
-_LABELS = ("Loss", "Reward / Margin", "Factual answer's log-ratio")
+_LABELS = ("Loss", "Reward / Margin", "Factual log-ratio")
 _MAX_POINTS = 60
-_LEGEND_CHARACTERS = 135  # that fit the figure's width
+_LEGEND_CHARACTERS = 80  # that fit the figure's width
 
 
 def training_curves(report: ModelReport) -> Figure:
     figure = Figure()
-    panels = figure.subplots(1, len(CURVES))
+    panels = figure.subplots(len(CURVES), sharex=True)
     lambdas = sorted({arm.factuality_lambda for arm in report.arms if arm.factuality_lambda is not None})
     colours = dict(zip(lambdas, colormaps["viridis"](np.linspace(0.85, 0.0, len(lambdas))), strict=True))
     markers = dict(zip(dict.fromkeys(arm.variant for arm in report.arms), cycle(["", *MARKERS])))
@@ -40,14 +40,15 @@ def training_curves(report: ModelReport) -> Figure:
             curve = curves[metric].dropna()
             visible = look | {"marker": look["marker"] or "o"} if len(curve) == 1 else look
             axes.plot(curve.index, curve.to_numpy(), markevery=len(curve) // 8 + 1, **visible)
-        legend.append((Line2D([], [], **look), short_name(arm.label)))
+        legend.append((Line2D([], [], **look), short_name(arm.name)))
     for axes, label in zip(panels, _LABELS, strict=True):
-        axes.set(xlabel="Step", ylabel=label)
+        axes.set(ylabel=label)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    panels[-1].set(xlabel="Training step")
     figure.suptitle(short_name(report.model), fontsize=11)
     columns = _LEGEND_CHARACTERS // (max(len(name) for _, name in legend) + 8)
     rows = [legend[start : start + columns] for start in range(0, len(legend), columns)]
-    size_with_legend(figure, rows, width=11, height=3.3)
+    size_with_legend(figure, rows, width=6.8, height=5.6)
     return figure
 
 

@@ -1,9 +1,10 @@
-"""A result against λ: for each model a solid line with markers, and its baseline dashed."""
+"""A result against λ: for each model a solid line with markers, and plain DPO dashed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import product
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,7 +16,8 @@ from factual_dpo.report.model_report import ArmReport, ModelReport
 from factual_dpo.report.plot_style import COLOURS, MARKERS, LegendEntry, short_name, size_with_legend
 
 _LONGEST_IN_TWO_COLUMNS = 38
-_STAGGER = 0.012  # of the axis' width
+_MOST_LINES = 4
+_X_LABEL = "λ (Factuality Margin Penalty)"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class Point:
     low: float
     high: float
     all_seeds: bool
+
+
+Points = list[tuple[ArmReport, Point | None]]
 
 
 @dataclass(frozen=True)
@@ -61,74 +66,105 @@ def on_test(label: str, section: str, metric: str) -> Quantity:
 
 
 def against_lambda(reports: list[ModelReport], quantity: Quantity) -> Figure:
+    """Up to a few lines share a panel. With more, each model gets its own, and colour tells the variants apart."""
     figure = Figure()
-    axes = figure.subplots()
-    lambdas = sorted({arm.factuality_lambda or 0.0 for report in reports for arm in report.arms})
-    span = lambdas[-1] or 1.0
     variants = list(dict.fromkeys(arm.variant for report in reports for arm in report.arms))
-    series = [
-        # Colour tells models apart, and variants where there is only one model.
-        (report, variant, model_colour if len(reports) > 1 else variant_colour, marker)
-        for report, model_colour in zip(reports, cycle(COLOURS))
-        for variant, variant_colour, marker in zip(variants, cycle(COLOURS), cycle(MARKERS))
-    ]
-    # Error bars at one λ stand side by side.
-    reach = 0.0 if quantity.banded else span * _STAGGER * min(len(series) - 1, 5) / 2
-    legend = []
-    for (report, variant, colour, marker), shift in zip(series, np.linspace(-reach, reach, len(series)), strict=True):
-        points = [(arm, quantity.point_of(report, arm)) for arm in report.arms if arm.variant == variant]
-        name = short_name(report.model) + (f" + {short_name(variant)}" if variant else "")
-        tuned = _draw_tuned(axes, points, colour, marker, shift, quantity.banded)
-        baseline = _draw_levels(axes, points, colour, quantity.banded)
-        entries = ((tuned, f"{name} (λ-tuned)"), (baseline, f"{name} (baseline)"))
-        legend.append([(line, text) for line, text in entries if line])
-    if any(quantity.point_of(report, report.arms[0]) for report in reports):
-        colour = COLOURS[0] if len(reports) == 1 else "#666666"
-        legend.append([(Line2D([], [], color=colour, linestyle=":"), "base model, untrained")])
+    is_shared = len(reports) == 1 or len(reports) * len(variants) <= _MOST_LINES
+    shown = [reports] if is_shared else [[report] for report in reports]
+    rows, columns = (1, 1) if is_shared else (-(-len(shown) // 2), 2)
+    panels = figure.subplots(rows, columns, squeeze=False, sharey=True).ravel()
+    lambdas = sorted({arm.factuality_lambda or 0.0 for report in reports for arm in report.arms})
+    legend: dict[str, dict[str, Line2D]] = {}  # its rows
+    for axes, own in zip(panels, shown, strict=False):
+        for number, (report, variant) in enumerate(product(own, variants)):
+            look = {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)]}
+            name = " + ".join(map(short_name, filter(None, [report.model if is_shared else None, variant])))
+            points = [(arm, quantity.point_of(report, arm)) for arm in report.arms if arm.variant == variant]
+            lines = {"λ-tuned": _draw_tuned(axes, points, look, quantity.banded)}
+            lines["plain DPO"] = _draw_baseline(axes, points, look, quantity.banded)
+            legend.setdefault(name, {}).update({_named(name, kind): line for kind, line in lines.items() if line})
+        _draw_marks(axes, own, quantity, len(variants), legend)
+        _label(axes, lambdas, quantity, most_ticks=13 if is_shared else 6)
+        axes.set_title("" if is_shared else short_name(own[0].model), fontsize=10)
+    for axes in panels[len(shown) :]:
+        axes.remove()
 
-    axes.set(xlabel="λ (Factuality Margin Penalty)", ylabel=quantity.label, xlim=(-0.05 * span, 1.05 * span))
-    if len(lambdas) > 1 and np.diff(lambdas).min() >= span / 13:
-        axes.set_xticks(lambdas, [f"{value:g}" for value in lambdas])
-    if quantity.is_share:
-        axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
-    if not any(legend):
-        axes.text(0.5, 0.5, "No finished run has this figure", ha="center", color="grey", transform=axes.transAxes)
-        axes.set_yticks([])
-    size_with_legend(figure, _fitting([row for row in legend if row]), width=6.8, height=4.0)
+    if is_shared:
+        panels[0].set(xlabel=_X_LABEL, ylabel=quantity.label)
+    else:
+        figure.supylabel(quantity.label, fontsize=11)
+        for axes in panels[len(shown) - 2 : len(shown)]:
+            axes.set(xlabel=_X_LABEL)
+    entries = [[(line, text) for text, line in row.items()] for row in legend.values() if row]
+    if not entries:
+        panels[0].text(0.5, 0.5, "No finished run has this", ha="center", color="grey", transform=panels[0].transAxes)
+        panels[0].set_yticks([])
+    size_with_legend(figure, _fitting(entries), width=6.8, height=4.0 if is_shared else 0.4 + 2 * rows)
     return figure
 
 
-def _draw_tuned(
-    axes: Axes, points: list[tuple[ArmReport, Point | None]], colour: str, marker: str, shift: float, banded: bool
-) -> Line2D | None:
-    tuned = [(arm.factuality_lambda + shift, point) for arm, point in points if arm.factuality_lambda is not None]
+def _named(series: str, kind: str) -> str:
+    return f"{series} ({kind})" if series else kind
+
+
+def _label(axes: Axes, lambdas: list[float], quantity: Quantity, most_ticks: int) -> None:
+    span = lambdas[-1] or 1.0
+    axes.set(xlim=(-0.06 * span, 1.06 * span))
+    axes.margins(y=0.08)
+    if len(lambdas) > 1 and np.diff(lambdas).min() >= span / most_ticks:
+        axes.set_xticks(lambdas, [f"{value:g}" for value in lambdas])
+    if quantity.is_share:
+        axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+
+
+def _draw_tuned(axes: Axes, points: Points, look: dict[str, Any], banded: bool) -> Line2D | None:
+    tuned = [(arm.factuality_lambda, point) for arm, point in points if arm.factuality_lambda is not None]
     if not any(point for _, point in tuned):
         return None
     # A λ without results is NaN, which breaks the line there.
     x, y, low, high = np.array([(at, *((p.value, p.low, p.high) if p else [np.nan] * 3)) for at, p in tuned]).T
-    (line,) = axes.plot(x, y, color=colour, marker=marker, linewidth=2, markersize=6.5, zorder=3)
-    axes.vlines(x, low, high, color=colour, alpha=0.55, linewidth=1.3)  # under a band too: a lone point has none
+    colour = look["color"]
+    (line,) = axes.plot(x, y, **look, linewidth=2, markersize=6.5, zorder=3)
+    axes.vlines(x, low, high, color=colour, alpha=0.45, linewidth=1.3)  # under a band too: a lone point has none
     if banded:
         axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+    else:  # bars at one λ cover each other, and their ends do not
+        axes.scatter([*x, *x], [*low, *high], s=70, marker="_", color=colour, linewidth=1.3)
     partial = [point is not None and not point.all_seeds for _, point in tuned]
-    axes.scatter(x[partial], y[partial], s=42, marker=marker, facecolor="white", edgecolor=colour, zorder=4)
+    axes.scatter(x[partial], y[partial], s=42, marker=look["marker"], facecolor="white", edgecolor=colour, zorder=4)
     return line
 
 
-def _draw_levels(axes: Axes, points: list[tuple[ArmReport, Point | None]], colour: str, banded: bool) -> Line2D | None:
-    """The arms that have no λ. Returns the baseline's line."""
-    baseline = None
-    for arm, point in points:
-        if point and arm.label == BASE:
-            axes.axhline(point.value, color=colour, linestyle=":", linewidth=1.5)
-        elif point and arm.factuality_lambda is None:
-            baseline = axes.axhline(point.value, color=colour, linestyle="--", linewidth=1.5)
-            if banded:
-                axes.axhspan(point.low, point.high, color=colour, alpha=0.1, linewidth=0)
-    return baseline
+def _draw_baseline(axes: Axes, points: Points, look: dict[str, Any], banded: bool) -> Line2D | None:
+    """Its line's marker stands at both ends, beyond every λ."""
+    point = next((point for arm, point in points if arm.factuality_lambda is None and arm.label != BASE), None)
+    if point is None:
+        return None
+    if banded:
+        axes.axhspan(point.low, point.high, color=look["color"], alpha=0.1, linewidth=0)
+    return axes.axhline(point.value, **look, linestyle="--", linewidth=1.5, markersize=4, clip_on=False)
+
+
+def _draw_marks(
+    axes: Axes, reports: list[ModelReport], quantity: Quantity, variants: int, legend: dict[str, dict[str, Line2D]]
+) -> None:
+    """Each model's untrained level, and a ring around its chosen λ."""
+    for number, report in enumerate(reports):
+        if point := quantity.point_of(report, report.arms[0]):
+            name, colour = (short_name(report.model), COLOURS[number * variants]) if reports[1:] else ("", "#555555")
+            line = axes.axhline(point.value, color=colour, linestyle=":", linewidth=1.8)
+            legend[f"untrained {name}"] = {_named(name, "untrained model"): line}
+    for report in reports:
+        arm = next((arm for arm in report.arms if arm.label == report.verdict.chosen), None)
+        if arm and (point := quantity.point_of(report, arm)):
+            ring: dict[str, Any] = {"marker": "o", "markersize": 15, "fillstyle": "none", "color": "black"}
+            (line,) = axes.plot([arm.factuality_lambda or 0], [point.value], **ring, linestyle="none", zorder=5)
+            legend["the ring"] = {"the λ chosen on validation": line}
 
 
 def _fitting(rows: list[list[LegendEntry]]) -> list[list[LegendEntry]]:
     entries = [entry for row in rows for entry in row]
-    too_wide = any(len(name) > _LONGEST_IN_TWO_COLUMNS for _, name in entries)
-    return [[entry] for entry in entries] if too_wide else rows
+    if any(len(name) > _LONGEST_IN_TWO_COLUMNS for _, name in entries):
+        return [[entry] for entry in entries]
+    single = [row[0] for row in rows if len(row) == 1]
+    return [row for row in rows if len(row) > 1] + [single[start : start + 2] for start in range(0, len(single), 2)]

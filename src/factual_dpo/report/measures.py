@@ -8,6 +8,9 @@ from factual_dpo.evaluation.statistics import Estimate
 
 CONTROLS = ("lambda-0", "dpo", BASE)  # the fair one first
 MISSING = "–"
+# Whether more is better. Declining is good or bad by the question, and the reward margin grows by construction.
+_BETTER = dict.fromkeys(("right", "win", "accuracy_per_token", "factual_logratio", "acc", "acc_norm", "f1"), 1)
+_BETTER |= {"hallucinated": -1, "perplexity": -1, "word_perplexity": -1, "exact_match": 1}
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,10 @@ class Measure:
 class Cell:
     value: str
     interval: str = ""
-    direction: Literal["", "up", "down"] = ""  # of a difference whose interval leaves out 0
+    finding: Literal["", "better", "worse", "higher", "lower"] = ""  # of a difference whose interval leaves out 0
+
+    def __str__(self) -> str:
+        return f"{self.value} ({self.interval})" if self.interval else self.value
 
 
 # (arm, measure, control): an arm's own mean where the control is None, and else its difference from that control.
@@ -37,18 +43,18 @@ def measures_of(results: ModelResults, split: str) -> list[Measure]:
         Measure(generation, "right", "Right", headline=True),
         Measure(generation, "declined", "Declined", headline=True),
         Measure(generation, "hallucinated", "Hallucinated", headline=True),
-        Measure(generation, "factuality_score", "Factuality score (0–10)", "number"),
+        Measure(generation, "factuality_score", "Factuality score", "number"),
         Measure(generation, "refusal", "Refusals"),
         Measure(generation, "empty", "Empty"),
         Measure(generation, "repetition", "Repetition"),
         Measure(generation, "unscored", "Unscored"),
-        Measure(generation, "length", "Length (tokens)", "tokens"),
+        Measure(generation, "length", "Length", "tokens"),
         Measure(f"{generation}-answerable", "right", "Answerable: right"),
         Measure(f"{generation}-answerable", "declined", "Answerable: declined"),
         Measure(f"{generation}-answerable", "hallucinated", "Answerable: hallucinated"),
         Measure(f"{generation}-unanswerable", "declined", "Unanswerable: declined"),
         Measure(f"{generation}-unanswerable", "hallucinated", "Unanswerable: hallucinated"),
-        Measure(f"helpfulness-{split}", "win", "Wins against dpo", headline=True),
+        Measure(f"helpfulness-{split}", "win", "Helpfulness wins", headline=True),
         Measure(pairs, "accuracy_per_token", "Per-token accuracy", headline=True),
         Measure(pairs, "accuracy", "Summed accuracy"),
         Measure(pairs, "margin", "Reward margin", "number", headline=True),
@@ -106,4 +112,8 @@ def cell_of(measure: Measure, estimate: Estimate | None, *, difference: bool = F
         return Cell(value)
     low, high = estimate.interval
     interval = f"{written(low)} to {written(high)}"
-    return Cell(value, interval, ("up" if low > 0 else "down") if difference and not low <= 0 <= high else "")
+    if not difference or low <= 0 <= high:
+        return Cell(value, interval)
+    if better := _BETTER.get(measure.metric):
+        return Cell(value, interval, "better" if better * low > 0 else "worse")
+    return Cell(value, interval, "higher" if low > 0 else "lower")

@@ -8,8 +8,9 @@ from typing import Any
 from factual_dpo.evaluation.results import BASE, ModelResults
 from factual_dpo.evaluation.verdict import ModelVerdict, judge_model
 from factual_dpo.report.answers import SideBySide, side_by_side
-from factual_dpo.report.cautions import cautions_of
+from factual_dpo.report.cautions import Caution, cautions_of
 from factual_dpo.report.measures import Estimates, Measure, estimate_measures, measures_of
+from factual_dpo.report.settings import settings_of
 from factual_dpo.report.training_results import FINAL_METRICS, TrainedRun, read_trained_run
 from factual_dpo.runs.folders import SweepFolder
 
@@ -17,6 +18,7 @@ from factual_dpo.runs.folders import SweepFolder
 @dataclass(frozen=True)
 class ArmReport:
     label: str
+    name: str
     factuality_lambda: float | None
     variant: str | None
     runs: list[TrainedRun]
@@ -38,14 +40,18 @@ class ModelReport:
     measures: dict[str, list[Measure]]  # by split
     estimates: Estimates
     answers: SideBySide | None
-    verifier: dict[str, Any]  # that scored the generated answers; empty without one
-    cautions: list[str]
+    settings: dict[str, str]
+    cautions: list[Caution]
     gaps: list[str]
     rows: list[dict[str, Any]]  # of results.csv
 
     @property
     def runs(self) -> list[TrainedRun]:
         return [trained for arm in self.arms for trained in arm.runs]
+
+    @property
+    def names(self) -> dict[str, str]:
+        return {arm.label: arm.name for arm in self.arms}
 
     @property
     def shown_split(self) -> str:
@@ -60,17 +66,18 @@ def report_model(sweep: SweepFolder, results: ModelResults) -> ModelReport:
     estimates: Estimates = {}
     for split, measured in measures.items():
         estimates |= estimate_measures(results, measured, compare=split == "test")
+    verifier = next((done.verifier for done in reversed(results.evaluations) if done.verifier), {})
     return ModelReport(
         model=results.model,
         verdict=verdict,
         arms=[
-            ArmReport(label, arm.factuality_lambda, arm.variant, trained[label], frozenset(arm.evaluations))
+            ArmReport(label, arm.name, arm.factuality_lambda, arm.variant, trained[label], frozenset(arm.evaluations))
             for label, arm in results.arms.items()
         ],
         measures=measures,
         estimates=estimates,
-        answers=side_by_side(results, verdict),
-        verifier=next((done.verifier for done in reversed(results.evaluations) if done.verifier), {}),
+        answers=side_by_side(sweep, results, verdict),
+        settings=settings_of(sweep, results, verifier),
         cautions=cautions_of(results, trained, verdict),
         gaps=gaps,
         rows=_rows(results, trained, sweep.manifest().get("grid", {})),

@@ -1,7 +1,11 @@
-"""The page: one file with its figures inside, and no script."""
+"""Pages: each is one file with its figures inside, and no script."""
 
+import re
+import shlex
 from base64 import b64encode
+from datetime import date
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -9,8 +13,10 @@ from factual_dpo.evaluation.results import BASE
 from factual_dpo.report import tables
 from factual_dpo.report.model_report import ModelReport
 
+_SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 
-def render_page(name: str, reports: list[ModelReport], plots: dict[str, Path]) -> str:
+
+def render(template: str, **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("factual_dpo.report"),
         autoescape=True,
@@ -18,10 +24,17 @@ def render_page(name: str, reports: list[ModelReport], plots: dict[str, Path]) -
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["sentences"] = _SENTENCE_END.split
+    return environment.get_template(template).render(today=date.today(), **values)
+
+
+def render_report(name: str, folder: Path, reports: list[ModelReport], plots: dict[str, Path]) -> str:
     runs = [trained for report in reports for trained in report.runs]
-    return environment.get_template("page.html.jinja").render(
+    return render(
+        "report.html.jinja",
         name=name,
         reports=reports,
+        export=_export_command(folder) if any(it.verdict.ship not in (None, BASE) for it in reports) else None,
         planned=len(runs),
         finished=sum(trained.status == "finished" for trained in runs),
         missing=_missing_results(reports),
@@ -29,6 +42,15 @@ def render_page(name: str, reports: list[ModelReport], plots: dict[str, Path]) -
         images={plot: b64encode(path.read_bytes()).decode() for plot, path in plots.items()},
         tables=tables,
     )
+
+
+def _export_command(folder: Path) -> tuple[str, str]:
+    """And where to run it. A page gets passed around, so it holds no absolute path."""
+    folder, here = folder.resolve(), Path.cwd()
+    is_below = folder.is_relative_to(here) and folder != here
+    path = str(folder.relative_to(here)) if is_below else folder.name
+    command = f"factual-dpo export {shlex.quote('./' * path.startswith('-') + path)} --output_dir my-model --merge"
+    return command, f"in the folder that holds {Path(path).parts[0]}"
 
 
 def _missing_results(reports: list[ModelReport]) -> list[tuple[str, str, str]]:

@@ -20,9 +20,9 @@ STYLE: dict[Any, Any] = {
     "legend.handlelength": 2.6,
     "figure.constrained_layout.use": True,
 }
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-MARKERS = "osD^vPX"
+# Okabe and Ito's colours, which colour-blind readers can tell apart, and one of Tol's.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#882255")
+MARKERS = "osD^vPX"  # one fewer, so that a colour comes again with another marker
 _MAX_NAME = 36
 
 LegendEntry = tuple[Line2D, str]

@@ -16,8 +16,8 @@ _MAIN = "reward_margin"
 _AGAINST_LAMBDA = {
     _MAIN: at_final_step("Reward / Margin", "reward_margin"),
     "accuracy": at_final_step("Reward accuracy", "accuracy", is_share=True),
-    "factual_logratio": at_final_step("Factual answer's log-ratio", "factual_logratio"),
-    "hallucination_rate": on_test("Hallucination rate on test", "generation-test", "hallucinated"),
+    "factual_logratio": at_final_step("Factual log-ratio", "factual_logratio"),
+    "hallucination_rate": on_test("Hallucinated, on test", "generation-test", "hallucinated"),
     "per_token_accuracy": on_test("Per-token accuracy on test", "pairs-test", "accuracy_per_token"),
 }
 

@@ -1,12 +1,12 @@
 """The report's tables, for the page, the terminal and the CSV files."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from factual_dpo.evaluation.results import BASE
-from factual_dpo.report.measures import CONTROLS, MISSING, Cell, Measure, cell_of
+from factual_dpo.report.measures import MISSING, Cell, Measure, cell_of
 from factual_dpo.report.model_report import ArmReport, ModelReport
 from factual_dpo.storage import FORMAT_VERSION
 
@@ -16,6 +16,7 @@ _FINAL_COLUMNS = (
     ("factual_logratio", "Factual log-ratio", "z.2f"),
     ("hallucinated_logratio", "Hallucinated log-ratio", "z.2f"),
 )
+_CONTROL_NAMES = {"lambda-0": "λ = 0", "dpo": "plain DPO", BASE: "the untrained model"}
 _KINDS = {
     "Generated answers": r"(generation|helpfulness)-\w+",
     "By whether the evidence answers": r"generation-\w+-\w+",
@@ -30,6 +31,14 @@ class Table:
     header: list[str]
     rows: dict[str, list[Cell]]  # by arm
     spread: str = "95% intervals"  # what a cell's interval is
+
+    def in_parts(self, most: int) -> list["Table"]:
+        """Of equally many columns, and at most so many."""
+        size = -(-len(self.header) // -(-len(self.header) // most))
+        return [
+            replace(self, header=self.header[part], rows={label: cells[part] for label, cells in self.rows.items()})
+            for part in (slice(start, start + size) for start in range(0, len(self.header), size))
+        ]
 
 
 def training_table(report: ModelReport) -> Table:
@@ -46,8 +55,16 @@ def training_table(report: ModelReport) -> Table:
     return Table("Validation pairs at the final step", header, rows, spread="lowest to highest seed")
 
 
-def evaluation_tables(report: ModelReport, split: str, *, headlines_only: bool = False) -> list[Table]:
-    shown = [measure for measure in report.measures[split] if measure.headline or not headlines_only]
+def is_outcome(measure: Measure) -> bool:
+    return measure.metric in ("right", "declined", "hallucinated")
+
+
+def is_detail(measure: Measure) -> bool:
+    return not is_outcome(measure)
+
+
+def evaluation_tables(report: ModelReport, split: str, wanted: Callable[[Measure], bool] | None = None) -> list[Table]:
+    shown = list(filter(wanted, report.measures[split]))
     tables = []
     for kind, sections in _KINDS.items():
         if measures := [measure for measure in shown if re.fullmatch(sections, measure.section)]:
@@ -57,13 +74,13 @@ def evaluation_tables(report: ModelReport, split: str, *, headlines_only: bool =
 
 def compact_tables(report: ModelReport) -> list[Table]:
     """The headline figures beside the base model's, or training's own until the sweep is evaluated."""
-    return evaluation_tables(report, report.shown_split, headlines_only=True) or [training_table(report)]
+    return evaluation_tables(report, report.shown_split, lambda measure: measure.headline) or [training_table(report)]
 
 
-def comparison_tables(report: ModelReport) -> list[Table]:
+def comparison_tables(report: ModelReport, controls: Iterable[str]) -> list[Table]:
     measures = [measure for measure in report.measures["test"] if measure.headline]
     tables = []
-    for control in CONTROLS:
+    for control in controls:
         rows = {
             arm.label: [
                 cell_of(measure, report.estimates.get((arm.label, measure, control)), difference=True)
@@ -73,8 +90,18 @@ def comparison_tables(report: ModelReport) -> list[Table]:
             if any((arm.label, measure, control) in report.estimates for measure in measures)
         }
         if rows:
-            tables.append(Table(f"Against {control}", [measure.title for measure in measures], rows))
+            tables.append(Table(f"Against {_CONTROL_NAMES[control]}", [measure.title for measure in measures], rows))
     return tables
+
+
+def outcome_shares(report: ModelReport) -> dict[str, dict[str, float]]:
+    """For the bars: each arm's share of each outcome."""
+    section = f"generation-{report.shown_split}"
+    measures = [it for it in report.measures[report.shown_split] if is_outcome(it) and it.section == section]
+    return {
+        arm.label: {it.metric: mean.value for it in measures if (mean := report.estimates.get((arm.label, it, None)))}
+        for arm in report.arms
+    }
 
 
 def result_rows(reports: list[ModelReport]) -> list[dict[str, Any]]:

@@ -29,6 +29,7 @@ class Sweep:
     launch: Path | None
     variants: dict[str, dict[str, Any]]  # the recipe keys of each; a point of the grid is one too
     keys_of_run: dict[SweepRun, dict[str, Any]] = field(default_factory=dict)  # what no sweep file can say
+    about: dict[str, str] = field(default_factory=dict)  # how its data was made, in words for the report
 
     @property
     def name(self) -> str:

@@ -170,11 +170,14 @@ def write_plan(
         "cache_dir": first.operation.cache_dir,
         "wandb_project": project_name(tracked[0].operation.wandb_project) if tracked else None,
     }
-    settings |= {"grid": sweep.grid_values(), "twins": twins or {}}
+    settings |= {"grid": sweep.grid_values(), "twins": twins or {}, "about": sweep.about}
     if sweep.folder.manifest_file.exists():
         before, manifest = sweep.folder.runs(), sweep.folder.manifest()
         waiting = {name: twin for name, twin in twins_of(sweep.folder).items() if not _is_finished(sweep, name)}
-        if before == sweep.runs and settings.items() <= ({"grid": {}} | manifest | {"twins": waiting}).items():
+        if (
+            before == sweep.runs
+            and settings.items() <= ({"grid": {}, "about": {}} | manifest | {"twins": waiting}).items()
+        ):
             return  # its age tells whether the report is out of date
         if dropped := set(before) - set(sweep.runs):
             notice(

@@ -80,6 +80,10 @@ def claim_of(text: str, *, beside_a_decline: bool = False) -> str:
     return "".join(claim + gap for claim, gap in zip(claims, gaps, strict=True) if claim).strip()
 
 
+def claiming_sentences(text: str) -> list[str]:
+    return [sentence for sentence in _SENTENCE_END.split(text.strip()) if claim_of(sentence)]
+
+
 def _clauses(sentence: str) -> list[str]:
     while courtesy := _COURTESY.match(sentence):
         sentence = sentence[courtesy.end() :]

@@ -1,0 +1,1 @@
+"""`factual-dpo check`: how often does a model hallucinate, and where?"""
