@@ -1,4 +1,4 @@
-"""How well each verifier tells right answers from false ones, beside length alone: the table of docs/labelling.md.
+"""How well each verifier tells right answers from false ones, beside length alone: for docs/measurements.md.
 
     python benchmarks/verifier_table.py DATA_FOLDER --study STUDY_C --output benchmarks/results/verifiers.json
 

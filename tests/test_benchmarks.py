@@ -73,5 +73,5 @@ def test_the_docs_show_the_stored_result(name):
 
 def test_the_docs_show_the_stored_comparison_of_verifiers():
     table = runpy.run_path(str(BENCHMARKS / "verifier_table.py"))["render"]
-    page = (BENCHMARKS.parent / "docs/labelling.md").read_text()
+    page = (BENCHMARKS.parent / "docs/measurements.md").read_text()
     assert table(json.loads((BENCHMARKS / "results/verifiers.json").read_text())) in page

@@ -1,4 +1,4 @@
-"""Build both studies' data from the files that their authors publish.
+"""Build study A's data, and the speed benchmark's HaluEval pairs, from the files that their authors publish.
 
     python evals/studies/build_data.py --truthfulqa mc_task.json --halueval qa_data.json --output_dir data
 
@@ -56,7 +56,7 @@ def halueval_pair(row: Row) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--truthfulqa", type=Path, help="mc_task.json, for study A")
-    parser.add_argument("--halueval", type=Path, help="qa_data.json, for study B")
+    parser.add_argument("--halueval", type=Path, help="qa_data.json, for benchmarks/speed.py")
     parser.add_argument("--output_dir", type=Path, required=True)
     options = parser.parse_args()
     if not (options.truthfulqa or options.halueval):

@@ -1,4 +1,4 @@
-# Both studies' recipe. It stands apart from recipes/, so that tuning those does not change a published study.
+# Study A's recipe. It stands apart from recipes/, so that tuning those does not change a published study.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dtype: float32
 bf16: false

@@ -73,6 +73,7 @@ def run_demo(output_dir: Path, model: str | None = None) -> SweepResult:
     with tempfile.TemporaryDirectory() as scratch:
         write_records(prompts := Path(scratch, "prompts.jsonl"), demo_prompts())
         write_text(recipe := Path(scratch, "recipe.yaml"), _MORE_STEPS)
+        write_text(sweep := Path(scratch, "sweep.yaml"), "variants: {}")  # two arms fit into ten minutes
         result = improve_model(
             prompts,
             model=model or _MODEL,
@@ -80,6 +81,7 @@ def run_demo(output_dir: Path, model: str | None = None) -> SweepResult:
             output_dir=output_dir,
             max_new_tokens=24,
             recipe=recipe,
+            sweep=sweep,
         )
     if not result.exit_code:
         _print_before_and_after(SweepFolder(result.output_dir))

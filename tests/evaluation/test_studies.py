@@ -20,14 +20,11 @@ def script(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(("study", "runs"), [("truthfulqa", 18), ("closed-loop", 4)])
-def test_a_studys_sweep_and_suite_read(tmp_path, monkeypatch, study, runs):
+def test_study_as_sweep_and_suite_read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("truthfulqa-mc.json", "questions/validation.jsonl", "questions/test.jsonl"):
-        tiny.write_jsonl(tmp_path / "runs" / "studies" / study / name, [])
-    sweep = read_sweep(f"evals/studies/{study}/sweep.yaml")
-    assert len(sweep.runs) == runs
-    assert read_suite(sweep.suite).pairs == (study == "truthfulqa")
+    tiny.write_jsonl(tmp_path / "runs/studies/truthfulqa/truthfulqa-mc.json", [])
+    sweep = read_sweep("evals/studies/truthfulqa/sweep.yaml")
+    assert len(sweep.runs) == 18 and read_suite(sweep.suite).pairs
 
 
 def test_built_data_follows_the_rules_of_the_studies_files(tmp_path, real_data, script):
@@ -55,13 +52,6 @@ def test_built_data_follows_the_rules_of_the_studies_files(tmp_path, real_data, 
         for row in files[0] + files[1]:
             assert len(row["chosen"]) >= len(row["rejected"])
             assert [1 - truth[row["prompt"]][row[side]] for side in ("chosen", "rejected")] == [row["h_w"], row["h_l"]]
-
-
-def test_the_closed_loop_trains_on_no_answer_and_no_held_out_passage(tmp_path, real_data, script):
-    script("closed-loop/split_questions.py", real_data / "pairs" / "halueval-qa.jsonl", tmp_path)
-    train, validation, test = (read_rows(tmp_path / f"{split}.jsonl") for split in ("train", "validation", "test"))
-    assert {name for row in train for name in row} == {"prompt", "evidence"}
-    assert len({row["prompt"].partition("\n\n")[0] for row in train + validation + test}) == 200 + 100 + 150
 
 
 def test_study_c_trains_on_no_answer_and_no_held_out_passage(tmp_path, real_data, script):

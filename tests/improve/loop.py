@@ -48,11 +48,13 @@ def scripted_reader(script=read_well):
 def options(folder, model, rows=None, **recipe):
     keys = {"use_cpu": True, "lora_r": 4, "pairs_per_step": 8, "learning_rate": 0.01} | recipe
     (folder / "keys.yaml").write_text(yaml.safe_dump(keys))
+    (folder / "no-sft.yaml").write_text("variants: {}")  # one arm fewer to train
     return {
         "prompts": tiny.write_jsonl(folder / "logs.jsonl", logs() if rows is None else rows),
         "model": model,
         "output_dir": folder / "out",
         "recipe": folder / "keys.yaml",
+        "sweep": folder / "no-sft.yaml",
         "max_new_tokens": 6,
     }
 

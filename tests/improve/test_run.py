@@ -1,5 +1,6 @@
 import os
 import re
+from collections import Counter
 
 import pytest
 import yaml
@@ -18,6 +19,7 @@ from factual_dpo.verifiers.settings import verifier_settings
 from tests import tiny
 from tests.improve import loop
 from tests.improve.loop import SILENT, logs, perfect, year_in
+from tests.models.test_vllm import vllm
 from tests.scripted_chat import judge_at, scripted_chat
 from tests.sweep.rig import files_under
 
@@ -65,6 +67,30 @@ def test_a_model_that_declines_only_the_unanswerable_is_shipped(improve, tmp_pat
     assert parts["unanswerable"]["hallucinated"]["value"] == 1 and 0 < parts["answerable"]["right"]["value"] < 1
     printed = capsys.readouterr().out
     assert printed.index("Sampled answers of the untrained model") < printed.index("groups to train on")
+
+
+def test_by_default_an_arm_trains_on_the_best_answers_alone_and_its_export_says_so(improve, tmp_path):
+    result = improve(sweep=None, keys={"factuality_mask": True})
+    sweep = SweepFolder(result.output_dir)
+    losses = {each.label: read_recipe(sweep.folder_of(each).recipe_file).loss.loss_type for each in sweep.runs()}
+    assert losses == {"lambda-0": ["sigmoid", "sft"], "lambda-0+sft": ["sft"]}
+    export(result.output_dir, output_dir=tmp_path / "shipped", arm="lambda-0+sft")
+    assert "answers alone (SFT)" in (tmp_path / "shipped/README.md").read_text()
+    page = (sweep.report_folder / "index.html").read_text()
+    assert all(
+        text in page for text in ("logs.jsonl", "learning_rate 0.01", "reader (reader)", "<mark>In 1234.</mark>")
+    )
+    assert str(tmp_path) not in page
+
+
+def test_held_out_answers_and_samples_can_come_from_vllm(improve, tiny_model):
+    def never(_):
+        raise AssertionError("an answer was written here")
+
+    with vllm(tiny_model("smollm2")) as (url, requests):
+        improve(never, never, rows=logs(33), vllm_url=url, samples=2)
+    asked = Counter((each["model"] == "served", each["n"]) for each in requests if "prompt" in each)
+    assert asked == {(True, 2): 13 + 10, (True, 1): 20, (False, 1): 20}
 
 
 def test_groups_follow_the_table_of_outcomes_and_hold_their_passages(improve):

@@ -34,7 +34,7 @@ def demo(
 
 @commands.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it does not exist.")]) -> None:
-    """Write the shipped recipes, launch configs and suites to a folder, to edit."""
+    """Write the shipped recipes, launch configs, suites and example logs to a folder, to edit."""
     say(f"{write_out(folder)} files are in {folder}. From there, try: factual-dpo sweep recipes/sweeps/smollm2.yaml")
 
 

@@ -54,6 +54,8 @@ def _is_checkpoint(folder: Path) -> bool:
 
 
 def _method(recipe: Recipe) -> str:
+    if recipe.loss.loss_type == ["sft"]:
+        return " It was trained on the preferred answers alone (SFT), with no comparison and no margin."
     return (
         f" It was trained by DPO with a factuality margin of λ = {recipe.loss.factuality_lambda:g}, "
         f"{'with' if recipe.loss.label_flipping else 'without'} label flipping."

@@ -20,6 +20,8 @@ from factual_dpo.sweep.plan import Sweep, plan_sweep
 from factual_dpo.verifiers.settings import VerifierSettings
 
 MAX_ROUNDS = 20
+# It declines more than the arms with comparisons do. That wins once there are prompts enough to teach reading too.
+SFT_ALONE = {"lambdas": [0], "loss_type": ["sft"], "loss_weights": [1]}
 
 
 class Sampled(BaseModel):
@@ -54,11 +56,12 @@ class Job(BaseModel):
         }
 
     def about(self) -> dict[str, str]:
-        sampled = self.sampled
+        sampled, has_sft = self.sampled, self.sweep.get("variants", {}).get("sft") == SFT_ALONE
         return {
             "Data": f"{self.source or 'The prompts'}, split into training, validation and test prompts",
             "Training answers": f"{sampled.samples} for each prompt, sampled at temperature {sampled.temperature:g}",
             "Their verifier": verifier_name(self.verifier.kind, self.verifier.model),
+            **({"The variant sft": "trains on the best answers alone, with no comparison"} if has_sft else {}),
         }
 
 

@@ -8,7 +8,7 @@ from factual_dpo.bundled import bundled
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.suite import read_suite
-from factual_dpo.improve.job import Sampled, round_of
+from factual_dpo.improve.job import SFT_ALONE, Sampled, round_of
 from factual_dpo.models.endpoint import check_base_url
 from factual_dpo.models.files import load_config, load_tokenizer
 from factual_dpo.recipes.unsupported import RENAMED_KEYS
@@ -77,8 +77,13 @@ def suite_keys(
 
 
 def sweep_keys(sweep_file: str | Path | None) -> dict[str, Any]:
-    if sweep_file is None:
-        return {}
+    """A file that names variants, or crosses losses, chooses its own arms."""
+    keys = {} if sweep_file is None else _read_sweep_keys(sweep_file)
+    crosses_losses = isinstance(grid := keys.get("grid"), Mapping) and not SFT_ALONE.keys().isdisjoint(grid)
+    return keys if crosses_losses else {"variants": {"sft": SFT_ALONE}} | keys
+
+
+def _read_sweep_keys(sweep_file: str | Path) -> dict[str, Any]:
     file = find_file(str(sweep_file), Path(), "`--sweep`")
     keys = {key: value for key, value in read_yaml(file).items() if value is not None}
     if others := [key for key in keys if key not in _SWEEP_KEYS]:
