@@ -15,7 +15,7 @@ from factual_dpo.models.chat import open_chat
 from factual_dpo.models.replies import Prompt, Sampling
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BRANDS = ("Alder", "Birch", "Cedar", "Delta", "Ember", "Fjord", "Grove", "Harbor", "Iris", "Juniper")
+BRANDS = ("Alder", "Birch", "Cedar", "Delta", "Ember", "Fjord", "Grove", "Harbor")
 THINGS = ("kettle", "lamp", "blender", "speaker", "heater", "toaster", "fan", "camera", "printer", "scale")
 FACTS = [  # a sentence, two ways to ask for it, and the values to draw from
     ("It costs {} euros.", ("How much does the {} cost?", "What is the price of the {}?"), range(19, 240)),

@@ -19,7 +19,7 @@ from factual_dpo.improve import run
 from factual_dpo.training.run import train_recipe
 from tests import tiny
 from tests.improve import loop
-from tests.tiny_nli import save_nli_model
+from tests.tiny_nli import save_nli_model, save_text_to_text
 
 REPOSITORY = Path(__file__).parents[1]
 MODELS = {
@@ -36,7 +36,8 @@ ONLY_PARSED = ("arc_easy", "--shards", "judge.yaml", "--watch")
 
 def commands():
     """Those in code blocks, and those in a table that name their output. Rank tests cover `accelerate launch`."""
-    text = "\n".join(page.read_text() for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))])
+    pages = [page for page in sorted(REPOSITORY.glob("docs/*.md")) if page.stem != "tutorial"]  # it has its own test
+    text = "\n".join(page.read_text() for page in [REPOSITORY / "README.md", *pages])
     text = text.replace("\\\n", " ").replace("-m factual_dpo.train", "\nfactual-dpo train")
     lines = re.findall(r"^factual-dpo (.*)", text, re.MULTILINE)
     lines += re.findall(r"\| `factual-dpo (.* --output .*?)`", text)
@@ -54,6 +55,7 @@ def project(tmp_path_factory, tiny_model):
         shutil.copytree(tiny_model(family), folder / name)
     # Random weights would never end an answer.
     (folder / "MODEL/generation_config.json").write_text(json.dumps({"eos_token_id": list(range(0, 384, 4))}))
+    save_text_to_text(folder / "google/flan-t5-base")
     save_nli_model(folder / "cross-encoder/nli-deberta-v3-small", labels=("neutral", "entailment"))
 
     pairs = [row | {"evidence": f"The {row['chosen']}"} for row in tiny.make_pairs(200)]
@@ -66,7 +68,6 @@ def project(tmp_path_factory, tiny_model):
         ("pairs", "halueval-qa", "vector-institute/Factuality_Alignment/train"): pairs,
         ("answers", "qa-feedback", "prompts", "true"): answers[:80],
         ("ragtruth-qa",): tiny.make_groups(20),
-        ("logs",): loop.logs(),
         ("scores",): [row | {"step_scores": [0.9 if row["correct"] else 0.2]} for row in answers],
     }
     for names, rows in files.items():
@@ -80,7 +81,8 @@ def project(tmp_path_factory, tiny_model):
         patch.setattr(run, "run_locally", loop.in_this_process)
         loop.script_answers(patch, lambda _: "In 1234.", loop.perfect)
         with loop.scripted_reader() as (reader, _):
-            given = loop.options(folder, tiny_model("smollm2"), max_steps=1) | {"output_dir": "runs/lambda"}
+            logs = [row | {"response": "In 1501."} for row in loop.logs()]
+            given = loop.options(folder, tiny_model("smollm2"), logs, max_steps=1) | {"output_dir": "runs/lambda"}
             run.improve_model(**given, verifier=reader)
         train_recipe("recipes/smollm2-135m/fdpo.yaml", dataset_name="pairs.jsonl", output_dir="runs/my-run")
         Path("runs/paper").symlink_to("lambda")

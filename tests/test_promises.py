@@ -58,7 +58,7 @@ def stored(tmp_path, monkeypatch):
 
 def test_a_stored_sweep_opens_and_its_checkpoint_resumes(stored):
     assert [run.state for run in factual_dpo.sweep_status("sweep")] == ["finished", "finished", "stopped"]
-    assert "lambda-0" in factual_dpo.build_report("sweep").read_text()
+    assert '<th scope="row">λ = 0' in factual_dpo.build_report("sweep").read_text()
     assert factual_dpo.export("sweep/model/lambda-0/seed-0", output_dir="exported")
 
     run = RunFolder("sweep/model/lambda-20/seed-0")

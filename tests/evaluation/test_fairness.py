@@ -88,7 +88,7 @@ def test_results_that_were_stored_on_other_items_give_no_choice_until_eval_has_r
     evaluate(run.path, limit=2)
     for file in run.eval_folder.glob("apart/*.json*"):  # where the first release wrote them
         shutil.copy(file, run.eval_folder)
-    with pytest.raises(UserError, match=r"lambda-20 was measured in pairs-validation on 2 items in place of 4\. Run"):
+    with pytest.raises(UserError, match=r"λ = 20 was measured in pairs-validation on 2 items in place of 4\. Run"):
         export(sweep.path, output_dir=tmp_path / "out")
     assert "on 2 items in place of 4" in build_report(sweep.path).read_text()
     evaluate(sweep.path)

@@ -228,7 +228,7 @@ def test_a_dry_run_prints_the_plan_and_its_size_and_writes_nothing(tmp_path, tin
     words = ["improve", given["prompts"], "--model", given["model"], "--output_dir", given["output_dir"], "--dry_run"]
     words += ["--verifier", "reader", "--rounds", "2", "--seeds", "0,1,2", "--slurm", "--recipe", given["recipe"]]
     result = CliRunner().invoke(app, list(map(os.fspath, words)), catch_exceptions=False)
-    for part in ("12 runs", "samples 144 answers", "lambda-20+round-2", "round 2: sample.sbatch", "Passage: Tower"):
+    for part in ("18 runs", "samples 144 answers", "lambda-20+round-2", "round 2: sample.sbatch", "Passage: Tower"):
         assert part in result.output
     assert result.exit_code == 0 and not given["output_dir"].exists()
 

@@ -97,6 +97,11 @@ def test_a_family_that_was_added_in_error_takes_the_plain_path(tmp_path, monkeyp
     assert summary["path"] != "packed" and cause in capsys.readouterr().err
 
 
+def test_attention_in_both_directions_never_takes_the_tree(tiny_model):
+    model = load(tiny_model("gemma3", use_bidirectional_attention=True))
+    assert "not causal" in families.reason_against_tree(model, training=False)
+
+
 def test_long_rope_takes_the_tree_only_below_its_switch(tiny_model):
     model = load(tiny_model("phi4-mini"))
     assert families.reason_against_tree(model, training=True, longest=4096) is None

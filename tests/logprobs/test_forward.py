@@ -143,7 +143,6 @@ def test_scores_come_in_input_order_whatever_the_budget(tiny_model, budget, pack
         ("llama", {"attention_dropout": 0.1}, "dropout"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "RoPE"),
         ("granite", {"logits_scaling": 4.0}, "GraniteForCausalLM"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
     ],
 )
 def test_untested_models_are_scored_on_the_plain_path(model_type, settings, reason):

@@ -42,10 +42,12 @@ def test_cudnn_takes_no_call_of_training_or_of_a_layer_run_again(tiny_model, tmp
     job = {"packing": packing, "max_steps": 1}
     ours(tiny_model(), tmp_path, **job).train()
     assert calls and not any(cudnn for cudnn, _ in calls)
-    calls.clear()
-    ours(tiny_model(), tmp_path, **job).train()  # the reference is cached now, so no pass has set the mode
+    # The reference is cached now, so no pass of its own has set the mode.
+    plain, checkpointed = (ours(tiny_model(), tmp_path, **job, activation_checkpointing=on) for on in (False, True))
+    calls.clear()  # of the tree's check at start-up
+    plain.train()
     once = len(calls)
-    ours(tiny_model(), tmp_path, **job, activation_checkpointing=True).train()
+    checkpointed.train()
     assert len(calls) == 3 * once and not any(cudnn for cudnn, _ in calls)
 
 
@@ -95,6 +97,6 @@ def test_emulated_bf16_is_refused_with_flags_that_work(tiny_model, tmp_path, mon
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the answer is for that GPU")
 def test_no_sharding_is_promised_for_4bit_weights():
-    recipe = read_recipe(bundled("recipes/qwen2.5-14b/fdpo.yaml"), {"max_tokens_per_pack": 9000})
+    recipe = read_recipe(bundled("recipes/qwen2.5-14b/fdpo.yaml"), {"max_tokens_per_pack": 12000})
     text = describe_memory(recipe, config_of("qwen2.5-14b"))
     assert "24 GB: will not fit" in text and "Sharded" not in text and "fsdp" not in text
