@@ -63,3 +63,13 @@ def test_study_c_trains_on_no_answer_and_no_held_out_passage(tmp_path, real_data
     for rows in splits[1:]:
         assert sum(not row["answerable"] for row in rows) / len(rows) == pytest.approx(1 / 3, abs=0.02)
         assert all(gold in row["evidence"] for row in rows for gold in row.get("answer", ()))
+
+
+def test_the_manual_gives_study_cs_stored_figures():
+    rows = read_rows(bundled("evals/studies/improve/results/intervals.csv"))
+    wanted = [row for row in rows if row["section"] == "generation-test" and not row["against"]]
+    wanted = [row for row in wanted if row["metric"] in ("right", "declined", "hallucinated")]
+    page = bundled("docs/studies.md").read_text()
+    assert len(wanted) == 4 * 3
+    for row in wanted:
+        assert "{:.1f} ({:.1f} to {:.1f})".format(*(100 * float(row[key]) for key in ("value", "low", "high"))) in page
