@@ -6,10 +6,14 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
+from factual_dpo.check.findings import Checked
 from factual_dpo.cli.app import app
 from factual_dpo.data.tables import write_rows
 from factual_dpo.errors import UserError
+from factual_dpo.models.replies import Reply
 from factual_dpo.storage import read_json
+from factual_dpo.verifiers.interface import ScoredAnswer
+from factual_dpo.verifiers.rules import Threshold
 from tests import tiny
 from tests.improve import loop
 from tests.report.test_build import Page, read_csv
@@ -83,6 +87,14 @@ def test_an_answer_without_a_score_is_counted_apart(tmp_path):
     assert read_csv(out / "answers.csv")[2]["check_outcome"] == "unscored"
     with pytest.raises(UserError, match="Most answers have no score"):
         run_check(file, "--columns=response=Reply", "--cache_tag=new", script=lambda _: 400)
+
+
+def test_a_readers_guess_is_not_given_as_the_answer_to_an_unanswerable_question():
+    def expected(answerable):
+        scored = ScoredAnswer(["No."], [0.0], answerable=answerable, right_answer="a guess")
+        return Checked("line 1", {}, Reply("No."), scored, Threshold("min", 0.5)).expected
+
+    assert (expected(0.9), expected(0.1)) == ("a guess", None)
 
 
 def test_text_stays_text(tmp_path):

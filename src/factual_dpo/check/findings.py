@@ -40,6 +40,11 @@ class Checked:
     def answerable(self) -> bool | None:
         return is_answerable(self.scored)
 
+    @property
+    def expected(self) -> str | None:
+        """A reader names its best guess even where it finds the evidence silent."""
+        return None if self.answerable is False else self.scored.right_answer
+
     @cached_property
     def false_spans(self) -> list[list[int]]:
         return failed_sentences(self.text, self.scored, self.chosen)

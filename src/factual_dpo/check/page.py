@@ -43,7 +43,7 @@ def _example(checked: Checked, file: str) -> Example:
     row = checked.row | {"question": question_of(checked.row), "answerable": checked.answerable}
     return Example(
         checked.where.rpartition(file)[2].lstrip(",: ").capitalize(),
-        Asked.of(row if has_gold else row | {"answer": checked.scored.right_answer}),
+        Asked.of(row if has_gold else row | {"answer": checked.expected}),
         Answer.of(checked.text, checked.outcome, checked.false_spans),
         "Gold answer" if has_gold else "The verifier's answer",
     )

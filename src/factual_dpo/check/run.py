@@ -137,7 +137,7 @@ def _table_rows(source: Path, findings: Findings, *, with_response: bool) -> lis
                 "check_outcome": each.outcome,
                 "check_failed_sentences": "\n".join(each.text[start:end] for start, end in each.false_spans),
                 "check_answerable": each.answerable,
-                "check_expected": each.scored.right_answer,
+                "check_expected": each.expected,
                 "check_error": each.scored.error,
             }
         )
