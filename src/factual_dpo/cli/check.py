@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from factual_dpo.cli.data import Columns
+from factual_dpo.cli.improve import AnswerTokens, MinRule
 from factual_dpo.cli.labelling import PromptTemplate, Threshold, VllmUrl
 from factual_dpo.cli.verifier_options import as_arguments, chosen_verifier, with_verifier_options
 from factual_dpo.console import notice, print_table, say
@@ -22,10 +23,8 @@ def check(
     output_dir: Annotated[Path, typer.Option("--output_dir", help="For the page and the table.")] = Path("runs/check"),
     model: Annotated[str | None, typer.Option("--model", help="Have this model answer the prompts anew.")] = None,
     prompt_template: PromptTemplate = None,
-    max_new_tokens: Annotated[
-        int | None, typer.Option("--max_new_tokens", help="48 for reader and reference, else 256.")
-    ] = None,
-    rule: Annotated[str | None, typer.Option("--rule", help="How step scores become one (min).")] = None,
+    max_new_tokens: AnswerTokens = None,
+    rule: MinRule = None,
     threshold: Threshold = None,
     columns: Columns = None,
     vllm_url: VllmUrl = None,

@@ -14,6 +14,8 @@ from factual_dpo.errors import UserError
 
 commands = typer.Typer()
 Number = TypeVar("Number", int, float)
+AnswerTokens = Annotated[int | None, typer.Option("--max_new_tokens", help="48 for reader and reference, else 256.")]
+MinRule = Annotated[str | None, typer.Option("--rule", help="How step scores become one (min).")]
 
 
 @commands.command()
@@ -34,10 +36,8 @@ def improve(
     ] = None,
     samples: Annotated[int | None, typer.Option("--samples", help="Answers for each prompt (4).")] = None,
     temperature: Annotated[float | None, typer.Option("--temperature", help="Of those answers (0.7).")] = None,
-    max_new_tokens: Annotated[
-        int | None, typer.Option("--max_new_tokens", help="48 for reader and reference, else 256.")
-    ] = None,
-    rule: Annotated[str | None, typer.Option("--rule", help="How step scores become one (min).")] = None,
+    max_new_tokens: AnswerTokens = None,
+    rule: MinRule = None,
     threshold: Threshold = None,
     columns: Columns = None,
     vllm_url: VllmUrl = None,
