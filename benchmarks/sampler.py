@@ -46,9 +46,10 @@ def in_batches(model: Any, tokenizer: Any, prompts: Prompts, samples: int, tempe
     return [_answer(tokenizer, tokens) for index in range(len(prompts)) for tokens in found[index]]
 
 
-def continuous(model: Any, tokenizer: Any, prompts: Prompts, samples: int, temperature: float, tokens: int) -> Answers:
-    # Left to itself, it takes most of the machine's memory for its cache.
-    limits = ContinuousBatchingConfig(max_batch_tokens=tokens, page_size=32, num_blocks=4096)
+def continuous(model: Any, tokenizer: Any, prompts: Prompts, samples: int, temperature: float, rows: int) -> Answers:
+    # Left to itself, it takes most of the machine's memory for its cache. Without flash attention, every query of a
+    # pass also meets the keys of all its requests, so small passes are much faster than the default ones.
+    limits = ContinuousBatchingConfig(max_batch_tokens=256, max_requests_per_batch=rows, page_size=32, num_blocks=2048)
     outputs = list(model.generate_batch(prompts, _config(tokenizer, samples, temperature), limits).values())
     if len(outputs) != samples * len(prompts) or any(output.error for output in outputs):
         raise RuntimeError("Continuous batching did not answer every prompt.")
@@ -67,11 +68,11 @@ def _answer(tokenizer: Any, tokens: list[int]) -> tuple[str, int]:
     return tokenizer.decode(body, skip_special_tokens=True), len(body)
 
 
-# Each with the sizes to try: rows in a batch for `generate`, and tokens in a pass for continuous batching.
+# Each with the batch sizes to try, in answers.
 CONTESTANTS: dict[str, tuple[Callable[..., Answers], tuple[int, ...]]] = {
     "ours": (ours, (0,)),
     "`generate`": (in_batches, (32, 64)),
-    "continuous batching": (continuous, (256, 1024)),
+    "continuous batching": (continuous, (16, 32)),
 }
 
 

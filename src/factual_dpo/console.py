@@ -19,6 +19,11 @@ def printable(text: object) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", str(text))
 
 
+def path_argument(path: object) -> str:
+    """A path for a command that we suggest, where a leading dash would make it a flag."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
 def say(text: str) -> None:
     """A result, on standard output."""
     Console(soft_wrap=True).print(Text(printable(text)))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from factual_dpo.console import notice, print_table, say
 from factual_dpo.data.tables import Row
+from factual_dpo.evaluation.outcome_figures import outcome_in
 from factual_dpo.evaluation.results import BASE, read_results
 from factual_dpo.evaluation.verdict import judge_model
 from factual_dpo.improve.job import JobFolder
@@ -98,8 +99,7 @@ def _print_before_and_after(sweep: SweepFolder) -> None:
     )
 
     def shown(row: Row) -> str:
-        outcome = next((name for name in ("right", "declined", "hallucinated") if row["metrics"][name]), "unscored")
-        return f"{' '.join(str(row['response']).split())} ({outcome})"
+        return f"{' '.join(str(row['response']).split())} ({outcome_in(row)})"
 
     rows = [
         [row["prompt"].partition("\n\n")[2].replace("\n\n", "\n"), shown(row), shown(after[item])]

@@ -108,6 +108,11 @@ def read_records(path: Path, damaged: dict[str, Any] | None = None) -> list[dict
         return [_parse(line, f"{path}, line {n}", damaged) for n, line in enumerate(stream, 1) if line.endswith(b"\n")]
 
 
+def is_stamped(path: Path) -> bool:
+    """Whether we wrote this file, and so may replace it. It need not be readable."""
+    return path.is_file() and b'"format_version"' in path.read_bytes()
+
+
 def check_format_version(record: Mapping[str, Any], where: str) -> None:
     version = record.get("format_version", FORMAT_VERSION)
     if not isinstance(version, int) or version > FORMAT_VERSION:

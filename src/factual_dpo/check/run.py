@@ -6,7 +6,8 @@ from typing import Any
 
 from factual_dpo.check.findings import Checked, Findings
 from factual_dpo.check.page import render_check
-from factual_dpo.data.prompts import DECLINING_ANSWER, conversation_of, read_prompts, warn_of_unshown_evidence
+from factual_dpo.data.columns import listed_columns
+from factual_dpo.data.prompts import conversation_of, read_prompts, warn_of_unshown_evidence
 from factual_dpo.data.tables import iter_rows
 from factual_dpo.errors import UserError
 from factual_dpo.improve.options import grounded_verifier, usual_tokens
@@ -25,9 +26,9 @@ from factual_dpo.models.chat import open_chat
 from factual_dpo.models.chat_template import template_options
 from factual_dpo.models.replies import Prompt, Reply, Sampling
 from factual_dpo.report.settings import file_name, verifier_name
-from factual_dpo.storage import write_json, write_text
-from factual_dpo.verifiers.claims import is_empty
+from factual_dpo.storage import is_stamped, write_json, write_text
 from factual_dpo.verifiers.interface import ScoredAnswer, response_of
+from factual_dpo.verifiers.outcomes import declining_if_empty
 from factual_dpo.verifiers.settings import VerifierChoice, VerifierSettings
 
 _TABLE, _PAGE, _SUMMARY = "answers.csv", "index.html", "check.json"
@@ -63,9 +64,8 @@ def check_answers(
         replies = _answer(placed, model, Sampling(max_new_tokens), settings, vllm_url)
     else:
         replies = [Reply(response_of(row)) for _, row in placed]
-    # An empty answer declines, and what matters is whether the evidence answers.
     asked = [
-        row | {"response": DECLINING_ANSWER if is_empty(reply.text) else reply.text, "steps": None}
+        declining_if_empty(row | {"response": reply.text, "steps": None})
         for (_, row), reply in zip(placed, replies, strict=True)
         if reply.text is not None
     ]
@@ -98,8 +98,8 @@ def _served_answers(source: Path, columns: Mapping[str, str] | None, template: s
     where, first = next(iter_rows(source, columns))
     if first.keys().isdisjoint({"response", "steps", "completions"}):
         raise UserError(
-            f"{where}: there is no column `response`, only {', '.join(f'`{name}`' for name in list(first)[:20])}. Name "
-            "the one that holds the served answers with `--columns response=YOURS`, or have a `--model` answer."
+            f"{where}: there is no column `response`, only {listed_columns(first)}. Name the one that holds the "
+            "served answers with `--columns response=YOURS`, or have a `--model` answer."
         )
     return read_answers(source, columns, template)
 
@@ -107,8 +107,7 @@ def _served_answers(source: Path, columns: Mapping[str, str] | None, template: s
 def _checked_folder(folder: Path, source: Path) -> Path:
     written = [folder / name for name in (_TABLE, _PAGE, _SUMMARY)]
     refuse_replacing(written, [source], "Give another `--output_dir`.")
-    is_ours = written[-1].is_file() and b'"format_version"' in written[-1].read_bytes()
-    if not is_ours and (taken := next(filter(Path.exists, written), None)):
+    if not is_stamped(folder / _SUMMARY) and (taken := next(filter(Path.exists, written), None)):
         raise UserError(f"`check` did not write {taken}, and would replace it. Give another `--output_dir`.")
     writable_table(written[0])
     return folder

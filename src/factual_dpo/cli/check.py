@@ -10,7 +10,7 @@ from factual_dpo.cli.data import Columns
 from factual_dpo.cli.improve import AnswerTokens, MinRule
 from factual_dpo.cli.labelling import PromptTemplate, Threshold, VllmUrl
 from factual_dpo.cli.verifier_options import as_arguments, chosen_verifier, with_verifier_options
-from factual_dpo.console import notice, print_table, say
+from factual_dpo.console import notice, path_argument, print_table, say
 from factual_dpo.data.columns import parse_columns
 
 commands = typer.Typer()
@@ -36,12 +36,7 @@ def check(
     verifier = chosen_verifier(flags)
     shared: dict[str, Any] = {"prompt_template": prompt_template, "max_new_tokens": max_new_tokens, "rule": rule}
     shared |= {"threshold": threshold, "vllm_url": vllm_url}
-    words = [
-        "factual-dpo",
-        "improve",
-        "./" * str(answers).startswith("-") + str(answers),
-        f"--model={model or 'MODEL'}",
-    ]
+    words = ["factual-dpo", "improve", path_argument(answers), f"--model={model or 'MODEL'}"]
     words += [*as_arguments(verifier), *(f"--columns={pair}" for pair in columns or ())]
     words += [f"--{name}={value}" for name, value in shared.items() if value is not None]
     command = shlex.join([*words, "--output_dir=runs/improved"])

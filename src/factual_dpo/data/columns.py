@@ -43,18 +43,20 @@ def check_mapped(names: Iterable[str], columns: Mapping[str, str] | None, where:
     present = {plain_name(name) for name in names}
     for ours, theirs in (columns or {}).items():
         if plain_name(str(theirs)) not in present:
-            raise UserError(f"{where}: there is no column `{theirs}` to read as `{ours}`, only {_listed(names)}.")
+            raise UserError(
+                f"{where}: there is no column `{theirs}` to read as `{ours}`, only {listed_columns(names)}."
+            )
 
 
 def missing_column(name: str, row: Mapping[str, Any], where: str) -> UserError:
     return UserError(
-        f"{where}: there is no column `{name}`, only {_listed(row)}. If yours has another name, map it with "
+        f"{where}: there is no column `{name}`, only {listed_columns(row)}. If yours has another name, map it with "
         f"`--columns {name}=YOURS`; in a recipe, with `dataset_columns: {{{name}: YOURS}}`; "
         "in a suite, under `columns`."
     )
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed_columns(names: Iterable[str]) -> str:
     return ", ".join(f"`{name[:40]}`" for name in list(names)[:20])
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from factual_dpo.console import notice_once
 from factual_dpo.data.cells import plain_text
-from factual_dpo.data.prompts import DECLINING_ANSWER
 from factual_dpo.evaluation.held_out import FOR_THE_VERIFIER, as_text
 from factual_dpo.evaluation.journal import Journal, Row
 from factual_dpo.evaluation.subjects import Subject
@@ -18,7 +17,7 @@ from factual_dpo.models.vllm import VllmServer
 from factual_dpo.store import notice_reuse
 from factual_dpo.verifiers.claims import claim_of, is_copy, is_echo, is_empty, is_refusal, is_repetitive
 from factual_dpo.verifiers.interface import ScoredAnswer
-from factual_dpo.verifiers.outcomes import OUTCOMES, is_answerable, judge_answers, outcome_of
+from factual_dpo.verifiers.outcomes import OUTCOMES, declining_if_empty, is_answerable, judge_answers, outcome_of
 from factual_dpo.verifiers.rules import Threshold
 from factual_dpo.verifiers.scoring import score_answers
 from factual_dpo.verifiers.spans import failed_sentences
@@ -75,8 +74,7 @@ def verify_answers(
 
     def verify(chunk: list[Row]) -> list[Row]:
         said = [row for row in chunk if not row.get("error")]
-        # An empty answer declines, and what matters is whether the evidence answers.
-        asked = [row | {"response": DECLINING_ANSWER} if is_empty(row["response"]) else row for row in said]
+        asked = list(map(declining_if_empty, said))
         verdicts = judge_answers(settings.verifier, asked, lambda rows: score_answers(verifier(), rows))
         by_id = {row["id"]: verdict for row, verdict in zip(said, verdicts, strict=True)}
         return [_result(row, by_id.get(row["id"]), settings) for row in chunk]

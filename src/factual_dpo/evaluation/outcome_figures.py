@@ -17,6 +17,11 @@ def with_outcomes(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {**metrics, "right": 1 - metrics["hallucinated"] - declined, "declined": declined}
 
 
+def outcome_in(row: Mapping[str, Any]) -> str:
+    metrics = with_outcomes(row["metrics"])
+    return next((name for name in ("right", "declined", "hallucinated") if metrics.get(name)), "unscored")
+
+
 def by_answerability(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     """The rows whose question the evidence answers, and those where it does not. An empty part is left out."""
     parts = {name: [row for row in rows if row.get("answerable") is value] for name, value in PARTS.items()}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from factual_dpo.evaluation.outcome_figures import with_outcomes
+from factual_dpo.evaluation.outcome_figures import outcome_in
 from factual_dpo.evaluation.results import BASE, Arm, ModelResults
 from factual_dpo.evaluation.verdict import ModelVerdict
 from factual_dpo.report.marked_text import Answer, Asked
@@ -62,15 +62,14 @@ def side_by_side(sweep: SweepFolder, results: ModelResults, verdict: ModelVerdic
     evaluations = control.evaluations[0 if other == BASE else seed], tested.evaluations[seed]
     files = [evaluation.folder / f"{_SECTION}.jsonl" for evaluation in evaluations]
     theirs, ours = ({row["id"]: row for row in read_records(file)} for file in files)
-    found: dict[str, list[Example]] = {title: [] for title in _MEANINGS}
+    found: dict[str, list[str]] = {title: [] for title in _MEANINGS}
     shared = [item for item in theirs if item in ours]
     for item in shared:
-        example = Example(Asked.of(ours[item]), _answer(theirs[item]), _answer(ours[item]))
-        found[_group_of(example.control.outcome, example.tested.outcome)].append(example)
-    groups = [
-        Group(title, _MEANINGS[title], len(own), own[:_SHOWN], title in (_BETTER, _WORSE))
-        for title, own in found.items()
-    ]
+        found[_group_of(outcome_in(theirs[item]), outcome_in(ours[item]))].append(item)
+    groups = []
+    for title, own in found.items():
+        examples = [Example(Asked.of(ours[item]), _answer(theirs[item]), _answer(ours[item])) for item in own[:_SHOWN]]
+        groups.append(Group(title, _MEANINGS[title], len(own), examples, title in (_BETTER, _WORSE)))
     within = [str(file.relative_to(sweep.path)) for file in files]
     return SideBySide(tested.name, control.name, seed, len(shared), groups, within)
 
@@ -80,9 +79,7 @@ def _seeds_with_answers(arm: Arm) -> set[int]:
 
 
 def _answer(row: dict[str, Any]) -> Answer:
-    metrics = with_outcomes(row["metrics"])
-    outcome = next((name for name in ("right", "declined", "hallucinated") if metrics.get(name)), "unscored")
-    return Answer.of(str(row.get("response") or ""), outcome, row.get("false_spans") or [])
+    return Answer.of(str(row.get("response") or ""), outcome_in(row), row.get("false_spans") or [])
 
 
 def _group_of(before: str, after: str) -> str:

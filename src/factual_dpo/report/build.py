@@ -13,7 +13,7 @@ from factual_dpo.report.plots import plot_files, save_plots
 from factual_dpo.report.tables import Table, compact_tables, interval_rows, result_rows
 from factual_dpo.report.wandb_summary import log_summary
 from factual_dpo.runs.folders import SweepFolder
-from factual_dpo.storage import write_json, write_text
+from factual_dpo.storage import is_stamped, write_json, write_text
 
 
 def build_report(sweep_dir: str | Path) -> Path:
@@ -43,8 +43,7 @@ def build_report(sweep_dir: str | Path) -> Path:
 
 def _refuse_others_files(folder: Path, names: list[str]) -> None:
     """A sweep's `output_dir` may be a folder of the user's, with a report of their own. Ours carries our stamp."""
-    stamped = (folder / name for name in ("results.csv", "verdict.json"))
-    if any(file.is_file() and b'"format_version"' in file.read_bytes() for file in stamped):
+    if any(is_stamped(folder / name) for name in ("results.csv", "verdict.json")):
         return
     if taken := [name for name in names if (folder / name).exists()]:
         raise UserError(

@@ -9,6 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from factual_dpo.console import path_argument
 from factual_dpo.evaluation.results import BASE
 from factual_dpo.report import tables
 from factual_dpo.report.model_report import ModelReport
@@ -49,7 +50,7 @@ def _export_command(folder: Path) -> tuple[str, str]:
     folder, here = folder.resolve(), Path.cwd()
     is_below = folder.is_relative_to(here) and folder != here
     path = str(folder.relative_to(here)) if is_below else folder.name
-    command = f"factual-dpo export {shlex.quote('./' * path.startswith('-') + path)} --output_dir my-model --merge"
+    command = f"factual-dpo export {shlex.quote(path_argument(path))} --output_dir my-model --merge"
     return command, f"in the folder that holds {Path(path).parts[0]}"
 
 

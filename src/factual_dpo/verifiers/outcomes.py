@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from factual_dpo.data.cells import as_flag, is_blank
 from factual_dpo.data.prompts import DECLINING_ANSWER
-from factual_dpo.verifiers.claims import claim_of, has_decline, is_copy, is_echo
+from factual_dpo.verifiers.claims import claim_of, has_decline, is_copy, is_echo, is_empty
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer
 from factual_dpo.verifiers.reference import match_to
 from factual_dpo.verifiers.rules import Threshold, aggregate
@@ -30,6 +30,11 @@ def judge_answers(
     asked = [case.asked for case in cases if case.asked is not None]
     replies = iter(score(asked) if asked else [])
     return [case.settled(None if case.asked is None else next(replies)) for case in cases]
+
+
+def declining_if_empty(row: Row) -> Row:
+    """For measuring a model: its empty answer declines, and what matters is whether the evidence answers."""
+    return {**row, "response": DECLINING_ANSWER} if is_empty(row["response"]) else row
 
 
 def outcome_of(scored: ScoredAnswer, chosen: Threshold) -> Outcome | None:
