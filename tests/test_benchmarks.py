@@ -64,7 +64,7 @@ def test_the_sampler_benchmark_gives_everyone_the_same_job(tiny_model):
     assert [result["same_as_ours"] for result in results.values()] == [2, 2, 2]
 
 
-@pytest.mark.parametrize("name", ["cpu", "cpu-groups"])
+@pytest.mark.parametrize("name", ["cpu", "cpu-groups", "cpu-gemma"])
 def test_the_docs_show_the_stored_result(name):
     table = runpy.run_path(str(BENCHMARKS / "speed_table.py"))["render"]
     page = (BENCHMARKS.parent / "docs/performance.md").read_text()
