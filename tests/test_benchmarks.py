@@ -71,6 +71,12 @@ def test_the_docs_show_the_stored_result(name):
     assert table(json.loads((BENCHMARKS / f"results/{name}.json").read_text())) in page
 
 
+def test_the_docs_show_the_stored_comparison_of_samplers():
+    table = runpy.run_path(str(BENCHMARKS / "sampler.py"))["render"]
+    page = (BENCHMARKS.parent / "docs/performance.md").read_text()
+    assert table(json.loads((BENCHMARKS / "results/sampler.json").read_text())) in page
+
+
 def test_the_docs_show_the_stored_comparison_of_verifiers():
     table = runpy.run_path(str(BENCHMARKS / "verifier_table.py"))["render"]
     page = (BENCHMARKS.parent / "docs/measurements.md").read_text()
