@@ -69,6 +69,13 @@ def test_nothing_is_clipped(browser, pages, name, width, media):
     assert page.evaluate(CLIPPED)
 
 
+@pytest.mark.parametrize("name", ["report", "check"])
+def test_a_command_is_copied_as_one_line(browser, pages, name):
+    page = opened(browser, pages[name], 390)
+    copied = page.evaluate("getSelection().selectAllChildren(document.querySelector('pre')), String(getSelection())")
+    assert copied == page.locator("pre").text_content() and " --output_dir" in copied and "\n" not in copied
+
+
 def test_all_models_decisions_and_the_command_share_one_screen(browser, pages):
     page = opened(browser, pages["report"], 1280)
     box = page.locator("#decision").bounding_box()
