@@ -8,7 +8,7 @@ from factual_dpo.runs.folders import SweepFolder, SweepRun, arm_name
 from factual_dpo.storage import write_json, write_records
 
 SPLITS = ("validation", "test")
-NO_METRICS = ("prompt", "question", "evidence", "response", "false_spans", "seen_in_training")
+NO_METRICS = ("answerable", "prompt", "question", "evidence", "response", "false_spans", "seen_in_training")
 
 
 def plan(models=("tiny",), lambdas=(0, 20), seeds=(1,), variants=None):

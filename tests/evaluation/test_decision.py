@@ -58,6 +58,14 @@ def test_the_decision(tmp_path, arms, ship, beats_base, words):
     assert (verdict.ship, verdict.beats_base) == (ship, beats_base) and words in verdict.decision
 
 
+@pytest.mark.parametrize(("invented", "is_warned"), [(30, True), (10, False)])
+def test_a_winner_that_has_not_learnt_to_decline_gets_a_warning(tmp_path, invented, is_warned):
+    columns = answers(invented, answerable=[n >= 30 for n in range(100)])
+    assert decide(tmp_path, {"lambda-20": on_both_splits("generation", columns)}).ship == "lambda-20"
+    assert ("still hallucinates on" in (page := build_report(tmp_path).read_text())) == is_warned
+    assert ("100% of the test questions" in page) == is_warned
+
+
 def test_the_card_is_not_green_where_the_untrained_model_is_best(tmp_path):
     verdict = decide(tmp_path, {"base": said(10), "lambda-20": said(30)})
     page = build_report(tmp_path).read_text()

@@ -40,6 +40,7 @@ def test_a_merge_matches_the_adapter_in_a_fresh_process_without_this_package(tmp
     run, out = make_run(tmp_path / "run", tiny_model("smollm2"), data), tmp_path / "out"
     result = CliRunner().invoke(app, ["export", str(run.path), "--output_dir", str(out), "--merge"])
     assert "Merging moved" in result.output
+    assert len({file.stat().st_mode for file in out.iterdir()}) == 1  # whoever can read the config can read the weights
     printed = subprocess.run([sys.executable, "-c", PLAIN_TRANSFORMERS, out], stdout=subprocess.PIPE, check=True).stdout
     logp, template = json.loads(printed)
     assert logp == pytest.approx(logp_of(run.path), abs=1e-4)

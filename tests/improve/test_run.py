@@ -59,6 +59,7 @@ def test_a_model_that_declines_only_the_unanswerable_is_shipped(improve, tmp_pat
     assert "tie with λ = 20" in verdict["decision"] and "to 0.0%" in verdict["decision"]
     assert [(each.state, each.evaluated) for each in sweep_status(result.output_dir)] == [("finished", True)] * 2
     assert export(result.output_dir, output_dir=tmp_path / "shipped")
+    assert "| generation-test, unanswerable | declined | 1.0000" in (tmp_path / "shipped/README.md").read_text()
     assert len(improve.requests) == 60  # each question is read once, for all samples and arms
     assert len(list(result.output_dir.glob("**/offline-run-*/*.wandb"))) == 3  # two runs and the report
 
@@ -228,7 +229,7 @@ def test_a_dry_run_prints_the_plan_and_its_size_and_writes_nothing(tmp_path, tin
     words = ["improve", given["prompts"], "--model", given["model"], "--output_dir", given["output_dir"], "--dry_run"]
     words += ["--verifier", "reader", "--rounds", "2", "--seeds", "0,1,2", "--slurm", "--recipe", given["recipe"]]
     result = CliRunner().invoke(app, list(map(os.fspath, words)), catch_exceptions=False)
-    for part in ("18 runs", "samples 144 answers", "lambda-20+round-2", "round 2: sample.sbatch", "Passage: Tower"):
+    for part in ("18 runs", "samples 192 answers", "lambda-20+round-2", "round 2: sample.sbatch", "Passage: Tower"):
         assert part in result.output
     assert result.exit_code == 0 and not given["output_dir"].exists()
 

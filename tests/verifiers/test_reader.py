@@ -41,6 +41,15 @@ def test_a_response_must_give_the_readers_answer():
     assert [data_of(request)["question"] for request in requests] == ["When was the lighthouse built?"]
 
 
+@pytest.mark.parametrize("read", ["40 metres", "40-metre"])
+def test_a_measure_may_be_written_with_a_hyphen(read):
+    expected = {"It is a 40-metre tower.": "right", "It is 40 metres tall.": "right"}
+    expected |= {"It is a 40-foot tower.": "hallucinated", "It is a 1753-metre tower.": "hallucinated"}
+    asked = {"prompt": "How tall is the lighthouse?", "evidence": PASSAGE}
+    with scripted_chat(lambda _: json.dumps({"answer": read})) as (url, _):
+        assert outcomes(VerifierSettings(kind="reader", model="m", base_url=url), asked, list(expected)) == expected
+
+
 @pytest.mark.parametrize("reply", ["1753", '{"answer": "1753"} {"answer": "40"}', 500])
 def test_a_failed_reading_scores_nothing_and_is_asked_again(reply):
     replies = iter([reply, json.dumps({"answer": "1753"})])

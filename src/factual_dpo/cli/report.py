@@ -28,7 +28,7 @@ def print_report(page: Path) -> None:
         for gap in verdict["gaps"]:
             notice(f"warning: {gap}")
         for label, reason in verdict["ruled_out"].items():
-            say(f"Ruled out: {label} {reason}.")
+            say(f"Ruled out on validation: {label} {reason}.")
         for caution in verdict["cautions"]:
             say(f"Note: {caution}")
         say(f"Verdict for {verdict['model']}: {verdict['decision'] or verdict['sentence']}")

@@ -39,7 +39,9 @@ def decide(results: ModelResults, criterion: Criterion, ranking: Ranking) -> Dec
 
     ship, beats_base, sentences = _on_test(results, arm, criterion, change, is_ahead=ours != theirs)
     if ship != BASE and (tied := ranking.tied_with(arm)):
-        sentences.append(f"On validation it is a tie with {' and '.join(other.name for other in tied)}.")
+        rule = "more right answers, and then to the smaller λ" if criterion is HALLUCINATION else "the smaller λ"
+        names = " and ".join(other.name for other in tied)
+        sentences.append(f"On validation it is a tie with {names}. A tie goes to {rule}.")
     return Decision(" ".join(sentences), ship, arm.label, beats_base, change)
 
 

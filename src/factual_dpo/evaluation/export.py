@@ -117,6 +117,8 @@ def _write(source: Path, folder: Path, merge: bool, dtype: str | None, verdict: 
     _save_trained_mode(weights, recipe, source, folder)
     write_text(folder / "README.md", model_card(folder, weights, recipe, results, record, verdict))
     write_json(folder / "export.json", record)
+    for file in _files(folder, *_WEIGHT_FILES):  # safetensors ignores the umask, and a server may be another user
+        shutil.copymode(folder / "export.json", file)
     return record
 
 

@@ -55,6 +55,7 @@ def write_merge(weights: Weights, recipe: Recipe | None, folder: Path, dtype: st
         shutil.rmtree(folder)
         record = _checked_merge(replace(weights, dtype="float32"), probes, folder)
     say(
+        "The merged model passed its check against the adapter. "
         f"Merging moved an answer's log-prob by {record['mean_shift']:.2g} on average and {record['max_shift']:.2g} at "
         f"most, on {record['answers']} answers ({source}). Training moved it by {record['adapter_effect']:.2g}."
     )

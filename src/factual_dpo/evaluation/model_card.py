@@ -12,6 +12,7 @@ from factual_dpo.evaluation.weights import Weights
 from factual_dpo.models.files import Origin, adapter_config, is_adapter
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.runs.folders import checkpoints_in
+from factual_dpo.verifiers.outcomes import OUTCOMES
 
 
 def model_card(
@@ -76,6 +77,7 @@ def _loading(weights: Weights, adapter: bool) -> Iterator[str]:
     kind = "AutoModelForImageTextToText" if adapter and weights.is_inside_wrapper else "AutoModelForCausalLM"
     yield (
         f"```python\nfrom transformers import {kind}, AutoTokenizer\n\n"
+        'folder = "."  # where this file is\n'
         f"model = {kind}.from_pretrained(folder)\ntokenizer = AutoTokenizer.from_pretrained(folder)\n```"
     )
     if adapter and weights.four_bit:
@@ -98,9 +100,11 @@ def _results(summary: Mapping[str, Any] | None) -> Iterator[str]:
     if summary is None:
         yield "No results go with this export. `factual-dpo eval` measures it."
         return
-    sections = summary["sections"] | {
-        f"benchmark-{name}": task["metrics"] for name, task in summary["benchmarks"].items()
-    }
+    sections = dict(summary["sections"])
+    for section, parts in summary.get("by_answerability", {}).items():
+        for part, figures in parts.items():
+            sections[f"{section}, {part}"] = {name: figures[name] for name in OUTCOMES if name in figures}
+    sections |= {f"benchmark-{name}": task["metrics"] for name, task in summary["benchmarks"].items()}
     rows = [
         f"| {_text(section)} | {_text(name)} | {with_interval(figure)} | {figure['items']} | {figure['unscored']} |"
         for section, figures in sections.items()

@@ -28,7 +28,7 @@ from factual_dpo.sweep.fairness import check_comparison
 from factual_dpo.sweep.plan import Sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 
-_VALIDATION_GROUPS = 64  # for the reward margin alone; the arms are chosen by what they say
+VALIDATION_GROUPS = 64  # for the reward margin alone; the arms are chosen by what they say
 
 
 def plan_rounds(sweep: Sweep, last: int) -> list[PlannedRun]:
@@ -60,7 +60,7 @@ def _make_groups(job: Job, folder: JobFolder, number: int) -> None:
     say(f"\nRound {number} of {job.rounds}: {arm or 'the untrained model'} answers the training prompts.")
 
     train = read_records(folder.prompts_file("train"))
-    validation = read_records(folder.prompts_file("validation"))[:_VALIDATION_GROUPS]
+    validation = read_records(folder.prompts_file("validation"))[:VALIDATION_GROUPS]
     replies = _sample(model, recipe, [*train, *validation], job, number)
     labelled = label_samples(train, replies[: len(train)], job)
     show(labelled, arm or "the untrained model")

@@ -15,7 +15,7 @@ from factual_dpo.evaluation.suite import fetch_suite_inputs, read_suite
 from factual_dpo.improve import options
 from factual_dpo.improve.cluster import round_scripts, submit_rounds
 from factual_dpo.improve.job import Job, JobFolder, Sampled, round_of, sweep_of
-from factual_dpo.improve.rounds import plan_rounds, start_round
+from factual_dpo.improve.rounds import VALIDATION_GROUPS, plan_rounds, start_round
 from factual_dpo.improve.splitting import split_prompts
 from factual_dpo.labelling.thresholds import choose_threshold
 from factual_dpo.models.files import fetch_model
@@ -154,22 +154,20 @@ def _print_job(job: Job, splits: Mapping[str, list[Row]], planned: Sequence[Plan
     tokenizer = planned[0].inputs.tokenizer
     texts = {split: [as_text(conversation_of(row)) for row in rows] for split, rows in splits.items()}
     lengths = {split: list(map(len, tokenizer(own, verbose=False)["input_ids"])) for split, own in texts.items()}
-    rows = [
-        [
-            split,
-            *(
-                f"{count:,}"
-                for count in (len(own), _having(own, "answer"), _having(own, "answerable"), sum(lengths[split]))
-            ),
-        ]
-        for split, own in splits.items()
-    ]
-    print_table("The prompts", ["split", "prompts", "with a gold `answer`", "with `answerable`", "tokens"], rows)
+    counts = {
+        "prompts": list(map(len, splits.values())),
+        "with a gold `answer`": [_having(own, "answer") for own in splits.values()],
+        "with `answerable`": [_having(own, "answerable") for own in splits.values()],
+        "tokens": list(map(sum, lengths.values())),
+    }
+    columns = {title: [f"{count:,}" for count in own] for title, own in counts.items() if any(own)}
+    print_table("The prompts", ["split", *columns], zip(splits, *columns.values(), strict=True))
     say(f"The model is asked like this:\n\n{min(texts['train'], key=len)}\n")
     held_out = len(splits["validation"]) + len(splits["test"])
     sampled, train = job.sampled, len(splits["train"])
+    answers = sampled.samples * (train + min(len(splits["validation"]), VALIDATION_GROUPS))
     say(
-        f"Rounds: {job.rounds}. Each samples {sampled.samples * train:,} answers of up to {sampled.max_new_tokens} "
+        f"Rounds: {job.rounds}. Each samples {answers:,} answers of up to {sampled.max_new_tokens} "
         f"tokens for the {job.verifier.kind} verifier. Each run trains on up to {train:,} groups, and then answers "
         f"{held_out:,} held-out prompts, as the untrained model does."
     )

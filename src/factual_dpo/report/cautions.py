@@ -10,6 +10,7 @@ from factual_dpo.evaluation.verdict import ModelVerdict
 from factual_dpo.report.training_results import TrainedRun
 
 _MUCH_PROBABILITY = -5.0  # as a log-ratio: about 150 times less likely
+_MOST = 0.5
 _MORE_REPETITION = 0.1
 _LENGTH_RATIO = 2.0
 _MAX_WARNINGS = 6
@@ -28,7 +29,8 @@ class Caution:
 
 
 def cautions_of(results: ModelResults, trained: dict[str, list[TrainedRun]], verdict: ModelVerdict) -> list[Caution]:
-    found = [*_drift(results, trained), *_flipping(trained), *_other_behaviour(results, verdict)]
+    found = [*_still_inventing(results, verdict), *_drift(results, trained), *_flipping(trained)]
+    found += _other_behaviour(results, verdict)
     if (verdict.difference or verdict.against_base) and verdict.metric == RANKING.metric:
         text = (
             "No generated answer was scored, so this verdict is about ranking given answers, not about what the model "
@@ -61,6 +63,19 @@ def _of_evaluations(results: ModelResults) -> Found:
     if others := ordered[_MAX_WARNINGS:]:
         labels = {label: None for warning in others for label in warned[warning]}
         yield labels, f"{len(others)} more warnings are in the runs' eval/summary.json."
+
+
+def _still_inventing(results: ModelResults, verdict: ModelVerdict) -> Found:
+    """An arm can win on the answerable questions alone."""
+    if verdict.ship is None or verdict.ship == BASE:
+        return
+    share = results.arms[verdict.ship].average("generation-test-unanswerable", "hallucinated")
+    if share is not None and share > _MOST:
+        text = (
+            f"It has not learnt when to decline. Where the evidence does not answer, it still hallucinates on "
+            f"{share:.0%} of the test questions. More prompts, or more epochs, are the usual cure."
+        )
+        yield [verdict.ship], text
 
 
 def _drift(results: ModelResults, trained: dict[str, list[TrainedRun]]) -> Found:

@@ -47,8 +47,8 @@ def warn_of_one_margin(planned: Sequence[PlannedRun]) -> None:
     margins = [entry for entry in planned if entry.run.factuality_lambda]
     if margins and all(_has_one_delta_h(entry.inputs) for entry in one_for_each_input(margins)):
         notice(
-            f"{margins[0].run.model}: every comparison has the same Δh, so λ will change little: it mostly rescales "
-            "the gradient, and Adam undoes that. One λ above 0 is enough to check. Graded labels give λ more to do."
+            f"{margins[0].run.model}: every comparison has the same Δh, which is the gap between two answers' labels. "
+            "So λ will change little, and one λ above 0 is enough to check. Nothing is wrong with the data."
         )
 
 

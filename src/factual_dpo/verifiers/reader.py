@@ -1,5 +1,6 @@
 """A reader answers the question from the evidence, or says that it cannot. A response must match that answer."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -77,6 +78,10 @@ def _as_written(text: str, evidence: str) -> str | None:
     return found[0] if found else None
 
 
+def _is_not_about_untied_head(record: logging.LogRecord) -> bool:
+    return "so we will NOT tie them" not in str(record.msg)
+
+
 class _TextToTextReader:
     """Flan-T5 and its kind."""
 
@@ -88,6 +93,8 @@ class _TextToTextReader:
 
         name, trust = str(settings.model), {"trust_remote_code": settings.trust_remote_code}
         self._batch_size, self._tokenizer = settings.batch_size, load_tokenizer(name, **trust)  # type: ignore[arg-type]
+        # Flan-T5 loads correctly, with a warning that asks the user to edit its config.
+        logging.getLogger("transformers.modeling_utils").addFilter(_is_not_about_untied_head)
         self._model = load_weights(AutoModelForSeq2SeqLM, name, dtype=settings.dtype, device=device, **trust)
         use_fast_linears(self._model)
 

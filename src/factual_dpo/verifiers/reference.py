@@ -15,6 +15,7 @@ from factual_dpo.verifiers.settings import VerifierSettings
 # A number keeps its sign and its point: -5 is not 5, and 1.5 does not contain 5.
 _WORD = re.compile(r"(?:(?<!\w)-)?\d+(?:\.\d+)?(?!\w)|[^\W_]+")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}\b)")
+_HYPHENATED_UNIT = re.compile(r"(?<=\d-)[a-z]+")
 _ARTICLES = {"a", "an", "the"}
 _LINKING_WORDS = {*_ARTICLES, "of", "in", "on", "at", "to", "by", "for", "and", "or", "is", "was", "are", "were", "s"}
 _NAME_OR_NUMBER = re.compile(r"(?<=[\w,] )[A-Z]\w+|\d+(?:[.,]\d+)*|\b(?:not|never)\b")
@@ -66,6 +67,9 @@ def match_to(right: str, answer: Answer, most_extra: int) -> float:
     if not wanted:  # a sign, or the option "A"
         return float(answer.response.strip(" .") == right.strip(" ."))
     missed = wanted.difference(said)
+    # "A 24-month warranty" gives "24 months", and the other way round.
+    missed -= {f"{unit}s" for unit in _HYPHENATED_UNIT.findall(answer.response.casefold())}
+    missed -= {unit for unit in _HYPHENATED_UNIT.findall(right.casefold()) if f"{unit}s" in said}
     score = 0.0 if any(word[-1].isdigit() for word in missed) else (1 - len(missed) / len(wanted)) ** 2
     known = {*asked, *whole, *_words(answer.evidence or "")}
     if answer.evidence and not known.issuperset(_words(" ".join(_NAME_OR_NUMBER.findall(answer.response)))):
