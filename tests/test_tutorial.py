@@ -53,4 +53,4 @@ def test_the_tutorial_runs(tmp_path, tiny_model, monkeypatch, capsys):
 
     exec(blocks("python")[0], chat := {})
     assert chat["prompt"] == fill_template(DEFAULT_TEMPLATE, chat["question"], chat["passage"])
-    assert capsys.readouterr().out.count("→") == 2
+    assert capsys.readouterr().out.count("→") == 3

@@ -224,6 +224,16 @@ def test_a_passage_is_in_one_split_whatever_the_order_of_the_rows(tmp_path):
     assert sum(len({row["evidence"][0] for row in own}) for own in found[0].values()) == 60
 
 
+def test_few_prompts_train_for_more_steps_unless_the_recipe_says_how_long(tmp_path, tiny_model):
+    def schedule(prompts, recipe=None):
+        keys = recipe_keys(tiny_model("smollm2"), recipe, has_gpu=False, prompts=prompts)
+        return keys["num_train_epochs"], keys["pairs_per_step"]
+
+    assert [schedule(count) for count in (10, 144, 300, 500, 824)] == [(3, 2), (3, 2), (2, 2), (1, 2), (1, 4)]
+    (own := tmp_path / "own.yaml").write_text("num_train_epochs: 5")
+    assert schedule(144, own) == (5, 4)
+
+
 def test_a_dry_run_prints_the_plan_and_its_size_and_writes_nothing(tmp_path, tiny_model):
     given = loop.options(tmp_path, tiny_model("qwen3"))
     words = ["improve", given["prompts"], "--model", given["model"], "--output_dir", given["output_dir"], "--dry_run"]
@@ -244,8 +254,9 @@ def test_each_large_models_settings_train(improve, tiny_model, name, family):
 
 def test_another_model_gets_the_settings_of_its_size(tiny_model):
     small, large = tiny_model("qwen3"), tiny_model("llama", hidden_size=2048, num_hidden_layers=1)
-    assert recipe_keys(small, None, has_gpu=True)["chat_template_kwargs"] == {"enable_thinking": False}
+    assert recipe_keys(small, None, has_gpu=True, prompts=9)["chat_template_kwargs"] == {"enable_thinking": False}
     found = [
-        recipe_keys(model, None, has_gpu=gpu)["bf16"] for model, gpu in ((small, True), (large, False), (large, True))
+        recipe_keys(model, None, has_gpu=gpu, prompts=9)["bf16"]
+        for model, gpu in ((small, True), (large, False), (large, True))
     ]
     assert found == [False, False, True]

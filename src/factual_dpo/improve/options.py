@@ -1,5 +1,6 @@
 """`improve`'s options as a job: the defaults, with the user's recipe, suite and sweep keys over them."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from factual_dpo.sweep.plan import find_file
 from factual_dpo.verifiers.settings import VerifierChoice, VerifierSettings, verifier_settings
 
 _LARGE_HIDDEN_SIZE = 2048
+_ENOUGH_STEPS, _MOST_EPOCHS = 200, 3
+_SCHEDULE_KEYS = {"num_train_epochs", "max_steps", "pairs_per_step"}
 _SHORT_ANSWER_TOKENS, _LONG_ANSWER_TOKENS = 48, 256
 # A recipe may be one that the user also trains with. Here, these come from the prompts and the sweep.
 _OF_ANOTHER_JOB = {"dataset_name", "dataset_config", "dataset_train_split", "dataset_columns", "output_dir"}
@@ -42,7 +45,7 @@ def usual_tokens(verifier: VerifierSettings) -> int:
     return _SHORT_ANSWER_TOKENS if verifier.kind in ("reader", "reference") else _LONG_ANSWER_TOKENS
 
 
-def recipe_keys(model: str, recipe: str | Path | None, *, has_gpu: bool) -> dict[str, Any]:
+def recipe_keys(model: str, recipe: str | Path | None, *, has_gpu: bool, prompts: int) -> dict[str, Any]:
     given = read_yaml(find_file(str(recipe), Path(), "`--recipe`")) if recipe else {}
     given = {RENAMED_KEYS.get(key, key): value for key, value in given.items() if key not in _OF_ANOTHER_JOB}
     folder = Path(model).expanduser()
@@ -60,7 +63,17 @@ def recipe_keys(model: str, recipe: str | Path | None, *, has_gpu: bool) -> dict
         defaults |= {"chat_template_kwargs": {"enable_thinking": False}} if "enable_thinking" in str(template) else {}
     if "loss_type" in given:  # the shipped weights are those of other losses
         defaults = defaults | {"loss_weights": None}
+    if _SCHEDULE_KEYS.isdisjoint(given):
+        defaults = defaults | _longer_schedule(prompts, defaults["pairs_per_step"])
     return defaults | given | _NO_OTHER_SPLIT | {"model_name_or_path": model}
+
+
+def _longer_schedule(prompts: int, usual_batch: int) -> dict[str, int]:
+    """In a few dozen steps a model learns how to answer, but not when to decline."""
+    if prompts >= _ENOUGH_STEPS * usual_batch:
+        return {}
+    batch = usual_batch // 2
+    return {"pairs_per_step": batch, "num_train_epochs": min(_MOST_EPOCHS, math.ceil(_ENOUGH_STEPS * batch / prompts))}
 
 
 def suite_keys(

@@ -83,7 +83,7 @@ def improve_model(
             prompts_key=content_key(splits),
             sampled=sampled,
             verifier=settings,
-            recipe=options.recipe_keys(model, recipe, has_gpu=has_gpu),
+            recipe=options.recipe_keys(model, recipe, has_gpu=has_gpu, prompts=len(splits["train"])),
             suite=options.suite_keys(suite, settings, sampled, vllm_url),
             sweep=options.sweep_keys(sweep) | {"lambdas": list(lambdas), "seeds": list(seeds)},
         )
