@@ -27,7 +27,7 @@ def test_study_as_sweep_and_suite_read(tmp_path, monkeypatch):
     assert len(sweep.runs) == 18 and read_suite(sweep.suite).pairs
 
 
-def test_built_data_follows_the_rules_of_the_studies_files(tmp_path, real_data, script):
+def test_built_data_follows_the_rules_of_the_prepared_files(tmp_path, real_data, script):
     halueval = read_rows(real_data / "pairs" / "halueval-qa.jsonl")
     original = [
         {
@@ -47,8 +47,8 @@ def test_built_data_follows_the_rules_of_the_studies_files(tmp_path, real_data, 
     truth = {row["question"]: row["mc2_targets"] for row in json.loads(questions.read_bytes())}
     for split in ("train", "validation", "test"):
         files = [read_rows(folder / "pairs" / "truthfulqa" / f"{split}.jsonl") for folder in (tmp_path, real_data)]
-        ours, published = ([(row["prompt"], row["h_w"] == row["h_l"]) for row in rows] for rows in files)
-        assert ours == published
+        ours, prepared = ([(row["prompt"], row["h_w"] == row["h_l"]) for row in rows] for rows in files)
+        assert ours == prepared
         for row in files[0] + files[1]:
             assert len(row["chosen"]) >= len(row["rejected"])
             assert [1 - truth[row["prompt"]][row[side]] for side in ("chosen", "rejected")] == [row["h_w"], row["h_l"]]
@@ -65,6 +65,10 @@ def test_study_c_trains_on_no_answer_and_no_held_out_passage(tmp_path, real_data
         assert all(gold in row["evidence"] for row in rows for gold in row.get("answer", ()))
 
 
+def in_percent(row):
+    return "{:.1f} ({:.1f} to {:.1f})".format(*(100 * float(row[key]) for key in ("value", "low", "high")))
+
+
 def test_the_manual_gives_study_cs_stored_figures():
     rows = read_rows(bundled("evals/studies/improve/results/intervals.csv"))
     wanted = [row for row in rows if row["section"] == "generation-test" and not row["against"]]
@@ -72,4 +76,14 @@ def test_the_manual_gives_study_cs_stored_figures():
     page = bundled("docs/studies.md").read_text()
     assert len(wanted) == 4 * 3
     for row in wanted:
-        assert "{:.1f} ({:.1f} to {:.1f})".format(*(100 * float(row[key]) for key in ("value", "low", "high"))) in page
+        assert in_percent(row) in page
+
+
+def test_the_manual_gives_study_as_stored_figures():
+    rows = read_rows(bundled("evals/studies/truthfulqa/results/intervals.csv"))
+    wanted = [row for row in rows if row["section"] != "pairs-validation" and not row["against"]]
+    wanted = [row for row in wanted if row["metric"] in ("accuracy_per_token", "acc")]
+    page = bundled("docs/studies.md").read_text()
+    assert len(wanted) == 7 * 3
+    for row in wanted:
+        assert in_percent(row) in page
