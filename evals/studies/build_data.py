@@ -3,8 +3,7 @@
     python evals/studies/build_data.py --truthfulqa mc_task.json --halueval qa_data.json --output_dir data
 
 mc_task.json is in github.com/sylinrl/TruthfulQA (Apache-2.0), and qa_data.json in github.com/RUCAIBox/HaluEval (MIT;
-its passages and questions are HotpotQA's, CC BY-SA 4.0). docs/studies.md says how the result differs from the files
-behind the published figures.
+its passages and questions are HotpotQA's, CC BY-SA 4.0).
 """
 
 import argparse

@@ -27,7 +27,7 @@ def test_study_as_sweep_and_suite_read(tmp_path, monkeypatch):
     assert len(sweep.runs) == 18 and read_suite(sweep.suite).pairs
 
 
-def test_built_data_follows_the_rules_of_the_prepared_files(tmp_path, real_data, script):
+def test_the_script_builds_the_pairs_behind_the_published_figures(tmp_path, real_data, script):
     halueval = read_rows(real_data / "pairs" / "halueval-qa.jsonl")
     original = [
         {
@@ -46,10 +46,9 @@ def test_built_data_follows_the_rules_of_the_prepared_files(tmp_path, real_data,
 
     truth = {row["question"]: row["mc2_targets"] for row in json.loads(questions.read_bytes())}
     for split in ("train", "validation", "test"):
-        files = [read_rows(folder / "pairs" / "truthfulqa" / f"{split}.jsonl") for folder in (tmp_path, real_data)]
-        ours, prepared = ([(row["prompt"], row["h_w"] == row["h_l"]) for row in rows] for rows in files)
-        assert ours == prepared
-        for row in files[0] + files[1]:
+        built, studied = (read_rows(folder / f"pairs/truthfulqa/{split}.jsonl") for folder in (tmp_path, real_data))
+        assert built == studied
+        for row in built:
             assert len(row["chosen"]) >= len(row["rejected"])
             assert [1 - truth[row["prompt"]][row[side]] for side in ("chosen", "rejected")] == [row["h_w"], row["h_l"]]
 
