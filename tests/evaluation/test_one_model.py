@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 
@@ -101,7 +102,8 @@ def test_a_model_that_also_takes_images_keeps_its_class(qwen3_5, data, tmp_path)
 
     export(run, output_dir=tmp_path / "adapter")
     snippet = (tmp_path / "adapter" / "README.md").read_text().split("```python")[1].split("```")[0]
-    exec(snippet, names := {"folder": tmp_path / "adapter"})
+    with chdir(tmp_path / "adapter"):
+        exec(snippet, names := {})
     assert logp(names["model"]) == close(expected)
 
     # An earlier release's results, which are the base model's.

@@ -157,14 +157,15 @@ def test_eval_keeps_earlier_answers_that_the_suite_reads_as_prompts(tmp_path, ti
     assert list(evaluate_on(shutil.copy(file, tmp_path))["run"]["sections"]) == ["generation-test"]
 
 
-def test_init_writes_through_no_link_and_its_advice_names_a_sweep_of_its_own_files(tmp_path):
+def test_init_writes_through_no_link_and_its_advice_and_sweeps_name_its_own_files(tmp_path):
     (tmp_path / "taken/evals").mkdir(parents=True)
     (link := tmp_path / "taken/evals/pairs.yaml").symlink_to(tmp_path / "unmounted/pairs.yaml")
     with pytest.raises(UserError, match="Nothing was written; use a new folder"):
         write_out(tmp_path / "taken")
     assert link.is_symlink() and not files_under(tmp_path)
 
-    advice = CliRunner().invoke(app, ["init", str(tmp_path / "new")]).output.split()[-1]
+    advice = CliRunner().invoke(app, ["init", str(tmp_path / "new")]).output.split()
+    assert (tmp_path / "new" / advice[advice.index("check") + 1]).is_file()
     with chdir(tmp_path / "new"):
-        (recipe,) = read_sweep(advice).recipes.values()
+        (recipe,) = read_sweep("recipes/sweeps/smollm2.yaml").recipes.values()
     assert recipe.read_text() == bundled(str(recipe.relative_to(tmp_path / "new"))).read_text()
