@@ -218,13 +218,17 @@ def test_a_time_limit_without_a_warning_also_requeues(unwarned):
 
 def test_a_real_grid_is_cancelled_resumes_and_reports(write, tmp_path):
     write_unflipped(tmp_path)
-    file = write(lambdas=[0, 20], grid=GRID)
+    # All eight tasks start at once, and would end within a second of each other. So half wait for the cancel.
+    (hold := tmp_path / "hold").touch()
+    wait = f'while [ "${{SLURM_ARRAY_TASK_ID:-0}}" -ge 4 ] && [ -e {hold} ]; do sleep 1; done'
+    file = write(lambdas=[0, 20], grid=GRID, slurm={"setup": [wait]})
     sweep = read_sweep(file)
     jobs = run_sweep(file, slurm=True).job_ids
     rig.wait_for(lambda: "finished" in states(sweep), seconds=200, pause=1)
     slurm("scancel", *jobs.values())
     wait_until_idle(sweep)
     assert set(states(sweep)) != {"finished"}
+    hold.unlink()
     run_sweep(file, slurm=True)
     wait_until_idle(sweep, seconds=400)
     assert_grid_is_reported(file)
