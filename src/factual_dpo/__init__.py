@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from factual_dpo.data.audit import audit_pairs as audit_pairs
     from factual_dpo.data.loading import load_pairs as load_pairs
     from factual_dpo.errors import UserError as UserError
-    from factual_dpo.evaluation.export import export as export
     from factual_dpo.evaluation.run import evaluate as evaluate
+    from factual_dpo.export.run import export as export
     from factual_dpo.improve.run import improve_model as improve_model
     from factual_dpo.labelling.aggregate import aggregate_scores as aggregate_scores
     from factual_dpo.labelling.corrupt import corrupt_answers as corrupt_answers
@@ -36,7 +36,7 @@ _HOMES = {
     "build_report": "report.build",
     "corrupt_answers": "labelling.corrupt",
     "evaluate": "evaluation.run",
-    "export": "evaluation.export",
+    "export": "export.run",
     "improve_model": "improve.run",
     "label_pairs": "labelling.label",
     "load_pairs": "data.loading",
@@ -49,6 +49,9 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 decline_hub_kernel()
+# Python names a subpackage here when it first loads it. This one would then hide the function of the same name.
+import_module(f"{__name__}.export")
+del globals()["export"]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from factual_dpo.console import notice, print_table, say
 from factual_dpo.data.tables import Row
+from factual_dpo.decision.verdict import judge_model
 from factual_dpo.evaluation.outcome_figures import outcome_in
 from factual_dpo.evaluation.results import BASE, read_results
-from factual_dpo.evaluation.verdict import judge_model
 from factual_dpo.improve.job import JobFolder
 from factual_dpo.improve.run import improve_model
 from factual_dpo.runs.folders import SweepFolder

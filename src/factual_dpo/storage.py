@@ -14,8 +14,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from factual_dpo.errors import NewerFormatError, UserError
+from factual_dpo.upgrades import upgraded
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LOCK_NAME = ".lock"
 _FULL_OR_CLOSED = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 # The last two are how torch.save reports a short write.
@@ -81,7 +82,7 @@ def write_json(path: Path, record: Mapping[str, Any]) -> None:
 
 def read_json(path: Path, damaged: dict[str, Any] | None = None) -> dict[str, Any]:
     """With `damaged`, that stands in for a file that cannot be read."""
-    return _parse(path.read_bytes(), str(path), damaged)
+    return _parse(path.read_bytes(), path, str(path), damaged)
 
 
 def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
@@ -105,12 +106,19 @@ def read_records(path: Path, damaged: dict[str, Any] | None = None) -> list[dict
     if not path.exists():
         return []
     with path.open("rb") as stream:
-        return [_parse(line, f"{path}, line {n}", damaged) for n, line in enumerate(stream, 1) if line.endswith(b"\n")]
+        lines = (entry for entry in enumerate(stream, 1) if entry[1].endswith(b"\n"))
+        return [_parse(line, path, f"{path}, line {number}", damaged) for number, line in lines]
 
 
 def is_stamped(path: Path) -> bool:
     """Whether we wrote this file, and so may replace it. It need not be readable."""
     return path.is_file() and b'"format_version"' in path.read_bytes()
+
+
+def in_current_format(record: dict[str, Any], path: Path, where: str | None = None) -> dict[str, Any]:
+    """Every stored record is read through here: an older one is upgraded, and a newer one refused."""
+    check_format_version(record, where or str(path))
+    return record if record.get("format_version") == FORMAT_VERSION else upgraded(record, path)
 
 
 def check_format_version(record: Mapping[str, Any], where: str) -> None:
@@ -149,14 +157,14 @@ def is_locked(folder: Path) -> bool:
 
 
 def _stamped(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, **record}
+    return {"format_version": None, **record} | {"format_version": FORMAT_VERSION}
 
 
 def _line(record: Mapping[str, Any]) -> bytes:
     return (json.dumps(_stamped(record), ensure_ascii=False) + "\n").encode()
 
 
-def _parse(raw: bytes, where: str, damaged: dict[str, Any] | None) -> dict[str, Any]:
+def _parse(raw: bytes, path: Path, where: str, damaged: dict[str, Any] | None) -> dict[str, Any]:
     try:
         record = json.loads(raw)
     except ValueError as error:
@@ -167,5 +175,4 @@ def _parse(raw: bytes, where: str, damaged: dict[str, Any] | None) -> dict[str, 
         if damaged is not None:
             return damaged
         raise UserError(f"{where} is not a file of factual-dpo's: it holds no JSON object.")
-    check_format_version(record, where)
-    return record
+    return in_current_format(record, path, where)

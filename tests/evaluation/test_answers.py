@@ -4,8 +4,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.evaluation.run import evaluate
-from factual_dpo.evaluation.verdict import judge_sweep
 from factual_dpo.models import generation
 from factual_dpo.storage import read_records, write_records
 from factual_dpo.verifiers.claims import is_echo, is_empty, is_refusal, is_repetitive

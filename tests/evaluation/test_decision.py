@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from factual_dpo import build_report
-from factual_dpo.evaluation.verdict import judge_sweep
+from factual_dpo.decision.verdict import judge_sweep
 from tests.synthetic_sweep import answers, on_both_splits, write_arms
 
 

@@ -7,10 +7,10 @@ import pytest
 from typer.testing import CliRunner
 
 from factual_dpo.cli.app import app
+from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.export import export
 from factual_dpo.evaluation.run import evaluate
-from factual_dpo.evaluation.verdict import judge_sweep
+from factual_dpo.export.run import export
 from tests.evaluation.made_runs import let_training_win, make_run, make_sweep, plain_logp, write_data
 
 PROMPT, ANSWER = [5, 80, 301, 17], [44, 270, 9, 2]

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
+from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.export import export
 from factual_dpo.evaluation.run import evaluate
-from factual_dpo.evaluation.verdict import judge_sweep
+from factual_dpo.export.run import export
 from factual_dpo.report.build import build_report
 from factual_dpo.runs.folders import SweepRun
 from factual_dpo.storage import read_json, read_records, write_json

@@ -4,10 +4,10 @@ import pytest
 from typer.testing import CliRunner
 
 from factual_dpo.cli.app import app
+from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation import pair_scores, weights
 from factual_dpo.evaluation.run import evaluate
-from factual_dpo.evaluation.verdict import judge_sweep
 from factual_dpo.storage import locked, read_json, read_records
 from tests import tiny
 from tests.evaluation.made_runs import column, make_run, make_sweep, plain_logp, write_data, write_suite

@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from factual_dpo.decision.verdict import judge_model, judge_sweep
 from factual_dpo.evaluation.results import Arm, Evaluation, ModelResults
-from factual_dpo.evaluation.verdict import judge_model, judge_sweep
 from tests.synthetic_sweep import SPLITS, answers, on_both_splits, plan, start_sweep, write_arms
 
 

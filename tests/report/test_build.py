@@ -11,8 +11,8 @@ import pytest
 from typer.testing import CliRunner
 
 from factual_dpo.cli.app import app
+from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.verdict import judge_sweep
 from factual_dpo.report import build
 from factual_dpo.report.build import build_report
 from factual_dpo.runs.folders import Progress

@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 
-from factual_dpo.evaluation.verdict import judge_sweep
+from factual_dpo.decision.verdict import judge_sweep
 from tests.synthetic_sweep import plan, write_study
 from tests.wandb_files import offline_records
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.evaluation.run import evaluate
-from factual_dpo.evaluation.verdict import judge_sweep
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import read_json, read_records
 from factual_dpo.sweep.run import run_sweep

@@ -8,9 +8,9 @@ from typer.testing import CliRunner
 
 from factual_dpo.bundled import bundled, write_out
 from factual_dpo.cli.app import app
+from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.run import evaluate
-from factual_dpo.evaluation.verdict import judge_sweep
 from factual_dpo.report.build import build_report
 from factual_dpo.storage import locked, write_json, write_text
 from factual_dpo.sweep.plan import read_sweep

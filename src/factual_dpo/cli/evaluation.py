@@ -40,6 +40,6 @@ def export_command(
     ] = None,
 ) -> None:
     """Write a trained model for plain transformers, with its tokenizer and a model card."""
-    from factual_dpo.evaluation.export import export
+    from factual_dpo.export.run import export
 
     export(target, output_dir=output_dir, merge=merge, dtype=dtype, arm=arm)

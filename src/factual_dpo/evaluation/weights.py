@@ -140,7 +140,7 @@ def _only_adds_to_base(weights: Weights) -> bool:
         all(".lora_" in name for name in adapter_shapes(weights.trained))
         and config.get("init_lora_weights", True) in (True, False, "gaussian")
         and not config.get("layer_replication")
-        and not is_for_text_part(weights.files, weights.trust_remote_code)
+        and not is_for_text_part(weights.files)
     )
 
 

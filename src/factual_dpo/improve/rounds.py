@@ -11,8 +11,8 @@ from pathlib import Path
 from factual_dpo.console import notice, plain_errors, say
 from factual_dpo.data.prompts import conversation_of
 from factual_dpo.data.tables import Row
+from factual_dpo.decision.ranking import HALLUCINATION, rank_on_validation
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.ranking import HALLUCINATION, rank_on_validation
 from factual_dpo.evaluation.results import read_results
 from factual_dpo.evaluation.suite import read_suite
 from factual_dpo.evaluation.weights import Weights

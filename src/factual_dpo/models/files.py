@@ -36,6 +36,15 @@ class ModelFiles:
     base: str
     revision: str | None = None
     adapter: Path | None = None
+    trust_remote_code: bool = False
+
+    def config(self, called: str = "the model", **options: Any) -> Any:
+        from transformers import AutoConfig
+
+        with explained_loading(self.base, called):
+            return AutoConfig.from_pretrained(
+                self.base, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
+            )
 
 
 def lasting_options(model_init_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:

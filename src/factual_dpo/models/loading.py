@@ -5,6 +5,7 @@ A weight that matches nothing is an error. The libraries only warn of it, and go
 
 import warnings
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,6 @@ from factual_dpo.models.files import (
     Origin,
     adapter_shapes,
     explained_loading,
-    load_config,
     load_tokenizer,
     locate,
 )
@@ -37,7 +37,7 @@ def load_causal_lm(
     trust_remote_code: bool = False,
 ) -> tuple[Any, Any]:
     """A model in eval mode and its tokenizer. An adapter's folder loads its base too, at `revision`, as it trained."""
-    files = locate(name_or_folder, revision)
+    files = replace(locate(name_or_folder, revision), trust_remote_code=trust_remote_code)
     tokenizer = load_tokenizer(str(name_or_folder), revision=revision, trust_remote_code=trust_remote_code)
     origin = Origin.read(files.adapter) if files.adapter else Origin()
     options = origin.model_init_kwargs | placement(dtype, device, four_bit or origin.four_bit)
@@ -57,8 +57,9 @@ def load_base(files: ModelFiles, *, as_stored: bool = False, **options: Any) -> 
     from trl.trainer.utils import create_model_from_path
 
     steer_sdpa()
-    kind = model_class(files, options.get("trust_remote_code", False))
-    options |= {"revision": files.revision, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    kind = model_class(files)
+    options |= {"revision": files.revision, "trust_remote_code": files.trust_remote_code}
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     with explained_loading(files.base):
         if as_stored:
             model, report = kind.from_pretrained(files.base, **options)
@@ -66,7 +67,7 @@ def load_base(files: ModelFiles, *, as_stored: bool = False, **options: Any) -> 
             model, report = create_model_from_path(files.base, kind, **options)
     _refuse_missing(files.base, model, report)
     # The text model inside a larger checkpoint has no use for the rest.
-    if report["unexpected_keys"] and not is_for_text_part(files, options.get("trust_remote_code", False)):
+    if report["unexpected_keys"] and not is_for_text_part(files):
         raise UserError(
             f"The model `{files.base}` has weights that match nothing in a {type(model).__name__}: "
             f"{_some(report['unexpected_keys'])}. Check its config.json. If they are not needed, load the model with "
@@ -87,24 +88,35 @@ def load_weights(model_class: Any, name: str, *, dtype: str, device: str | None,
     return model.eval()
 
 
-def model_class(files: ModelFiles, trust_remote_code: bool) -> Any:
+def load_as(kind: Any, files: ModelFiles, **options: Any) -> Any:
+    """For a classifier, whose checkpoint often has spare layers. Those that it lacks would be filled at random."""
+    steer_sdpa()
+    with explained_loading(files.base):
+        model, report = kind.from_pretrained(
+            files.base, trust_remote_code=files.trust_remote_code, output_loading_info=True, **options
+        )
+    _refuse_missing(files.base, model, report)
+    return model
+
+
+def model_class(files: ModelFiles) -> Any:
     """The one that the checkpoint names, as in TRL. `AutoModelForCausalLM` may give one with other weight names."""
     import transformers
 
-    config = load_config(files.base, revision=files.revision, trust_remote_code=trust_remote_code)
+    config = files.config()
     named = getattr(transformers, (config.architectures or ["None"])[0], None)
-    if is_for_text_part(files, trust_remote_code) or config.is_encoder_decoder:
+    if is_for_text_part(files) or config.is_encoder_decoder:
         return transformers.AutoModelForCausalLM
     if named is None and "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {}):
         return transformers.AutoModelForImageTextToText
     return named if named and named.can_generate() else transformers.AutoModelForCausalLM
 
 
-def is_for_text_part(files: ModelFiles, trust_remote_code: bool) -> bool:
+def is_for_text_part(files: ModelFiles) -> bool:
     """Whether the adapter was trained on only the language model of a checkpoint that also takes images."""
     if not files.adapter or not any(name.startswith("model.layers.") for name in adapter_shapes(files.adapter)):
         return False
-    config = load_config(files.base, revision=files.revision, trust_remote_code=trust_remote_code)
+    config = files.config()
     return config.get_text_config() is not config
 
 
@@ -129,13 +141,13 @@ def attach_adapter(model: Any, folder: Path, *, trainable: bool = False) -> Any:
     return adapted
 
 
-def refuse_unfit_adapter(files: ModelFiles, trust_remote_code: bool, **options: Any) -> None:
+def refuse_unfit_adapter(files: ModelFiles, **options: Any) -> None:
     """What `load_model` would refuse by names and shapes alone, without reading the base's weights."""
-    kind = model_class(files, trust_remote_code)
-    config = load_config(files.base, revision=files.revision, trust_remote_code=trust_remote_code, **options)
+    kind = model_class(files)
+    config = files.config(**options)
     with torch.device("meta"):
         if hasattr(kind, "from_config"):
-            model = kind.from_config(config, trust_remote_code=trust_remote_code)
+            model = kind.from_config(config, trust_remote_code=files.trust_remote_code)
         else:
             model = kind(config)
     with warnings.catch_warnings():

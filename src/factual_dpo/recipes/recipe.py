@@ -11,6 +11,9 @@ from typing import Any
 
 import yaml
 
+from factual_dpo.models.files import lasting_options
+from factual_dpo.models.origin import four_bit_of
+from factual_dpo.models.ref import ModelRef, measured_in
 from factual_dpo.storage import FORMAT_VERSION, write_text
 
 
@@ -36,6 +39,22 @@ class ModelKeys:
     bf16: bool | None
     fp16: bool
     tf32: bool | None
+
+    def ref(self, trained: Path | None = None) -> ModelRef:
+        """The starting model as it trains, or the weights in `trained` that came of it."""
+        loading = self.model_init_kwargs or {}  # in training too, these win
+        dtype = loading.get("dtype", self.dtype)
+        four_bit = self.bnb_4bit_quant_type, self.use_bnb_nested_quant
+        return ModelRef(
+            self.model_name_or_path,
+            trained,
+            revision=loading.get("revision", self.model_revision),
+            dtype=measured_in("float16" if self.fp16 and dtype != "float32" else dtype),
+            four_bit=four_bit if self.load_in_4bit else four_bit_of(loading.get("quantization_config")),
+            options=lasting_options(loading),
+            as_saved=False,
+            trust_remote_code=loading.get("trust_remote_code", self.trust_remote_code),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from factual_dpo.decision.verdict import ModelVerdict
 from factual_dpo.evaluation.outcome_figures import outcome_in
 from factual_dpo.evaluation.results import BASE, Arm, ModelResults
-from factual_dpo.evaluation.verdict import ModelVerdict
 from factual_dpo.report.marked_text import Answer, Asked
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import read_records

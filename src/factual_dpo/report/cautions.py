@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
-from factual_dpo.evaluation.ranking import RANKING
+from factual_dpo.decision.ranking import RANKING
+from factual_dpo.decision.verdict import ModelVerdict
 from factual_dpo.evaluation.results import BASE, ModelResults
-from factual_dpo.evaluation.verdict import ModelVerdict
 from factual_dpo.report.training_results import TrainedRun
 
 _MUCH_PROBABILITY = -5.0  # as a log-ratio: about 150 times less likely

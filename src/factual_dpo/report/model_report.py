@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from factual_dpo.decision.verdict import ModelVerdict, judge_model
 from factual_dpo.evaluation.results import BASE, ModelResults
-from factual_dpo.evaluation.verdict import ModelVerdict, judge_model
 from factual_dpo.report.answers import SideBySide, side_by_side
 from factual_dpo.report.cautions import Caution, cautions_of
 from factual_dpo.report.measures import Estimates, Measure, estimate_measures, measures_of

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from factual_dpo.evaluation.verdict import ModelVerdict
+from factual_dpo.decision.verdict import ModelVerdict
 
 
 def log_summary(

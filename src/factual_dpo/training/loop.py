@@ -17,8 +17,8 @@ from factual_dpo.data.token_cache import UNLIKE_TRL
 from factual_dpo.errors import UserError
 from factual_dpo.logprobs.attention import steer_sdpa
 from factual_dpo.models.files import Origin
-from factual_dpo.runs.claim import START_AFRESH, refuse_writing_over
 from factual_dpo.runs.folders import RESUME_RECORD, STAGING, RunFolder
+from factual_dpo.runs.start import START_AFRESH, refuse_writing_over
 from factual_dpo.storage import naming_failed_write
 from factual_dpo.training import resume
 from factual_dpo.training.checkpoints import on_main_rank, publish_checkpoint

@@ -18,9 +18,9 @@ from factual_dpo.console import notice
 from factual_dpo.errors import NewerFormatError, UserError
 from factual_dpo.recipes.reading import default_values
 from factual_dpo.recipes.recipe import Recipe
-from factual_dpo.runs.claim import START_AFRESH
 from factual_dpo.runs.folders import RESUME_RECORD, checkpoints_in
 from factual_dpo.runs.identity import changed_values
+from factual_dpo.runs.start import START_AFRESH
 from factual_dpo.storage import read_json, write_json
 from factual_dpo.training.sharding import DDP_LAUNCH, FSDP_LAUNCH, has_4bit_weights, is_sharded, reshard, whole
 

@@ -15,8 +15,8 @@ from factual_dpo.recipes.inputs import DEMO_DATA, Inputs
 from factual_dpo.recipes.reading import library_config, read_recipe
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.recipes.trainer_config import FactualDPOConfig
-from factual_dpo.runs.claim import Claim
 from factual_dpo.runs.folders import Progress, RunFolder, arm_name
+from factual_dpo.runs.start import Claim
 from factual_dpo.storage import write_json
 from factual_dpo.tracking import open_wandb_run
 from factual_dpo.training.build import build_trainer

@@ -11,9 +11,10 @@ from transformers import TrainerCallback
 
 from factual_dpo.console import notice
 from factual_dpo.errors import UserError
-from factual_dpo.models.files import ModelFiles, Origin, lasting_options, load_tokenizer, locate
+from factual_dpo.models.files import ModelFiles, Origin, lasting_options
 from factual_dpo.models.loading import keep_4bit_as_trained, load_model, stored_embeddings
 from factual_dpo.models.origin import describe_base, four_bit_of, trained_base_weights
+from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.unsupported import refuse_unsupported_set_up
 from factual_dpo.training.reference_key import REFERENCE_ADAPTER
 
@@ -30,11 +31,10 @@ def with_model_loaded(given: Mapping[str, Any], args: Any) -> dict[str, Any]:
             if "quantization_config" in options:
                 raise UserError("`quantization_config` is both an argument and in `model_init_kwargs`. Keep one.")
             options["quantization_config"] = quantization
-        revision = options.pop("revision", None)
+        ref = _ref(name, options)
         if ready.get("processing_class") is None:
-            trust = options["trust_remote_code"]
-            ready["processing_class"] = load_tokenizer(name, revision=revision, trust_remote_code=trust)
-        ready["model"] = _load(locate(name, revision), options)
+            ready["processing_class"] = ref.tokenizer()
+        ready["model"] = _load(ref.files, options)
     elif args.model_init_kwargs:
         notice("The model is already loaded, so `model_init_kwargs` is ignored.")
     if "image" in ready["model"].input_modalities and args.ddp_find_unused_parameters is None:
@@ -73,7 +73,7 @@ def load_again(model: Any, args: Any) -> Any:
     """The base of `model` from its files, on the CPU; None if they are gone."""
     options = {"dtype": model.dtype, **_loading_options(args), "device_map": None}
     try:
-        files = ModelFiles(model.name_or_path, options.pop("revision", None))
+        files = ModelFiles(model.name_or_path, options.get("revision"), None, options["trust_remote_code"])
         return load_model(files, **options) if files.base else None
     except UserError:
         return None
@@ -103,6 +103,10 @@ class RefuseIdleRun(TrainerCallback):
 def _loading_options(args: Any) -> dict[str, Any]:
     options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
     return options | ({"device_map": None} if args.distributed_state.distributed_type == "MULTI_GPU" else {})
+
+
+def _ref(name: str, options: Mapping[str, Any]) -> ModelRef:
+    return ModelRef(name, revision=options.get("revision"), trust_remote_code=options["trust_remote_code"])
 
 
 def _load(files: ModelFiles, options: Mapping[str, Any]) -> Any:

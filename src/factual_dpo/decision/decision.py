@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from factual_dpo.evaluation.ranking import HALLUCINATION, Criterion, Ranking
+from factual_dpo.decision.ranking import HALLUCINATION, Criterion, Ranking
+from factual_dpo.decision.verdict_guards import fewer_right, objection, tolerances_of
 from factual_dpo.evaluation.results import BASE, Arm, ModelResults
 from factual_dpo.evaluation.statistics import Estimate
-from factual_dpo.evaluation.verdict_guards import fewer_right, objection, tolerances_of
 
 _NOTHING = "Ship nothing, and keep the untrained model"
 _NO_CHANGE = 1e-12

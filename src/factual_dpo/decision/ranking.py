@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from factual_dpo.decision.verdict_guards import objection, unfairness
 from factual_dpo.evaluation.results import BASE, Arm, ModelResults
-from factual_dpo.evaluation.verdict_guards import objection, unfairness
 
 
 @dataclass(frozen=True)

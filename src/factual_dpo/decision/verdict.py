@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from factual_dpo.evaluation.decision import decide
-from factual_dpo.evaluation.ranking import Criterion, criterion_of, rank_on_validation
+from factual_dpo.decision.decision import decide
+from factual_dpo.decision.ranking import Criterion, criterion_of, rank_on_validation
+from factual_dpo.decision.verdict_guards import fewer_right, measured_otherwise, objection, tolerances_of, unfairness
 from factual_dpo.evaluation.results import Arm, ModelResults, read_results
 from factual_dpo.evaluation.statistics import FEW_PROMPTS, Estimate
-from factual_dpo.evaluation.verdict_guards import fewer_right, measured_otherwise, objection, tolerances_of, unfairness
 from factual_dpo.runs.folders import SweepFolder
 
 

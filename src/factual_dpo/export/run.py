@@ -9,11 +9,11 @@ from typing import Any
 
 from factual_dpo.console import notice, say
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.merging import DTYPES, UncheckedMerge, write_merge
-from factual_dpo.evaluation.model_card import model_card
 from factual_dpo.evaluation.stored_runs import StoredRuns, refuse_changed, run_of, token_keys
 from factual_dpo.evaluation.subjects import eval_folder_of
 from factual_dpo.evaluation.weights import Weights
+from factual_dpo.export.merging import DTYPES, UncheckedMerge, write_merge
+from factual_dpo.export.model_card import model_card
 from factual_dpo.models.files import ADAPTER_CONFIG, Origin, adapter_config, is_adapter, locate, stored_shapes
 from factual_dpo.models.origin import refuse_unsaved_weights
 from factual_dpo.recipes.recipe import Recipe
@@ -71,8 +71,8 @@ def _refuse_reserved(output: Path) -> None:
 
 def _choose(sweep: SweepFolder, arm: str | None) -> list[tuple[str, Path, str | None]]:
     """For each model that has something to ship: its subfolder, its run's folder, and the verdict in words."""
+    from factual_dpo.decision.verdict import judge_sweep
     from factual_dpo.evaluation.results import BASE
-    from factual_dpo.evaluation.verdict import judge_sweep
 
     verdicts, refusals = judge_sweep(sweep.path), []
     choices: list[tuple[str, Path, str | None]] = []
@@ -158,7 +158,7 @@ def _checked(source: Path, *, needs_base: bool) -> tuple[Weights, Recipe | None,
     if run and recipe:
         refuse_changed(run, recipe)
     if is_adapter(source) and Path(weights.files.base).is_dir():
-        refuse_unfit_adapter(weights.files, weights.trust_remote_code, **weights.options)
+        refuse_unfit_adapter(weights.files, **weights.options)
     if results and results.get("weights", None if weights.is_inside_wrapper else weights.key) != weights.key:
         raise UserError(f"The results in {summary_file.parent} are of other weights. Run `factual-dpo eval {source}`.")
     return weights, recipe, results

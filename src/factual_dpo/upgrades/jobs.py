@@ -1,0 +1,47 @@
+import glob
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Record = dict[str, Any]
+
+BY_FILE: dict[str, Callable[[Record, Path], Record]] = {}
+
+_OF_A_RUN = "checkpoint-* .partial-* eval ref *_templates *.json* *.yaml *.safetensors *.bin *.md *.model *.txt *.jinja"
+# A command, one of its JSON files with a key that only that file has, and all that the command wrote beside it.
+_RESULTS = [
+    ("train", "identity.json", "settings", _OF_A_RUN),
+    ("train", "progress.json", "status", _OF_A_RUN),
+    ("sweep", "sweep.json", "runs", "sweep.json"),
+    ("improve", "improve/job.json", "job", "sweep.json improve"),
+    ("report", "verdict.json", "models", "*"),
+    ("check", "check.json", "figures", "check.json answers.csv index.html"),
+    ("aggregate", "summary.json", "best_rule", "summary.json threshold.json histograms.p[nd][gf]"),
+    ("eval", "summary.json", "sections", "summary.json"),
+]
+
+
+def writers_in(folder: Path) -> dict[str, str]:
+    """A ledger for a folder of format 1, which has none: the command that wrote each pattern of names."""
+    writers: dict[str, str] = {}
+    for command, file, key, patterns in _RESULTS:
+        if {"format_version", key} <= _first_record(folder / file).keys():
+            writers |= dict.fromkeys(patterns.split(), command)
+    for file in folder.glob("*-*.jsonl"):
+        if {"format_version", "prompt_id", "metrics"} <= _first_record(file).keys():
+            writers[glob.escape(file.name)] = "eval"
+    for note in folder.glob(".*.made-from"):
+        writers[glob.escape(note.stem[1:])] = f"labelling of {note.read_text()[:8]}"
+    for file in folder.glob("*.*") if folder.name == "unscored" else ():  # tables of any format
+        writers |= {glob.escape(file.name): "labelling"} if b"score_error" in file.read_bytes() else {}
+    return writers
+
+
+def _first_record(file: Path) -> Record:
+    try:
+        with file.open("rb") as stream:
+            record = json.loads(stream.readline() if file.suffix == ".jsonl" else stream.read())
+    except (OSError, ValueError):
+        return {}
+    return record if isinstance(record, dict) else {}
