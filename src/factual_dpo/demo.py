@@ -5,12 +5,11 @@ import tempfile
 from itertools import product
 from pathlib import Path
 
-from factual_dpo.console import notice, print_table, say
+from factual_dpo.console import print_table, say
 from factual_dpo.data.tables import Row
 from factual_dpo.decision.verdict import judge_model
 from factual_dpo.evaluation.outcome_figures import outcome_in
 from factual_dpo.evaluation.results import BASE, read_results
-from factual_dpo.improve.job import JobFolder
 from factual_dpo.improve.run import improve_model
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import read_records, write_records, write_text
@@ -67,9 +66,6 @@ def demo_prompts() -> list[Row]:
 
 def run_demo(output_dir: Path, model: str | None = None) -> SweepResult:
     """A second call resumes."""
-    if SweepFolder(output_dir).manifest_file.exists() and not JobFolder.within(output_dir).job_file.exists():
-        output_dir = output_dir.resolve().with_name(f"{output_dir.resolve().name}-improve")
-        notice(f"That folder holds another sweep, such as an earlier release's demo, so this one goes to {output_dir}.")
     say("The demo's passages are synthetic, and gold answers verify. It shows the tool at work, and proves nothing.")
     with tempfile.TemporaryDirectory() as scratch:
         write_records(prompts := Path(scratch, "prompts.jsonl"), demo_prompts())

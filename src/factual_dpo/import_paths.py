@@ -5,6 +5,7 @@ what a stored or downloaded folder says.
 """
 
 import ast
+import copy
 import functools
 import importlib
 import importlib.util
@@ -39,7 +40,8 @@ def load(path: str) -> Any:
     importlib.invalidate_caches()
     try:
         module = importlib.import_module(module_name)
-        _reload_edited(path)
+        if not module_name.startswith(f"{__package__}."):
+            _reload_edited(path)
     except Exception as error:
         is_missing = isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}.")
         advice = f" Put its file in the working folder, {Path.cwd()}, or on $PYTHONPATH." if is_missing else ""
@@ -74,7 +76,7 @@ def describe_exception(error: BaseException) -> str:
 def _reload_edited(path: str) -> None:
     """Python keeps a module as it first read it, and that would then pass for the new source."""
     texts = {module: _text_of(module) for module, _ in _used_statements(path)}
-    if any(_loaded.get(name, text) != text for name, text in texts.items()) and not path.startswith(f"{__package__}."):
+    if any(_loaded.get(name, text) != text for name, text in texts.items()):
         for name in reversed(texts):
             if name != "__main__" and (module := sys.modules.get(name)):
                 # Bytecode counts as fresh if its source has kept its size and its second.
@@ -86,12 +88,15 @@ def _reload_edited(path: str) -> None:
 def _used_statements(path: str) -> list[tuple[str, str]]:
     """Each top-level statement that the name depends on, with its module. A module comes before those it imports."""
     root, _, name = path.partition(":")
-    wanted, used = [(root, name)], {}
+    wanted, used, seen = [(root, name)], {}, {(root, name)}
+    statements = functools.cache(lambda module: _statements(module, _text_of(module)))
+    is_followed = functools.cache(lambda module: _is_same_project(module, root))
     for module, name in wanted:  # it grows
-        for number, (source, binds, uses) in enumerate(_statements(module, _text_of(module))):
+        for number, (source, binds, uses) in enumerate(statements(module)):
             if (module, number) not in used and (not binds or name in binds or name == _WHOLE_MODULE):
                 used[module, number] = module, source
-                wanted += [use for use in uses if use not in wanted and _is_same_project(use[0], root)]
+                wanted += [use for use in dict.fromkeys(uses) if use not in seen and is_followed(use[0])]
+                seen.update(uses)
     return list(used.values())
 
 
@@ -105,7 +110,8 @@ def _statements(module: str, text: str) -> list[tuple[str, set[str], list[tuple[
         if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
                 name = alias.asname or alias.name.partition(".")[0]
-                alone = type(node)(**vars(node) | {"names": [alias]})
+                alone = copy.copy(node)
+                alone.names = [alias]
                 found.append((ast.unparse(alone), {name} - {_WHOLE_MODULE}, list(_uses(alone, module))))
         elif not (source.startswith("if __name__") or (isinstance(node, ast.Expr) and source[:1] in "'\"")):
             found.append((source, _bound_by(node), list(_uses(node, module))))
@@ -155,7 +161,7 @@ def _file_of(module: str) -> str | None:
         spec = PathFinder.find_spec(name, list(spec.submodule_search_locations or ()) if spec else None)
         if spec is None:
             return None
-    return spec and spec.origin
+    return spec.origin if spec else None
 
 
 def _text_of(module: str) -> str:

@@ -1,58 +1,21 @@
 """The three outcomes of checked answers, with their intervals."""
 
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from factual_dpo.data.prompts import conversation_of
-from factual_dpo.data.tables import Row
+from factual_dpo.answers.judged import OUTCOMES, Judged, count_errors
 from factual_dpo.evaluation.outcome_figures import PARTS
 from factual_dpo.evaluation.statistics import mean_with_interval
-from factual_dpo.models.replies import Reply
 from factual_dpo.report.measures import Cell
 from factual_dpo.report.tables import Table
 from factual_dpo.store import content_key
-from factual_dpo.verifiers.interface import ScoredAnswer
-from factual_dpo.verifiers.outcomes import OUTCOMES, is_answerable, outcome_of
-from factual_dpo.verifiers.rules import Threshold
-from factual_dpo.verifiers.spans import failed_sentences
-
-
-@dataclass(frozen=True)
-class Checked:
-    where: str
-    row: Row
-    reply: Reply
-    scored: ScoredAnswer
-    chosen: Threshold
-
-    @property
-    def text(self) -> str:
-        return self.reply.text or ""
-
-    @cached_property
-    def outcome(self) -> str:
-        return outcome_of(self.scored, self.chosen) or "unscored"
-
-    @property
-    def answerable(self) -> bool | None:
-        return is_answerable(self.scored)
-
-    @property
-    def expected(self) -> str | None:
-        """A reader names its best guess even where it finds the evidence silent."""
-        return None if self.answerable is False else self.scored.right_answer
-
-    @cached_property
-    def false_spans(self) -> list[list[int]]:
-        return failed_sentences(self.text, self.scored, self.chosen)
 
 
 @dataclass(frozen=True)
 class Findings:
-    answers: list[Checked]
+    answers: list[Judged]
     folder: Path
 
     @cached_property
@@ -62,7 +25,7 @@ class Findings:
         parts = {"all": scored} | {name: [it for it in scored if it.answerable is flag] for name, flag in PARTS.items()}
         figures: dict[str, dict[str, Any]] = {}
         for name, own in parts.items():
-            prompts = [content_key(conversation_of(each.row)) for each in own]
+            prompts = [content_key(each.question.messages) for each in own]
             for outcome in OUTCOMES if own else ():
                 flags = [float(each.outcome == outcome) for each in own]
                 figures.setdefault(name, {})[outcome] = mean_with_interval(flags, prompts, outcome)
@@ -70,7 +33,7 @@ class Findings:
 
     @cached_property
     def unscored(self) -> dict[str, int]:
-        return dict(Counter(str(each.scored.error) for each in self.answers if each.outcome == "unscored"))
+        return count_errors(each for each in self.answers if each.outcome == "unscored")
 
     @property
     def sentence(self) -> str:
@@ -92,6 +55,11 @@ class Findings:
             part: [Cell(f"{own['right']['items']:,}"), *map(_cell, own.values())] for part, own in self.figures.items()
         }
         return Table("Outcomes", ["Answers", *(outcome.capitalize() for outcome in OUTCOMES)], rows)
+
+
+def expected(answer: Judged) -> str | None:
+    """A reader names its best guess even where it finds the evidence silent."""
+    return None if answer.answerable is False else answer.right_answer
 
 
 def _cell(figure: dict[str, Any]) -> Cell:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from factual_dpo.check.findings import Checked, Findings
-from factual_dpo.data.cells import is_blank
-from factual_dpo.data.prompts import question_of
+from factual_dpo.answers.judged import Judged
+from factual_dpo.check.findings import Findings, expected
 from factual_dpo.report.marked_text import Answer, Asked
 from factual_dpo.report.page import render
 
@@ -38,12 +37,12 @@ def render_check(name: str, findings: Findings, settings: dict[str, str], comman
     )
 
 
-def _example(checked: Checked, file: str) -> Example:
-    has_gold = not is_blank(checked.row.get("answer"))
-    row = checked.row | {"question": question_of(checked.row), "answerable": checked.answerable}
+def _example(answer: Judged, file: str) -> Example:
+    question = answer.question
+    row = question.extra | {"question": question.asked, "answerable": answer.answerable}
     return Example(
-        checked.where.rpartition(file)[2].lstrip(",: ").capitalize(),
-        Asked.of(row if has_gold else row | {"answer": checked.expected}),
-        Answer.of(checked.text, checked.outcome, checked.false_spans),
-        "Gold answer" if has_gold else "The verifier's answer",
+        question.where.rpartition(file)[2].lstrip(",: ").capitalize(),
+        Asked.of(row if question.gold else row | {"answer": expected(answer)}),
+        Answer.of(answer.text, answer.outcome, answer.failed_sentences),
+        "Gold answer" if question.gold else "The verifier's answer",
     )

@@ -7,15 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
+from factual_dpo.cli.flags import Columns
 from factual_dpo.console import notice, print_table, say
 from factual_dpo.data.columns import parse_columns
 from factual_dpo.storage import FORMAT_VERSION
 
 commands = typer.Typer()
-
-Columns = Annotated[
-    list[str] | None, typer.Option("--columns", help="Map a column name, as OURS=YOURS. May be repeated.")
-]
 
 
 @commands.command()

@@ -1,14 +1,17 @@
 """The commands `eval` and `export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from factual_dpo.cli.flags import given_options, with_flags
 
 commands = typer.Typer()
 
 
 @commands.command("eval")
+@with_flags()
 def eval_command(
     target: Annotated[str, typer.Argument(help="A sweep, a run, a checkpoint, an adapter, or a model or its Hub id.")],
     suite: Annotated[Path | None, typer.Option(help="What to measure, as YAML. See evals/.")] = None,
@@ -18,12 +21,14 @@ def eval_command(
     output_dir: Annotated[
         Path | None, typer.Option("--output_dir", help="Where results go. A run's go in its own eval/ by default.")
     ] = None,
+    **flags: Any,
 ) -> None:
     """Measure held-out pairs, benchmarks and generated answers, with intervals."""
     from factual_dpo.evaluation.run import evaluate
 
     names = None if tasks is None else [name.strip() for name in tasks.split(",") if name.strip()]
-    evaluate(target, suite=suite, tasks=names, task_data=task_data, limit=limit, output_dir=output_dir)
+    verifier = given_options(flags, needs_verifier=False)
+    evaluate(target, suite=suite, tasks=names, task_data=task_data, limit=limit, output_dir=output_dir, **verifier)
 
 
 @commands.command("export")

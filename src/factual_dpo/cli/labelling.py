@@ -7,30 +7,21 @@ from typing import Annotated, Any
 
 import typer
 
-from factual_dpo.cli.data import Columns
-from factual_dpo.cli.verifier_options import as_arguments, chosen_verifier, with_verifier_options
+from factual_dpo.answers.judged import listed_counts
+from factual_dpo.cli.flags import Columns, as_arguments, given_options, with_flags
 from factual_dpo.console import notice, print_table, say
-from factual_dpo.data.columns import parse_columns
 from factual_dpo.errors import UserError
+from factual_dpo.labelling.options import LabelOptions, PairsOptions
 from factual_dpo.storage import cache_folder
+from factual_dpo.verifiers.settings import verifier_settings
 
 commands = typer.Typer()
 
 Output = Annotated[Path, typer.Option("--output", help="The file to write: .jsonl, .json, .csv, .tsv or .parquet.")]
-Rule = Annotated[str | None, typer.Option("--rule", help="last, mean, min, product (the default), sum or max.")]
-Threshold = Annotated[float | None, typer.Option("--threshold", help="The lowest score that is factual (0.5).")]
-ThresholdFile = Annotated[
-    Path | None, typer.Option("--threshold_file", help="The rule and threshold that `aggregate` chose.")
-]
-VllmUrl = Annotated[str | None, typer.Option("--vllm_url", help="A vLLM server of the model, to sample from.")]
-PromptTemplate = Annotated[
-    str | None, typer.Option("--prompt_template", help="How {question} and {evidence} become a prompt.")
-]
-Groups = Annotated[bool, typer.Option("--groups", help="Write rows with `answers`, in place of pairs.")]
 
 
 @commands.command()
-@with_verifier_options
+@with_flags()
 def score(
     answers: Annotated[Path, typer.Argument(help="Rows with `prompt`, and `response` or `steps`.")],
     output: Output,
@@ -45,89 +36,45 @@ def score(
     """Score each step of each answer."""
     from factual_dpo.labelling.score import score_file
 
-    verifier = chosen_verifier(flags)
+    options = given_options(flags | {"columns": columns})
     if (slurm and shard) or (shards is not None and not slurm):
         raise UserError("Use --slurm FILE with --shards COUNT for an array, or --shard INDEX/COUNT for one part here.")
     if slurm:
-        _submit(answers, output, verifier, columns or [], slurm, 4 if shards is None else shards)
+        _submit(answers, output, options, slurm, 4 if shards is None else shards)
         return
-    summary = score_file(answers, output, verifier=verifier, columns=parse_columns(columns), shard=shard)
+    summary = score_file(answers, output, shard=shard, **options)
     scored = f"Scored {summary['answers'] - sum(summary['unscored'].values()):,} of {summary['answers']:,} answers"
     say(f"{scored}. When all shards are done, run this without --shard." if shard else f"{scored} into {output}.")
     _print_losses(summary)
 
 
 @commands.command()
-@with_verifier_options
+@with_flags(LabelOptions)
 def label(
     pairs: Annotated[str, typer.Argument(help="A file, a folder of split files, or a Hub id.")],
     output: Output,
-    rule: Rule = None,
-    threshold: Threshold = None,
-    threshold_file: ThresholdFile = None,
-    graded: Annotated[bool, typer.Option("--graded", help="Write 1 − score in place of 0 or 1.")] = False,
-    min_label_gap: Annotated[float, typer.Option("--min_label_gap", help="Closer graded labels are a tie.")] = 0.1,
-    groups: Groups = False,
-    review: Annotated[
-        Path | None, typer.Option("--review", help="Write a blind sample to this CSV; if it exists, compare its marks.")
-    ] = None,
-    review_size: Annotated[int, typer.Option("--review_size", help="Answers in that sample.")] = 100,
-    split: Annotated[str, typer.Option("--split", help="The split of a folder or a Hub data set.")] = "train",
-    columns: Columns = None,
     **flags: Any,
 ) -> None:
     """Give each answer of pairs or groups a label, and the spans that failed."""
     from factual_dpo.labelling.label import label_pairs
 
-    summary = label_pairs(
-        pairs,
-        output,
-        verifier=chosen_verifier(flags),
-        rule=rule,
-        threshold=threshold,
-        threshold_file=threshold_file,
-        graded=graded,
-        min_label_gap=min_label_gap,
-        groups=groups,
-        review=review,
-        review_size=review_size,
-        split=split,
-        columns=parse_columns(columns),
-    )
-    method = "graded" if graded else f"factual from {summary['threshold']:.4g}"
+    summary = label_pairs(pairs, output, **given_options(flags))
+    method = "graded" if flags["graded"] else f"factual from {summary['threshold']:.4g}"
     say(f"Labelled {_rows_in(summary)} into {output} (rule {summary['rule']}, {method}).")
     print_table("Labels", ["h_w,h_l", "pairs"], summary["labels"].items())
     for key, other in (("agreement_with_data", "the data's own labels"), ("agreement_with_marks", "your marks")):
         if key in summary:
             _print_agreement(other, summary[key])
-    if "review_answers" in summary:
-        say(f"Mark the {summary['review_answers']} answers in {review} yes or no under `correct`, then run this again.")
+    if count := summary.get("review_answers"):
+        say(f"Mark the {count} answers in {flags['review']} yes or no under `correct`, then run this again.")
     _print_losses(summary)
 
 
 @commands.command()
-@with_verifier_options
+@with_flags(PairsOptions)
 def pairs(
     words: Annotated[list[str], typer.Argument(metavar="[corrupt] FILE", help="Prompts, or answers.")],
     output: Output,
-    model: Annotated[str | None, typer.Option("--model", help="The model that answers, or that corrupts.")] = None,
-    base_url: Annotated[str | None, typer.Option("--base_url", help="The endpoint that serves it.")] = None,
-    extra_body: Annotated[
-        str | None, typer.Option("--extra_body", help="More fields for each request there, as a JSON object.")
-    ] = None,
-    vllm_url: VllmUrl = None,
-    prompt_template: PromptTemplate = None,
-    samples: Annotated[int, typer.Option("--samples", help="Answers for each row.")] = 4,
-    temperature: Annotated[float, typer.Option("--temperature")] = 1.0,
-    max_new_tokens: Annotated[int, typer.Option("--max_new_tokens")] = 512,
-    seed: Annotated[int, typer.Option("--seed")] = 0,
-    keep_cut_off: Annotated[bool, typer.Option("--keep_cut_off", help="Keep answers that reach the limit.")] = False,
-    pairs_per_prompt: Annotated[int, typer.Option("--pairs_per_prompt", help="At most so many.")] = 1,
-    groups: Groups = False,
-    rule: Rule = None,
-    threshold: Threshold = None,
-    threshold_file: ThresholdFile = None,
-    columns: Columns = None,
     **flags: Any,
 ) -> None:
     """Pair factual with hallucinated answers: sampled, given, or (`pairs corrupt`) made false on purpose."""
@@ -136,27 +83,12 @@ def pairs(
 
     if words[:-1] not in ([], ["corrupt"]) or words == ["corrupt"]:
         raise UserError("Name one file: `factual-dpo pairs FILE` or `factual-dpo pairs corrupt FILE`.")
-    options: dict[str, Any] = {
-        "base_url": base_url,
-        "extra_body": extra_body,
-        "groups": groups,
-        "samples": samples,
-        "temperature": temperature,
-        "max_new_tokens": max_new_tokens,
-        "seed": seed,
-        "keep_cut_off": keep_cut_off,
-        "rule": rule,
-        "threshold": threshold,
-        "threshold_file": threshold_file,
-        "columns": parse_columns(columns),
-    }
+    options = given_options(flags, needs_verifier=bool(flags["model"]))
     if len(words) == 1:
-        verifier = chosen_verifier(flags) if model or any(value is not None for value in flags.values()) else None
-        options |= {"pairs_per_prompt": pairs_per_prompt, "prompt_template": prompt_template, "vllm_url": vllm_url}
-        summary = build_pairs(words[0], output, model=model, verifier=verifier, **options)
+        summary = build_pairs(words[0], output, **options)
         say(f"{summary['factual_answers']:,} of {summary['answers']:,} scored answers are factual.")
-    elif model and pairs_per_prompt == 1 and not prompt_template and not vllm_url:
-        summary = corrupt_answers(words[1], output, model=model, verifier=chosen_verifier(flags), **options)
+    elif "model" in options and options.keys().isdisjoint(("pairs_per_prompt", "prompt_template", "vllm_url")):
+        summary = corrupt_answers(words[1], output, **options)
     else:
         raise UserError(
             "`pairs corrupt` needs --model, to write the twins, and takes no --pairs_per_prompt, --prompt_template "
@@ -169,15 +101,17 @@ def pairs(
     _print_losses(summary)
 
 
-def _submit(answers: Path, output: Path, verifier: dict[str, Any], columns: list[str], slurm: Path, count: int) -> None:
-    from factual_dpo.labelling.score import prepare_shards
+def _submit(answers: Path, output: Path, options: dict[str, Any], slurm: Path, count: int) -> None:
+    from factual_dpo.labelling.score import ScoreJob
     from factual_dpo.sweep.slurm import submit_array
 
-    settings = prepare_shards(answers, output, verifier, parse_columns(columns), slurm)
+    settings = verifier_settings(options["verifier"])
+    ScoreJob(answers, output, settings, options.get("columns"), slurm)
+    settings.fetch()
     # The tasks leave their scores in the cache, and the last job collects them from there.
-    verifier = verifier | {"cache_dir": cache_folder(settings.cache_dir).resolve()}
+    options["verifier"]["cache_dir"] = cache_folder(settings.cache_dir).resolve()
     command = [sys.executable, "-m", "factual_dpo", "score", str(answers.resolve()), f"--output={output.resolve()}"]
-    command += [*as_arguments(verifier), *(f"--columns={mapping}" for mapping in columns)]
+    command += as_arguments(options)
     submit_array(
         command, count=count, settings_file=slurm, folder=output.with_name(f"{output.name}.slurm"), then=command
     )
@@ -199,7 +133,7 @@ def _print_agreement(other: str, figures: Mapping[str, Any]) -> None:
 
 def _print_losses(summary: Mapping[str, Any]) -> None:
     for kind in ("skipped", "unscored"):
-        for reason, count in summary.get(kind, {}).items():
-            say(f"{kind}: {count:,} × {reason}")
+        for line in listed_counts(summary.get(kind, {})):
+            say(f"{kind}: {line}")
     if summary.get("unscored_file"):
         say(f"The unscored rows are in {summary['unscored_file']}. The same command tries failed calls again.")

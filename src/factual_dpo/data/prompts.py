@@ -1,11 +1,10 @@
 """Prompts as users have them: ready-made, or a question with passages. For labelling, evaluation and `improve`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from factual_dpo.console import notice_once
 from factual_dpo.data.cells import as_flag, is_blank, plain_text, structured
 from factual_dpo.data.columns import missing_column, plain_name
 from factual_dpo.data.messages import Message, as_text, message, with_system
@@ -85,26 +84,11 @@ def question_of(row: Mapping[str, Any]) -> str:
     if not is_blank(row.get("question")):
         return plain_text(row["question"]).strip()
     asked = plain_text([turn for turn in conversation_of(row) if turn["role"] == "user"][-1:])
-    for passage in _passages(row):
-        asked = asked.replace(passage, "")
+    for passage in passages_of(row):
+        asked = asked.replace(passage.strip(), "")
     return asked.strip()
 
 
-def warn_of_unshown_evidence(placed: Sequence[tuple[str, Row]]) -> None:
-    def is_shown(row: Row) -> bool:
-        prompt = " ".join(plain_text(conversation_of(row)).split())
-        return all(" ".join(passage.split()) in prompt for passage in _passages(row))
-
-    if hidden := [where for where, row in placed if not is_shown(row)]:
-        notice_once(
-            f"warning: in {len(hidden):,} of {len(placed):,} rows, such as {hidden[0]}, the `evidence` is not in the "
-            "`prompt`. The model is then judged by passages that it never sees. To show them, put them into the "
-            "prompt, or name that column `question`."
-        )
-
-
-def _passages(row: Mapping[str, Any]) -> list[str]:
+def passages_of(row: Mapping[str, Any]) -> list[str]:
     evidence = row.get("evidence")
-    return [
-        text for each in (evidence if isinstance(evidence, list) else [evidence]) if (text := plain_text(each).strip())
-    ]
+    return [text for text in map(plain_text, evidence if isinstance(evidence, list) else [evidence]) if text.strip()]

@@ -1,14 +1,14 @@
 """Helpfulness: how often a judge prefers a model's answer to the baseline's."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from factual_dpo.evaluation.held_out import as_text
 from factual_dpo.evaluation.journal import Journal, Row
-from factual_dpo.evaluation.subjects import Subject
 from factual_dpo.evaluation.suite import Helpfulness
+from factual_dpo.evaluation.targets import Candidate
 from factual_dpo.models.chat import ask_judge, instructed
-from factual_dpo.models.files import model_fingerprint
+from factual_dpo.models.ref import ModelRef
 from factual_dpo.models.replies import Chat, Prompt
 from factual_dpo.store import notice_reuse
 
@@ -25,18 +25,18 @@ _USUAL_MAX_TOKENS = 256
 
 
 def judge_helpfulness(
-    subject: Subject,
+    candidate: Candidate,
     answers: Sequence[Row],
-    baseline_answers: Sequence[Row],
+    baseline: Sequence[Row],
     split: str,
     settings: Helpfulness,
-    judge: Callable[[], Chat],
+    judge: Chat,
 ) -> None:
-    """Fill the subject's journal. Each comparison is asked in both orders, so a taste for a position cancels."""
+    """Fill the candidate's journal. Each comparison is asked in both orders, so a taste for a position cancels."""
     items = [
         {"id": own["id"], "prompt_id": own["prompt_id"], "prompt": as_text(own["prompt"])}
         | {"own": own["response"], "other": other["response"]}
-        for own, other in zip(answers, baseline_answers, strict=True)
+        for own, other in zip(answers, baseline, strict=True)
     ]
 
     def compare(chunk: list[Row]) -> list[Row]:
@@ -48,7 +48,7 @@ def judge_helpfulness(
         if differing := [item for item in chunk if item["id"] not in results and item["own"] != item["other"]]:
             orders = ("own", "other"), ("other", "own")
             replies = ask_judge(
-                judge(),
+                judge,
                 [_question(item["prompt"], item[a], item[b]) for item in differing for a, b in orders],
                 settings.max_tokens or _USUAL_MAX_TOKENS,
                 lambda _, text: _share_of_a(text) is not None,
@@ -65,14 +65,14 @@ def judge_helpfulness(
 
     given = filter(None, (settings.extra_body, settings.cache_tag))
     journal = Journal(
-        subject.folder / f"helpfulness-{split}.jsonl",
+        candidate.folder / f"helpfulness-{split}.jsonl",
         items,
-        [model_fingerprint(settings.model), settings.base_url, _INSTRUCTIONS, *given],
+        [ModelRef(settings.model).content, settings.base_url, _INSTRUCTIONS, *given],
         usable=lambda row: row["metrics"]["win"] is not None,
     )
     if settings.base_url and len(journal.missing) < len(items):
-        notice_reuse(f"{subject.name}: the {split} comparisons that were judged before are kept.", settings.model)
-    journal.fill(compare, _PROMPTS_PER_CHUNK, f"{subject.name}: {split} helpfulness")
+        notice_reuse(f"{candidate.name}: the {split} comparisons that were judged before are kept.", settings.model)
+    journal.fill(compare, _PROMPTS_PER_CHUNK, f"{candidate.name}: {split} helpfulness")
 
 
 def _question(prompt: str, answer_a: str, answer_b: str) -> Prompt:

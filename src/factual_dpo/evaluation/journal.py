@@ -45,16 +45,11 @@ class Journal:
         )
 
     def fill(
-        self,
-        compute: Callable[[list[Any]], Iterable[Mapping[str, Any]]],
-        size: int,
-        title: str,
-        *,
-        by: str | None = None,
+        self, compute: Callable[[list[Any]], Iterable[Mapping[str, Any]]], size: int | None = None, title: str = ""
     ) -> list[Row]:
-        """Compute what is missing, `size` items at a time and sorted `by` a field. Return every item's row in order."""
-        missing = sorted(self.missing, key=lambda index: repr(self._items[index][by])) if by else self.missing
-        for indices in in_chunks(missing, size, title):
+        """Compute what is missing, and return every item's row. Work that keeps no cache goes `size` at a time."""
+        missing = self.missing
+        for indices in in_chunks(missing, size, title) if size else filter(None, [missing]):
             self.add(indices, compute([self._items[index] for index in indices]))
         return [self._store.records[key] for key in self._keys]
 

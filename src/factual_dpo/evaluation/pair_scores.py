@@ -10,31 +10,31 @@ from typing import Any
 import numpy as np
 
 from factual_dpo.evaluation.journal import Journal, Row
-from factual_dpo.evaluation.subjects import Subject
-from factual_dpo.evaluation.weights import Loader, Weights
+from factual_dpo.evaluation.targets import Candidate
+from factual_dpo.models.ref import Loader, ModelRef
 
 _PAIRS_PER_CHUNK = 256
 
 
-def score_pairs(subject: Subject, items: Sequence[Row], split: str, loader: Loader, base_folder: Path) -> None:
-    """Fill the subject's journal. The base model's log-probs are kept in `base_folder`, for all of its runs."""
-    base = subject.weights.base
-    title = f"{subject.name}: {split} pairs"
+def score_pairs(candidate: Candidate, items: Sequence[Row], split: str, loader: Loader, base_folder: Path) -> None:
+    """Fill the candidate's journal. The base model's log-probs are kept in `base_folder`, for all of its runs."""
+    base = candidate.weights.base
+    title = f"{candidate.name}: {split} pairs"
     stored = Journal(base_folder / "work" / f"reference-{base.key}-{split}.jsonl", items, base.key)
     references = {row["id"]: row["logps"] for row in stored.fill(_scorer(loader, base), _PAIRS_PER_CHUNK, title)}
-    beta = subject.recipe.loss.beta if subject.recipe else None
+    beta = candidate.recipe.loss.beta if candidate.recipe else None
 
     def measure(chunk: list[Row]) -> list[Row]:
-        if subject.weights == base:
+        if candidate.weights == base:
             logps = [references[item["id"]] for item in chunk]
         else:
-            logps = [row["logps"] for row in _scorer(loader, subject.weights)(chunk)]
+            logps = [row["logps"] for row in _scorer(loader, candidate.weights)(chunk)]
         return [
             {"metrics": _metrics(item, own, references[item["id"]], beta)}
             for item, own in zip(chunk, logps, strict=True)
         ]
 
-    journal = Journal(subject.folder / f"pairs-{split}.jsonl", items, [subject.weights.key, beta])
+    journal = Journal(candidate.folder / f"pairs-{split}.jsonl", items, [candidate.weights.key, beta])
     journal.fill(measure, _PAIRS_PER_CHUNK, title)
 
 
@@ -55,7 +55,7 @@ def answer_logps(model: Any, items: Sequence[Row]) -> Any:
     return np.reshape(own, (-1, 2))
 
 
-def _scorer(loader: Loader, weights: Weights) -> Callable[[list[Row]], list[Row]]:
+def _scorer(loader: Loader, weights: ModelRef) -> Callable[[list[Row]], list[Row]]:
     load = partial(loader.load, weights)
     return lambda chunk: [{"logps": logps} for logps in answer_logps(load()[0], chunk).tolist()]
 

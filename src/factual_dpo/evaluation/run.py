@@ -2,35 +2,30 @@
 
 import shutil
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from factual_dpo.console import notice, say
-from factual_dpo.evaluation.answers import verify_answers, write_answers
+from factual_dpo.errors import UserError
 from factual_dpo.evaluation.benchmarks import score_benchmarks
-from factual_dpo.evaluation.exam import Exam
+from factual_dpo.evaluation.eval_set import EvalSet
+from factual_dpo.evaluation.generation import grade_answers, write_answers
 from factual_dpo.evaluation.helpfulness import judge_helpfulness
 from factual_dpo.evaluation.journal import Row
 from factual_dpo.evaluation.pair_scores import score_pairs
-from factual_dpo.evaluation.result_folders import (
-    APART,
-    claim_folders,
-    clear_stale_results,
-    fits_the_sweep,
-    has_more_items,
-    set_apart,
-    suite_files,
-)
-from factual_dpo.evaluation.subjects import Subject, find_target
-from factual_dpo.evaluation.suite import Benchmarks, Suite, read_suite
+from factual_dpo.evaluation.result_folders import APART, claim_results, fits_the_sweep, has_more_items, set_apart
+from factual_dpo.evaluation.suite import Benchmarks, Suite, read_suite, suite_files
 from factual_dpo.evaluation.summary import print_summaries, write_summary
+from factual_dpo.evaluation.targets import Candidate, find_target
 from factual_dpo.evaluation.tasks import load_tasks
-from factual_dpo.evaluation.weights import Loader
+from factual_dpo.models.chat import open_chat
+from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import atomic, locked
+from factual_dpo.verifiers.settings import VerifierChoice
 
-Answers = dict[Subject, dict[str, list[Row]]]  # for each split
+Answers = dict[Candidate, dict[str, list[Row]]]  # for each split
 
 
 def evaluate(
@@ -40,26 +35,37 @@ def evaluate(
     tasks: Sequence[str] | None = None,
     task_data: str | Path | None = None,
     limit: int | None = None,
+    verifier: VerifierChoice | None = None,
     output_dir: str | Path | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Measure a sweep, a run or a model, and return each measured model's summary by its name.
 
-    Without a `suite`, a sweep takes its own, a run its held-out pairs, and a model TruthfulQA. `tasks`, `task_data`
-    and `limit` override the suite's. Items that already have a result are not computed again. One run of a sweep
-    that is measured otherwise than the other arms gets a folder apart, and so does a `limit` below what the sweep
-    has. The sweep's report then stays as it is.
+    Without a `suite`, a sweep takes its own, a run its held-out pairs, and a model TruthfulQA. `tasks`, `task_data`,
+    `limit` and `verifier` override the suite's. Items that already have a result are not computed again. One run of a
+    sweep that is measured otherwise than the other arms gets a folder apart, and so does a `limit` below what the
+    sweep has. The sweep's report then stays as it is.
+
+        evaluate("runs/lambda", suite="evals/grounded.yaml")["Qwen3-8B/lambda-20/seed-0"]["sections"]
     """
     found = find_target(target, output_dir)
     default = Suite(benchmarks=Benchmarks()) if found.is_plain_model else Suite()
-    with_options = any(option is not None for option in (suite, tasks, task_data, limit))
-    suite = suite or found.suite
-    settings = (read_suite(suite) if suite else default).with_flags(tasks, task_data, limit)
+    settings = (read_suite(file) if (file := suite or found.suite) else default).with_flags(
+        tasks, task_data, limit, verifier
+    )
+    if not (suite or verifier) and settings.generation and settings.generation.verifier.is_users_code:
+        kind = settings.generation.verifier.kind
+        raise UserError(
+            f"The suite of {target} is judged by `{kind}`, which is code. A folder cannot have that run by itself. "
+            f"If you trust it, add `--verifier {kind}`."
+        )
     loaded_tasks = load_tasks(settings.benchmarks.tasks, settings.benchmarks.task_data) if settings.benchmarks else {}
     is_sweep = SweepFolder(Path(target).expanduser()).manifest_file.exists()
     is_in_sweep = not is_sweep and output_dir is None and SweepFolder(found.folder).manifest_file.exists()
     families, folder = found.families, found.folder
-    exams = [Exam(family, settings, loaded_tasks, found.cache_dir, is_sweep or is_in_sweep) for family in families]
-    if is_in_sweep and not fits_the_sweep(exams[0], families[0][0], with_options=with_options, with_limit=bool(limit)):
+    eval_sets = [
+        EvalSet(family, settings, loaded_tasks, found.cache_dir, is_sweep or is_in_sweep) for family in families
+    ]
+    if is_in_sweep and not fits_the_sweep(eval_sets[0], families[0][0], with_limit=bool(limit)):
         families = [set_apart(families[0])]
         folder = families[0][-1].folder
         notice(
@@ -72,81 +78,75 @@ def evaluate(
             f"The sweep has results on more than {limit} items, so these go to each run's eval/{APART}/ and stay out "
             "of its report. To have them in it, write `limit` into the suite."
         )
-    claim_folders([subject.folder for family in families for subject in family], suite_files(settings))
+    for family, eval_set in zip(families, eval_sets, strict=True):
+        for candidate in family:
+            claim_results(candidate.folder, _sections(candidate, eval_set), suite_files(settings), dry_run=True)
     summaries = []
-    for family, exam in zip(families, exams, strict=True):
+    for family, eval_set in zip(families, eval_sets, strict=True):
         with locked(family[0].folder):  # whoever evaluates a run evaluates its base model too
-            summaries += _evaluate_family(family, exam, found.cache_dir)
+            summaries += _evaluate_family(family, eval_set, found.cache_dir)
     print_summaries(summaries)
     say(f"Each item's result is in {folder}.")
     return {summary["name"]: summary for summary in summaries}
 
 
-def _evaluate_family(family: Sequence[Subject], exam: Exam, cache_dir: str | None) -> list[dict[str, Any]]:
+def _evaluate_family(family: Sequence[Candidate], eval_set: EvalSet, cache_dir: str | None) -> list[dict[str, Any]]:
     summaries = []
     answers: Answers = {}
     loader = Loader()
-    for number, subject in enumerate(family, 1):
-        notice(f"Evaluating {subject.name} ({number} of {len(family)})")
-        _take_over_results(subject, family)
-        clear_stale_results(subject.folder, _sections(subject, exam))
-        for split, items in exam.pairs(subject).items():
-            score_pairs(subject, items, split, loader, family[0].folder)
-        if exam.benchmarks:
-            load, seen = partial(loader.load, subject.weights), exam.training_data(subject).questions
-            title = f"{subject.name}: benchmarks"
-            score_benchmarks(exam.benchmarks, subject.folder, subject.weights.key, load, seen, title)
-        if generation := exam.suite.generation:
-            answers[subject] = {
-                split: write_answers(subject, items, split, generation, loader) for split, items in exam.prompts.items()
+    for number, candidate in enumerate(family, 1):
+        notice(f"Evaluating {candidate.name} ({number} of {len(family)})")
+        claim_results(candidate.folder, _sections(candidate, eval_set), ())
+        _take_over_results(candidate, family, _sections(candidate, eval_set))
+        for split, items in eval_set.pairs(candidate).items():
+            score_pairs(candidate, items, split, loader, family[0].folder)
+        if eval_set.benchmarks:
+            load, seen = partial(loader.load, candidate.weights), eval_set.training_data(candidate).questions
+            title = f"{candidate.name}: benchmarks"
+            score_benchmarks(eval_set.benchmarks, candidate.folder, candidate.weights.key, load, seen, title)
+        if generation := eval_set.suite.generation:
+            answers[candidate] = {
+                split: write_answers(candidate, items, split, generation, loader)
+                for split, items in eval_set.prompts.items()
             }
         else:
-            summaries.append(write_summary(subject, exam, _sections(subject, exam)))
+            summaries.append(write_summary(candidate, eval_set, _sections(candidate, eval_set)))
     loader.release()  # a local verifier or judge needs the room
-    _verify(answers, exam.suite, cache_dir)
-    _judge(answers, exam.suite, cache_dir)
-    return summaries + [write_summary(subject, exam, _sections(subject, exam)) for subject in answers]
-
-
-def _take_over_results(subject: Subject, family: Sequence[Subject]) -> None:
-    """From an earlier arm with the same weights. A row counts only where its key fits, so none can be misapplied."""
-    for twin in (other for other in family[: family.index(subject)] if other.weights.key == subject.weights.key):
-        for journal in (*twin.folder.glob("*.jsonl"), *twin.folder.glob("work/*.jsonl")):
-            own = subject.folder / journal.relative_to(twin.folder)
-            if not own.exists() and not journal.name.startswith("helpfulness"):
-                with atomic(own) as scratch:
-                    shutil.copyfile(journal, scratch)
-
-
-def _verify(answers: Answers, suite: Suite, cache_dir: str | None) -> None:
-    from factual_dpo.verifiers.scoring import open_verifier
-
-    if suite.generation:
-        settings = suite.generation.verifier
-        settings = settings.model_copy(update={"cache_dir": settings.cache_dir or (cache_dir and Path(cache_dir))})
-        verifier = cache(partial(open_verifier, settings))
-        for subject, splits in answers.items():
-            _take_over_results(subject, list(answers))
+    if grader := eval_set.grader:
+        for candidate, splits in answers.items():
             for split, rows in splits.items():
-                verify_answers(subject, rows, split, suite.generation, verifier)
+                grade_answers(candidate, rows, split, grader)
+        grader.release()
+    _judge(answers, eval_set.suite, cache_dir)
+    return summaries + [write_summary(candidate, eval_set, _sections(candidate, eval_set)) for candidate in answers]
+
+
+def _take_over_results(candidate: Candidate, family: Sequence[Candidate], sections: Sequence[str]) -> None:
+    """From an earlier arm with the same weights. A row counts only where its key fits, so none can be misapplied."""
+    names = [f"{section}.jsonl" for section in sections if section.startswith(("pairs", "benchmark"))]  # not cached
+    for twin in (other for other in family[: family.index(candidate)] if other.weights.key == candidate.weights.key):
+        for name in names:
+            if (twin.folder / name).exists() and not (candidate.folder / name).exists():
+                with atomic(candidate.folder / name) as scratch:
+                    shutil.copyfile(twin.folder / name, scratch)
 
 
 def _judge(answers: Answers, suite: Suite, cache_dir: str | None) -> None:
-    from factual_dpo.models.chat import open_chat
-
     if settings := suite.helpfulness:
-        judge = cache(partial(open_chat, **settings.chat_options(), cache_dir=cache_dir))
-        for subject, splits in answers.items():
-            if rival := subject if subject.is_baseline else subject.baseline:
+        judge = open_chat(
+            ModelRef.of(settings.model), settings.model_copy(update={"cache_dir": settings.cache_dir or cache_dir})
+        )
+        for candidate, splits in answers.items():
+            if rival := candidate if candidate.is_baseline else candidate.baseline:
                 for split, rows in splits.items():
-                    judge_helpfulness(subject, rows, answers[rival][split], split, settings, judge)
+                    judge_helpfulness(candidate, rows, answers[rival][split], split, settings, judge)
 
 
-def _sections(subject: Subject, exam: Exam) -> list[str]:
-    judged = exam.suite.helpfulness and (subject.baseline or subject.is_baseline)
+def _sections(candidate: Candidate, eval_set: EvalSet) -> list[str]:
+    judged = eval_set.suite.helpfulness and (candidate.baseline or candidate.is_baseline)
     return [
-        *(f"pairs-{split}" for split in exam.pairs(subject)),
-        *(benchmark.section for benchmark in exam.benchmarks),
-        *(f"generation-{split}" for split in exam.prompts),
-        *(f"helpfulness-{split}" for split in exam.prompts if judged),
+        *(f"pairs-{split}" for split in eval_set.pairs(candidate)),
+        *(benchmark.section for benchmark in eval_set.benchmarks),
+        *(f"generation-{split}" for split in eval_set.prompts),
+        *(f"helpfulness-{split}" for split in eval_set.prompts if judged),
     ]

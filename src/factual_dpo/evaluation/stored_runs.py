@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from factual_dpo.errors import UserError
-from factual_dpo.models.files import Origin, model_fingerprint, places_of
+from factual_dpo.models.files import Origin, places_of
+from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.inputs import Inputs
 from factual_dpo.recipes.recipe import Recipe, TokenKeys
 from factual_dpo.runs.folders import RunFolder, checkpoints_in
@@ -37,7 +38,7 @@ def refuse_changed(run: RunFolder, recipe: Recipe, inputs: Inputs | None = None)
     if not (content := _trained_on(run)):
         return
     model = recipe.model.model_name_or_path
-    if content["model_files"] != (model_fingerprint(model) if Path(model).is_dir() else None):
+    if content["model_files"] != (ModelRef(model).content if Path(model).is_dir() else None):
         changed = "model_name_or_path"
     elif inputs and content["data"] != inputs.data_hash:
         changed = "dataset_name"
@@ -108,6 +109,6 @@ def _places(stored: str, run: RunFolder) -> list[str]:
 def _find_model(recipe: Recipe, run: RunFolder, fingerprint: str | None) -> str:
     for place in _places(recipe.model.model_name_or_path, run):
         with suppress(UserError):  # an adapter of the same name, whose own base is gone
-            if model_fingerprint(place) == fingerprint:
+            if ModelRef(place).content == fingerprint:
                 return place
     return recipe.model.model_name_or_path

@@ -4,27 +4,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    PositiveInt,
-    ValidationError,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, PositiveInt, ValidationError, ValidationInfo, model_validator
 
+from factual_dpo.answers.grader import Grader
+from factual_dpo.answers.options import PromptOptions
+from factual_dpo.answers.question import read_questions, warn_of_unshown_evidence
 from factual_dpo.bundled import bundled
-from factual_dpo.data.prompts import check_template, read_prompts, warn_of_unshown_evidence
 from factual_dpo.data.tables import Row
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError, describe_invalid, require_extra
 from factual_dpo.evaluation.outcome_figures import DEFAULT_RIGHT_TOLERANCE
-from factual_dpo.models.endpoint import check_base_url, checked_extra_body
-from factual_dpo.models.files import fetch_model
-from factual_dpo.verifiers.rules import DEFAULT_RULE, check_rule
-from factual_dpo.verifiers.settings import VerifierSettings
+from factual_dpo.models.ref import ModelRef
+from factual_dpo.models.settings import SPEED_ONLY, ChatSettings
+from factual_dpo.options import Options
+from factual_dpo.storage import in_current_format
+from factual_dpo.store import content_key
+from factual_dpo.verifiers.rules import DEFAULT_RULE, DEFAULT_THRESHOLD, Rule
+from factual_dpo.verifiers.settings import VerifierChoice, VerifierSettings
 
 Split = Literal["validation", "test"]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -41,33 +37,23 @@ def _locate(path: Path, info: ValidationInfo) -> Path:
 InputFile = Annotated[Path, AfterValidator(_locate)]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class Benchmarks(_Section):
+class Benchmarks(Options):
     tasks: list[str] = Field(default=["truthfulqa_mc1", "truthfulqa_mc2"], min_length=1)
     task_data: InputFile | None = None
     only_test_questions: bool = False
 
 
-class Generation(_Section):
+class Generation(PromptOptions):
     verifier: VerifierSettings
     rule: str = DEFAULT_RULE
-    threshold: float = 0.5
+    threshold: float = DEFAULT_THRESHOLD
     prompts: dict[Split, InputFile] | None = None
-    prompt_template: Annotated[str, AfterValidator(check_template)] | None = None
     max_new_tokens: PositiveInt = 256
     batch_size: PositiveInt = 32
-    vllm_url: str | None = None
 
     @model_validator(mode="after")
     def _check(self) -> "Generation":
-        check_rule(self.rule)
-        if self.vllm_url:
-            check_base_url(self.vllm_url)
-        if self.threshold < 0 or (self.threshold > 1 and self.rule != "sum"):
-            raise ValueError("`threshold` lies between 0 and 1, as step scores do")
+        Rule.of(self.rule, self.threshold)
         if self.prompt_template and not self.prompts:
             raise ValueError("`prompt_template` is for the files under `prompts`, and it names none")
         return self
@@ -77,36 +63,27 @@ class Generation(_Section):
         """All that decides a model's answers. Another engine rounds otherwise, so its answers are kept apart."""
         return [self.max_new_tokens, *(["vllm"] if self.vllm_url else [])]
 
+    def grader(self, cache_dir: str | None) -> Grader:
+        verifier = self.verifier.model_copy(update={"cache_dir": self.verifier.cache_dir or cache_dir})
+        return Grader(verifier, Rule(self.rule, self.threshold), empty_declines=True)
 
-class Helpfulness(_Section):
+
+class Helpfulness(ChatSettings):
     model: str
-    base_url: str | None = None
-    extra_body: dict[str, Any] | None = None
     max_tokens: PositiveInt | None = None
-    concurrency: int = Field(8, ge=1, le=1024)
-    timeout: float = Field(120.0, gt=0)
-    retries: int = Field(4, ge=0)
-    cache_tag: str | None = None
+    batch_size: PositiveInt = 32
 
-    @model_validator(mode="after")
-    def _check(self) -> "Helpfulness":
-        if self.base_url:
-            check_base_url(self.base_url)
-        checked_extra_body(self.extra_body, self.base_url)
-        return self
-
-    def chat_options(self) -> dict[str, Any]:
-        """The judge, in the words of `open_chat`."""
-        return self.model_dump(exclude={"max_tokens"})
+    @property
+    def key(self) -> str:
+        return content_key(self.model_dump(exclude=SPEED_ONLY))
 
 
-class Tolerances(_Section):
+class Tolerances(Options):
     right: Share = DEFAULT_RIGHT_TOLERANCE
-    refusals: Share | None = None
     helpfulness: Share = 0.05
 
 
-class Suite(_Section):
+class Suite(Options):
     pairs: bool = True
     benchmarks: Benchmarks | None = None
     generation: Generation | None = None
@@ -130,12 +107,22 @@ class Suite(_Section):
         """The rows of each split's file under `generation.prompts`."""
         files = (self.generation.prompts if self.generation else None) or {}
         template = self.generation.prompt_template if self.generation else None
-        placed = {split: read_prompts(file, self.columns, template) for split, file in files.items()}
-        warn_of_unshown_evidence([entry for own in placed.values() for entry in own])
-        return {split: [row for _, row in own] for split, own in placed.items()}
+        questions = {split: read_questions(file, self.columns, template) for split, file in files.items()}
+        warn_of_unshown_evidence([question for own in questions.values() for question in own])
+        return {split: [question.extra for question in own] for split, own in questions.items()}
 
-    def with_flags(self, tasks: Sequence[str] | None, task_data: str | Path | None, limit: int | None) -> "Suite":
+    def with_flags(
+        self,
+        tasks: Sequence[str] | None,
+        task_data: str | Path | None,
+        limit: int | None,
+        verifier: VerifierChoice | None = None,
+    ) -> "Suite":
         values = self.model_dump(exclude_unset=True)
+        if verifier:
+            given = {"kind": verifier} if isinstance(verifier, str) else dict(verifier)
+            own = (generation := values.get("generation") or {}).get("verifier", {})
+            values["generation"] = generation | {"verifier": own | given if own.get("kind") == given["kind"] else given}
         if flags := {key: value for key, value in (("tasks", tasks), ("task_data", task_data)) if value is not None}:
             values["benchmarks"] = (values.get("benchmarks") or {}) | flags
         if limit is not None:
@@ -158,7 +145,8 @@ def read_suite(path: str | Path, defaults: Mapping[str, Any] | None = None) -> S
         raise UserError(f"There is no suite {path}. The shipped ones are {shipped}.")
     # `benchmarks:` with nothing under it asks for the section's defaults; read as None, it would silently turn it off.
     sections = ("benchmarks", "generation", "helpfulness", "tolerances")
-    values = read_yaml(file)
+    values = in_current_format(read_yaml(file), file)
+    values.pop("format_version", None)
     values |= {key: {} for key in sections if key in values and values[key] is None}
     for key, default in (defaults or {}).items():
         own = values.get(key, default)
@@ -166,6 +154,13 @@ def read_suite(path: str | Path, defaults: Mapping[str, Any] | None = None) -> S
     if isinstance(data := values.get("data"), str) and not Path(data).exists() and (file.parent / data).exists():
         values["data"] = str(file.parent / data)
     return _validated(values, str(file), file.parent)
+
+
+def suite_files(suite: Suite) -> list[Path]:
+    """The local files and folders that a suite reads."""
+    prompts = (suite.generation.prompts if suite.generation else None) or {}
+    named = [suite.data, suite.benchmarks.task_data if suite.benchmarks else None, *prompts.values()]
+    return [Path(name).expanduser() for name in named if name]
 
 
 def fetch_suite_inputs(suite: Suite) -> None:
@@ -178,13 +173,13 @@ def fetch_suite_inputs(suite: Suite) -> None:
     if suite.benchmarks:
         load_tasks(suite.benchmarks.tasks, suite.benchmarks.task_data)
     suite.given_prompts()
-    if suite.generation and suite.generation.vllm_url:
+    judge = suite.helpfulness
+    if (suite.generation and suite.generation.vllm_url) or (judge and judge.base_url):
         require_extra("openai", "label")
-    for scorer in (suite.generation and suite.generation.verifier, suite.helpfulness):
-        if scorer and scorer.base_url:
-            require_extra("openai", "label")
-        elif scorer and scorer.model:
-            fetch_model(scorer.model)
+    if suite.generation:
+        suite.generation.verifier.fetch()
+    if judge and not judge.base_url:
+        ModelRef(judge.model).fetch()
 
 
 def _validated(values: dict[str, Any], where: str, folder: Path) -> Suite:

@@ -14,8 +14,8 @@ from factual_dpo.errors import UserError
 from factual_dpo.evaluation.held_out import pair_items
 from factual_dpo.evaluation.journal import Row
 from factual_dpo.evaluation.pair_scores import answer_logps
-from factual_dpo.evaluation.weights import Loader, Weights
-from factual_dpo.models.files import Origin, load_config
+from factual_dpo.models.files import Origin
+from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.recipes.inputs import Inputs
 from factual_dpo.recipes.recipe import Recipe, TokenKeys
 
@@ -35,10 +35,10 @@ class UncheckedMerge(UserError):
     """The merge is written whole, and could not be read back."""
 
 
-def write_merge(weights: Weights, recipe: Recipe | None, folder: Path, dtype: str | None) -> dict[str, Any]:
+def write_merge(weights: ModelRef, recipe: Recipe | None, folder: Path, dtype: str | None) -> dict[str, Any]:
     """The shifts are in nats an answer, between the adapter and the merge as it is read back, both in one `dtype`."""
     files = weights.files
-    config = load_config(files.base, revision=files.revision, trust_remote_code=weights.trust_remote_code)
+    config = files.config()
     if getattr(config, "quantization_config", None):
         raise UserError(f"`{files.base}` is stored quantised, so a merge would lose quality. Leave `--merge` out.")
     probes, source = _probes(weights, recipe)
@@ -62,7 +62,7 @@ def write_merge(weights: Weights, recipe: Recipe | None, folder: Path, dtype: st
     return record | {"probes": source} | ({"base": "dequantised"} if weights.four_bit else {})
 
 
-def _checked_merge(weights: Weights, probes: list[Row], folder: Path) -> dict[str, Any]:
+def _checked_merge(weights: ModelRef, probes: list[Row], folder: Path) -> dict[str, Any]:
     start, adapted = _logps(probes, weights.base, weights)
     _merge(weights, folder)
     try:
@@ -83,7 +83,7 @@ def _checked_merge(weights: Weights, probes: list[Row], folder: Path) -> dict[st
     return {"dtype": weights.dtype, "answers": int(shifts.size), **figures}
 
 
-def _logps(probes: list[Row], *models: Weights) -> list[Any]:
+def _logps(probes: list[Row], *models: ModelRef) -> list[Any]:
     def score(loader: Loader, device: str) -> list[Any]:
         return [answer_logps(loader.load(replace(weights, device=device))[0], probes) for weights in models]
 
@@ -106,12 +106,12 @@ def _where_it_fits(work: Callable[[Loader, str], Any]) -> Any:
             loader.release()
 
 
-def _merge(weights: Weights, folder: Path) -> None:
+def _merge(weights: ModelRef, folder: Path) -> None:
     from transformers.utils import cached_file
 
     from factual_dpo.models.loading import attach_adapter, load_base, placement
 
-    files, options = weights.files, weights.options | {"trust_remote_code": weights.trust_remote_code}
+    files, options = weights.files, weights.options
     model = load_base(files, **options | placement(weights.dtype, "cpu"))
     if weights.four_bit:  # the adapter learnt on these values, and also makes up for some of their error
 
@@ -153,7 +153,7 @@ def _has_room_for_float32(half_precision_merge: Path) -> bool:
     return 2.5 * size < psutil.virtual_memory().available
 
 
-def _probes(weights: Weights, recipe: Recipe | None) -> tuple[list[Row], str]:
+def _probes(weights: ModelRef, recipe: Recipe | None) -> tuple[list[Row], str]:
     """A few of the run's own pairs; a run that was copied to another machine may have left its data behind."""
     from datasets import Dataset
 
@@ -166,4 +166,4 @@ def _probes(weights: Weights, recipe: Recipe | None) -> tuple[list[Row], str]:
             rows = splits[split].select(range(min(_PROBE_PAIRS, len(splits[split]))))
             keys, source = recipe.tokens, f"{split} pairs"
         cache_dir = recipe.operation.cache_dir
-    return pair_items(rows, weights.tokenizer(), keys, cache_dir, _PROBE_PAIRS, any_labels=True), source
+    return pair_items(rows, weights.tokenizer(), keys, cache_dir, any_labels=True)[:_PROBE_PAIRS], source

@@ -7,17 +7,17 @@ from typing import Any
 
 import yaml
 
+from factual_dpo.answers.judged import OUTCOMES
 from factual_dpo.evaluation.summary import with_interval
-from factual_dpo.evaluation.weights import Weights
 from factual_dpo.models.files import Origin, adapter_config, is_adapter
+from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.runs.folders import checkpoints_in
-from factual_dpo.verifiers.outcomes import OUTCOMES
 
 
 def model_card(
     folder: Path,
-    weights: Weights,
+    weights: ModelRef,
     recipe: Recipe | None,
     results: Mapping[str, Any] | None,
     record: Mapping[str, Any],
@@ -26,7 +26,7 @@ def model_card(
     """Of the export in `folder`. Only a run has a `recipe`: of any other adapter, nothing is claimed."""
     adapter = record["kind"] == "adapter"
     source = weights.trained or folder
-    base = adapter_config(folder)["base_model_name_or_path"] if adapter else weights.start
+    base = adapter_config(folder)["base_model_name_or_path"] if adapter else weights.name
     if record["kind"] == "merge":
         base = weights.files.base
     metadata: dict[str, Any] = {"library_name": "peft" if adapter else "transformers"}
@@ -72,7 +72,7 @@ def _shown_recipe(recipe: Recipe) -> str:
     return "\n".join(f"    {line}" for line in yaml.safe_dump(shown, allow_unicode=True).splitlines())
 
 
-def _loading(weights: Weights, adapter: bool) -> Iterator[str]:
+def _loading(weights: ModelRef, adapter: bool) -> Iterator[str]:
     """With the wrong class, transformers would leave an adapter out, and only warn."""
     kind = "AutoModelForImageTextToText" if adapter and weights.is_inside_wrapper else "AutoModelForCausalLM"
     yield (
@@ -101,7 +101,7 @@ def _results(summary: Mapping[str, Any] | None) -> Iterator[str]:
         yield "No results go with this export. `factual-dpo eval` measures it."
         return
     sections = dict(summary["sections"])
-    for section, parts in summary.get("by_answerability", {}).items():
+    for section, parts in summary["by_answerability"].items():
         for part, figures in parts.items():
             sections[f"{section}, {part}"] = {name: figures[name] for name in OUTCOMES if name in figures}
     sections |= {f"benchmark-{name}": task["metrics"] for name, task in summary["benchmarks"].items()}

@@ -7,17 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from factual_dpo.claim import writer_of
 from factual_dpo.console import notice, say
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.stored_runs import StoredRuns, refuse_changed, run_of, token_keys
-from factual_dpo.evaluation.subjects import eval_folder_of
-from factual_dpo.evaluation.weights import Weights
+from factual_dpo.evaluation.targets import eval_folder_of
 from factual_dpo.export.merging import DTYPES, UncheckedMerge, write_merge
 from factual_dpo.export.model_card import model_card
 from factual_dpo.models.files import ADAPTER_CONFIG, Origin, adapter_config, is_adapter, locate, stored_shapes
 from factual_dpo.models.origin import refuse_unsaved_weights
+from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.recipe import Recipe
-from factual_dpo.runs.folders import RunFolder, SweepFolder
+from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import atomic, read_json, write_json, write_text
 
 # Named one by one: a run's folder also holds checkpoints, logs and pickled arguments.
@@ -38,6 +39,11 @@ def export(
         raise UserError(f"`--dtype` goes with `--merge`, and is one of {', '.join(DTYPES)}.")
     if output.exists() and (not output.is_dir() or any(output.iterdir()) or output == Path.cwd()):
         raise UserError(f"{output} is in use, and nothing is overwritten. Give a new `--output_dir`.")
+    for folder in (output, *output.parents[:-1]):
+        if writer_of(folder) == "train":  # it deletes its checkpoints and results when it makes new ones
+            raise UserError(
+                f"{folder} belongs to the run {folder.parent}, which may replace it. Give another `--output_dir`."
+            )
     if SweepFolder(path).manifest_file.exists():
         choices = _choose(SweepFolder(path), arm)
     elif arm is not None:
@@ -48,7 +54,6 @@ def export(
         raise UserError(
             f"{path} is not a run or a sweep, nor an adapter: it has no recipe.yaml, sweep.json or {ADAPTER_CONFIG}."
         )
-    _refuse_reserved(output)
     with atomic(output) as scratch:
         try:
             records = [_write(source, scratch / part, merge, dtype, verdict) for part, source, verdict in choices]
@@ -57,16 +62,6 @@ def export(
             raise UserError(f"{error}\nIt is kept in {kept}, but was not compared with its adapter.") from None
     say(f"Wrote {output}")
     return records
-
-
-def _refuse_reserved(output: Path) -> None:
-    """A run deletes its checkpoints and results when it makes new ones."""
-    for folder in (output, *output.parents):
-        run = RunFolder(folder.parent)
-        if run.recipe_file.exists() and (folder == run.eval_folder or folder.match("checkpoint-*[0-9]")):
-            raise UserError(
-                f"{folder} belongs to the run {run.path}, which may replace it. Give another `--output_dir`."
-            )
 
 
 def _choose(sweep: SweepFolder, arm: str | None) -> list[tuple[str, Path, str | None]]:
@@ -122,7 +117,7 @@ def _write(source: Path, folder: Path, merge: bool, dtype: str | None, verdict: 
     return record
 
 
-def _save_trained_mode(weights: Weights, recipe: Recipe | None, source: Path, folder: Path) -> None:
+def _save_trained_mode(weights: ModelRef, recipe: Recipe | None, source: Path, folder: Path) -> None:
     """The recipe stays behind, so the tokenizer and the origin must say how to prompt and to load the export."""
     keys, tokenizer = token_keys(recipe, source), weights.tokenizer()
     variables = dict(keys.chat_template_kwargs or {})
@@ -135,37 +130,39 @@ def _save_trained_mode(weights: Weights, recipe: Recipe | None, source: Path, fo
     (Origin.read(source) if is_adapter(folder) else Origin()).model_copy(update=facts).write(folder)
 
 
-def _checked(source: Path, *, needs_base: bool) -> tuple[Weights, Recipe | None, dict[str, Any] | None]:
+def _checked(source: Path, *, needs_base: bool) -> tuple[ModelRef, Recipe | None, dict[str, Any] | None]:
     """The weights, with their recipe and `eval`'s summary where they have one. All of them must belong together."""
     from factual_dpo.models.loading import refuse_unfit_adapter
 
     recipe = results = None
     if run := run_of(source):
         recipe = StoredRuns().recipe(run, finished=source == run.path)
-        weights = Weights.of_run(recipe, source)
+        weights = recipe.model.ref(source)
         if (summary_file := eval_folder_of(run, source) / "summary.json").exists():
             results = read_json(summary_file)
     else:
         files = locate(source)
-        weights = replace(Weights.of_model(str(source)), start=files.base, revision=files.revision, trained=source)
+        weights = replace(
+            ModelRef.of(str(source)), name=files.base, revision=files.revision, trained=source, as_saved=False
+        )
     if not [stored_shapes(file) for file in _files(source, *_WEIGHT_FILES)]:
         raise UserError(f"{source} holds no weights. Copy the whole folder of the run, or train it again.")
     if is_adapter(source):
         refuse_unsaved_weights(source)
     if not (needs_base or _is_at_hand(weights)):  # a run may be copied to another machine without it
-        notice(f"The starting model {weights.start} is not there, so the export is not checked against it.")
+        notice(f"The starting model {weights.name} is not there, so the export is not checked against it.")
         return weights, recipe, results
     if run and recipe:
         refuse_changed(run, recipe)
     if is_adapter(source) and Path(weights.files.base).is_dir():
         refuse_unfit_adapter(weights.files, **weights.options)
-    if results and results.get("weights", None if weights.is_inside_wrapper else weights.key) != weights.key:
+    if results and results["weights"] not in (None, weights.key):
         raise UserError(f"The results in {summary_file.parent} are of other weights. Run `factual-dpo eval {source}`.")
     return weights, recipe, results
 
 
-def _is_at_hand(weights: Weights) -> bool:
-    return Path(weights.start).exists() or not Path(weights.start).is_absolute()
+def _is_at_hand(weights: ModelRef) -> bool:
+    return Path(weights.name).exists() or not Path(weights.name).is_absolute()
 
 
 def _files(folder: Path, *patterns: str) -> set[Path]:

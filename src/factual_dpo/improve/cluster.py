@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from factual_dpo.improve.job import round_of
+from factual_dpo.improve.job import JobFolder, round_of
 from factual_dpo.sweep import cluster
 from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.plan import Sweep
@@ -18,7 +18,13 @@ def round_scripts(sweep: Sweep, resources: Resources, planned: Sequence[PlannedR
     todo = _todo(planned, number)
     # After the first round, each seed goes on from its own adapter, and so has a reference of its own.
     references = {(entry.inputs, number > 1 and entry.run.seed): entry for entry in reversed(todo)}
-    command = [sys.executable, "-m", "factual_dpo.improve.rounds", str(sweep.folder.path), str(number)]
+    command = [
+        sys.executable,
+        "-m",
+        "factual_dpo.improve.rounds",
+        str(JobFolder.within(sweep.folder.path).job_file),
+        str(number),
+    ]
     sample = cluster.stage_script(sweep, "sample", min(resources.gpus, 1), command)
     return {"sample": sample} | cluster.batch_scripts(sweep, resources, list(references.values()), todo)
 

@@ -2,21 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from factual_dpo.answers.grader import Grader
+from factual_dpo.answers.judged import OUTCOMES, describe_counts, listed_counts
+from factual_dpo.answers.question import Question
 from factual_dpo.console import notice, print_table, say
-from factual_dpo.data.prompts import conversation_of, question_of
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
-from factual_dpo.improve.job import Job
-from factual_dpo.labelling.files import describe_counts
-from factual_dpo.labelling.score_cache import score_with_cache
-from factual_dpo.labelling.thresholds import provenance
 from factual_dpo.models.replies import Reply
-from factual_dpo.verifiers.interface import ScoredAnswer
-from factual_dpo.verifiers.outcomes import OUTCOMES, is_answerable, outcome_of
-from factual_dpo.verifiers.rules import Threshold
-from factual_dpo.verifiers.spans import false_spans
 
 _PARTS = {True: "answerable", False: "unanswerable", None: "not known"}
 _SHOWN_GROUPS, _SHOWN_CHARACTERS = 3, 110
@@ -30,53 +24,50 @@ class Labelled:
     unscored: Counter[str] = field(default_factory=Counter)
 
 
-def label_samples(rows: Sequence[Row], replies: Sequence[Sequence[Reply]], job: Job) -> Labelled:
+def label_samples(
+    questions: Sequence[Question], replies: Sequence[Sequence[Reply]], grader: Grader, declining_answer: str
+) -> Labelled:
     """Declining is true only where the evidence is silent. Ranked above a wrong answer everywhere, that one sentence
     would win nearly every comparison, and the model would say nothing else."""
-    sampled, labelled = job.sampled, Labelled()
-    chosen = Threshold(sampled.rule, sampled.threshold)
-    texts = [[sampled.declining_answer, *((reply.text or "").strip() for reply in own)] for own in replies]
-    asked = [row | {"response": text} for row, own in zip(rows, texts, strict=True) for text in own]
-    scores = iter(score_with_cache(job.verifier, asked))
-    origin = provenance(job.verifier.kind, job.verifier.model, *chosen)
-
-    for row, own in zip(rows, replies, strict=True):
-        declining, *verdicts = (next(scores) for _ in range(len(own) + 1))
-        outcomes = [outcome_of(verdict, chosen) for verdict in verdicts]
-        answerable = is_answerable(declining)
-        if answerable is None and "right" in outcomes:
+    labelled = Labelled()
+    asked = [
+        (question, replace(reply, text=reply.text and reply.text.strip()))
+        for question, own in zip(questions, replies, strict=True)
+        for reply in (Reply(declining_answer), *own)
+    ]
+    judged = iter(grader.grade([question for question, _ in asked], [reply for _, reply in asked]))
+    for question, own in zip(questions, replies, strict=True):
+        declining, *samples = (next(judged) for _ in range(len(own) + 1))
+        answerable = declining.answerable
+        if answerable is None and any(sample.outcome == "right" for sample in samples):
             answerable = True
         answers: dict[str, Row] = {}
-        for reply, verdict, outcome in zip(own, verdicts, outcomes, strict=True):
-            text = (reply.text or "").strip()
-            if reply.error or (text and not outcome):
-                labelled.unscored[reply.error or str(verdict.error)] += 1
+        for sample in samples:
+            text, outcome = sample.text, "declined" if sample.reply.text == "" else sample.outcome
+            if outcome == "unscored":
+                labelled.unscored[str(sample.error)] += 1
                 continue
-            labelled.outcomes.setdefault(_PARTS[answerable], Counter())[outcome or "declined"] += 1
+            labelled.outcomes.setdefault(_PARTS[answerable], Counter())[outcome] += 1
             if outcome == "hallucinated":
-                answers[text] = _answer(text, 1, "sample", false_spans(text, verdict.steps, _scores(verdict), chosen))
-            elif not (text and reply.finished):  # it would teach stopping early
+                answers[text] = _answer(text, 1, "sample", sample.false_spans)
+            elif not (text and sample.reply.finished):  # it would teach stopping early
                 labelled.left_out["a sample was empty, or cut off by `max_new_tokens`"] += 1
             elif outcome == "right" and answerable:
                 answers[text] = _answer(text, 0, "sample")
             elif outcome == "declined" and answerable is not None:
                 answers[text] = _answer(text, int(answerable), "sample")
         if answerable is not None:
-            answers.setdefault(sampled.declining_answer, _answer(sampled.declining_answer, int(answerable), "added"))
+            answers.setdefault(declining_answer, _answer(declining_answer, int(answerable), "added"))
         if answerable and declining.right_answer and all(answer["h"] for answer in answers.values()):
             answers.setdefault(declining.right_answer, _answer(declining.right_answer, 0, "added"))
 
         if len({answer["h"] for answer in answers.values()}) < 2:
             labelled.left_out["a prompt had no better and worse answer to compare"] += 1
             continue
-        group = {"prompt": conversation_of(row), "answers": sorted(answers.values(), key=lambda answer: answer["h"])}
-        kept = {name: row[name] for name in ("tools", "chat_template_kwargs") if name in row}
-        labelled.groups.append(group | kept | {"asked": question_of(row), "answerable": answerable} | origin)
+        group = {"prompt": question.messages, "answers": sorted(answers.values(), key=lambda answer: answer["h"])}
+        group |= {name: question.extra[name] for name in ("tools", "chat_template_kwargs") if name in question.extra}
+        labelled.groups.append(group | {"asked": question.asked, "answerable": answerable} | declining.provenance)
     return labelled
-
-
-def _scores(verdict: ScoredAnswer) -> list[float]:
-    return verdict.step_scores or []
 
 
 def _answer(text: str, h: int, origin: str, spans: list[list[int]] | None = None) -> Row:
@@ -98,13 +89,13 @@ def show(labelled: Labelled, who: str) -> None:
             say(f"  {'false' if answer['h'] else 'true ':5}  {answer['origin']:6}  {_short(answer['response'])}")
     say(f"\n{len(labelled.groups):,} groups to train on.")
     for kind, causes in (("left out", labelled.left_out), ("unscored", labelled.unscored)):
-        for cause, count in causes.items():
-            say(f"{kind}: {count:,} × {cause}")
+        for line in listed_counts(causes):
+            say(f"{kind}: {line}")
 
 
-def refuse_useless(labelled: Labelled, job: Job) -> None:
+def refuse_useless(labelled: Labelled, verifier: str) -> None:
     """Labels that could only teach a model to decline, or nothing."""
-    name, outcomes = f"the {job.verifier.kind} verifier", sum(labelled.outcomes.values(), Counter[str]())
+    name, outcomes = f"the {verifier} verifier", sum(labelled.outcomes.values(), Counter[str]())
     nothing_lost = "Nothing was trained, and the samples are kept."
     if labelled.unscored.total() > outcomes.total():
         raise UserError(

@@ -6,60 +6,53 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field
 
+from factual_dpo.answers.sampler import SamplerSettings
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
-from factual_dpo.models.files import model_fingerprint
+from factual_dpo.models.ref import ModelRef
+from factual_dpo.options import Options
 from factual_dpo.recipes.recipe import write_recipe
 from factual_dpo.report.settings import verifier_name
-from factual_dpo.runs.folders import SweepFolder, SweepRun
+from factual_dpo.runs.folders import SweepRun
 from factual_dpo.runs.identity import changed_values
-from factual_dpo.storage import read_json, write_json, write_records, write_text
+from factual_dpo.storage import FORMAT_VERSION, read_json, write_json, write_records, write_text
 from factual_dpo.sweep.plan import Sweep, plan_sweep
+from factual_dpo.verifiers.rules import Rule
 from factual_dpo.verifiers.settings import VerifierSettings
 
-MAX_ROUNDS = 20
 # It declines more than the arms with comparisons do. That wins once there are prompts enough to teach reading too.
 SFT_ALONE = {"lambdas": [0], "loss_type": ["sft"], "loss_weights": [1]}
 
 
-class Sampled(BaseModel):
-    """With the prompts, the model and the verifier, these decide the groups."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-    samples: int = Field(ge=1, le=1024)
-    temperature: float = Field(gt=0)
-    max_new_tokens: int = Field(ge=1)
-    declining_answer: str
-    rule: str
-    threshold: float
-
-
-class Job(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-    rounds: int = Field(ge=1, le=MAX_ROUNDS)
-    source: str = ""  # the name of the prompts' file or folder
+class Job(Options):
+    rounds: int
+    source: str  # the name of the prompts' file or folder
     prompts_key: str  # of their content and their splits
-    sampled: Sampled
+    sampler: SamplerSettings
+    declining_answer: str
     verifier: VerifierSettings
+    rule: Rule
     recipe: dict[str, Any]
     suite: dict[str, Any]
     sweep: dict[str, Any]  # the keys of a sweep file, but for its recipe, suite and folder
 
     def groups_identity(self) -> dict[str, Any]:
-        verifier = self.verifier
-        return self.sampled.model_dump() | {
+        """All that decides the groups."""
+        return self.sampler.model_dump(include={"samples", "temperature", "max_new_tokens"}) | {
+            "declining_answer": self.declining_answer,
+            "rule": self.rule.name,
+            "threshold": self.rule.threshold,
             "the prompts": self.prompts_key,
-            "the model": model_fingerprint(self.recipe["model_name_or_path"]),
-            "the verifier": f"{verifier.kind} ({verifier.fingerprint()[:8]})",
+            "the model": ModelRef(self.recipe["model_name_or_path"]).content,
+            "the verifier": f"{self.verifier.kind} ({self.verifier.identity[:8]})",
         }
 
     def about(self) -> dict[str, str]:
-        sampled, has_sft = self.sampled, self.sweep.get("variants", {}).get("sft") == SFT_ALONE
+        sampler, has_sft = self.sampler, self.sweep.get("variants", {}).get("sft") == SFT_ALONE
         return {
             "Data": f"{self.source or 'The prompts'}, split into training, validation and test prompts",
-            "Training answers": f"{sampled.samples} for each prompt, sampled at temperature {sampled.temperature:g}",
+            "Training answers": f"{sampler.samples} for each prompt, sampled at temperature {sampler.temperature:g}",
             "Their verifier": verifier_name(self.verifier.kind, self.verifier.model),
             **({"The variant sft": "trains on the best answers alone, with no comparison"} if has_sft else {}),
         }
@@ -108,17 +101,13 @@ class JobFolder:
             write_records(self.prompts_file(split), rows)
         held_out = {split: str(self.prompts_file(split)) for split in ("validation", "test")}
         suite = job.suite | {"generation": {"prompts": held_out} | job.suite["generation"]}
-        text = yaml.safe_dump(suite, allow_unicode=True)
+        text = yaml.safe_dump({"format_version": FORMAT_VERSION} | suite, allow_unicode=True)
         if not self.suite_file.exists() or self.suite_file.read_text(encoding="utf-8") != text:
             write_text(self.suite_file, text)
 
     def refuse_other_work(self, job: Job) -> None:
         output_dir = self.path.parent
-        if not self.job_file.exists():
-            taken = [*self.path.glob("[!.]*"), *filter(Path.exists, [SweepFolder(output_dir).manifest_file])]
-            if taken:
-                raise UserError(f"{taken[0]} was not written by `improve`. Choose another `--output_dir`.")
-        elif self.record_file(1).exists() and (
+        if self.record_file(1).exists() and (
             changes := changed_values(read_json(self.record_file(1))["made_with"], job.groups_identity())
         ):
             listed = "".join(f"\n  {change}" for change in changes)

@@ -1,116 +1,45 @@
-"""`improve`'s options as a job: the defaults, with the user's recipe, suite and sweep keys over them."""
+"""`improve`'s options."""
 
-import math
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
-from factual_dpo.bundled import bundled
-from factual_dpo.data.yaml_files import read_yaml
-from factual_dpo.errors import UserError
-from factual_dpo.evaluation.suite import read_suite
-from factual_dpo.improve.job import SFT_ALONE, Sampled, round_of
-from factual_dpo.models.endpoint import check_base_url
-from factual_dpo.models.files import load_config, load_tokenizer
-from factual_dpo.recipes.unsupported import RENAMED_KEYS
-from factual_dpo.runs.folders import SweepRun
-from factual_dpo.storage import cache_folder
-from factual_dpo.sweep.plan import find_file
-from factual_dpo.verifiers.settings import VerifierChoice, VerifierSettings, verifier_settings
+from pydantic import BeforeValidator, model_validator
 
-_LARGE_HIDDEN_SIZE = 2048
-_ENOUGH_STEPS, _MOST_EPOCHS = 200, 3
-_SCHEDULE_KEYS = {"num_train_epochs", "max_steps", "pairs_per_step"}
-_SHORT_ANSWER_TOKENS, _LONG_ANSWER_TOKENS = 48, 256
-# A recipe may be one that the user also trains with. Here, these come from the prompts and the sweep.
-_OF_ANOTHER_JOB = {"dataset_name", "dataset_config", "dataset_train_split", "dataset_columns", "output_dir"}
-_NO_OTHER_SPLIT = {"validation_size": 0, "test_size": 0}
-_SWEEP_KEYS = ("slurm", "launch", "variants", "grid")
+from factual_dpo.answers.options import LogOptions
+from factual_dpo.answers.sampler import MAX_SAMPLES
+from factual_dpo.data.prompts import DECLINING_ANSWER
+from factual_dpo.options import option
+from factual_dpo.verifiers.claims import declines
+
+MAX_ROUNDS = 20
 
 
-def grounded_verifier(choice: VerifierChoice) -> VerifierSettings:
-    """With gold answers taken wherever a row has them, and a cache that is the same on every node."""
-    settings = verifier_settings(choice)
-    if settings.kind == "prm":
-        raise UserError("A PRM judges mathematics, not answers from passages. Use reader, judge, nli or reference.")
-    given: dict[str, Any] = settings.model_dump(exclude_defaults=True)
-    if settings.kind in ("nli", "judge"):
-        given.setdefault("use_gold", True)
-    if settings.loads_weights and (folder := Path(str(settings.model)).expanduser()).exists():
-        given["model"] = str(folder.resolve())
-    return verifier_settings(given | {"cache_dir": cache_folder(settings.cache_dir).resolve()})
+def _listed(given: Any) -> Any:
+    return given.split(",") if isinstance(given, str) else given
 
 
-def usual_tokens(verifier: VerifierSettings) -> int:
-    return _SHORT_ANSWER_TOKENS if verifier.kind in ("reader", "reference") else _LONG_ANSWER_TOKENS
-
-
-def recipe_keys(model: str, recipe: str | Path | None, *, has_gpu: bool, prompts: int) -> dict[str, Any]:
-    given = read_yaml(find_file(str(recipe), Path(), "`--recipe`")) if recipe else {}
-    given = {RENAMED_KEYS.get(key, key): value for key, value in given.items() if key not in _OF_ANOTHER_JOB}
-    folder = Path(model).expanduser()
-    model = str(folder.resolve()) if folder.exists() else model
-    shipped = {file.parent.name: read_yaml(file) for file in bundled("recipes").glob("*/improve.yaml")}
-    hub: dict[str, Any] = {"revision": given.get("model_revision")}
-    hub["trust_remote_code"] = bool(given.get("trust_remote_code"))
-    config, template = load_config(model, "`--model`", **hub), load_tokenizer(model, "`--model`", **hub).chat_template
-    if not template:
-        raise UserError(f"The model `{model}` has no chat template. Name an instruction-tuned model.")
-    defaults = next((keys for keys in shipped.values() if keys["model_name_or_path"] == model), None)
-    if defaults is None:
-        is_large = has_gpu and getattr(config.get_text_config(), "hidden_size", 0) >= _LARGE_HIDDEN_SIZE
-        defaults = shipped["llama3-8b" if is_large else "smollm2-135m"] | {"lora_target_modules": "all-linear"}
-        defaults |= {"chat_template_kwargs": {"enable_thinking": False}} if "enable_thinking" in str(template) else {}
-    if "loss_type" in given:  # the shipped weights are those of other losses
-        defaults = defaults | {"loss_weights": None}
-    if _SCHEDULE_KEYS.isdisjoint(given):
-        defaults = defaults | _longer_schedule(prompts, defaults["pairs_per_step"])
-    return defaults | given | _NO_OTHER_SPLIT | {"model_name_or_path": model}
-
-
-def _longer_schedule(prompts: int, usual_batch: int) -> dict[str, int]:
-    """In a few dozen steps a model learns how to answer, but not when to decline."""
-    if prompts >= _ENOUGH_STEPS * usual_batch:
-        return {}
-    batch = usual_batch // 2
-    return {"pairs_per_step": batch, "num_train_epochs": min(_MOST_EPOCHS, math.ceil(_ENOUGH_STEPS * batch / prompts))}
-
-
-def suite_keys(
-    suite: str | Path | None, verifier: VerifierSettings, sampled: Sampled, vllm_url: str | None
-) -> dict[str, Any]:
-    """By default, held-out answers are judged as the sampled ones are."""
-    generation = sampled.model_dump(include={"max_new_tokens", "rule", "threshold"})
-    generation["verifier"] = verifier.model_dump(mode="json", exclude_defaults=True)
-    if vllm_url:
-        check_base_url(vllm_url)
-        generation["vllm_url"] = vllm_url
-    defaults = {"pairs": False, "generation": generation}
-    return read_suite(suite, defaults).model_dump(mode="json", exclude_unset=True) if suite else defaults
-
-
-def sweep_keys(sweep_file: str | Path | None) -> dict[str, Any]:
-    """A file that names variants, or crosses losses, chooses its own arms."""
-    keys = {} if sweep_file is None else _read_sweep_keys(sweep_file)
-    crosses_losses = isinstance(grid := keys.get("grid"), Mapping) and not SFT_ALONE.keys().isdisjoint(grid)
-    return keys if crosses_losses else {"variants": {"sft": SFT_ALONE}} | keys
-
-
-def _read_sweep_keys(sweep_file: str | Path) -> dict[str, Any]:
-    file = find_file(str(sweep_file), Path(), "`--sweep`")
-    keys = {key: value for key, value in read_yaml(file).items() if value is not None}
-    if others := [key for key in keys if key not in _SWEEP_KEYS]:
-        raise UserError(
-            f"{file}: `{others[0]}` is set by `improve`'s own options. This file takes {', '.join(_SWEEP_KEYS)}."
-        )
-    variants = keys.get("variants", {})
-    if not isinstance(variants, Mapping) or not all(isinstance(own, Mapping) for own in variants.values()):
-        raise UserError(f"{file}: `variants` needs a name for each, with recipe keys under it.")
-    for name, own in variants.items():
-        if round_of(SweepRun("", "", 0, 0, str(name))) != 1 or not _OF_ANOTHER_JOB.isdisjoint(own):
-            raise UserError(f"{file}: the variant `{name}` may neither be named as a round nor name other data.")
-    if isinstance(keys.get("grid"), Mapping) and not _OF_ANOTHER_JOB.isdisjoint(keys["grid"]):
-        raise UserError(f"{file}: `grid` may not name other data.")
-    return keys | (
-        {"launch": str(find_file(str(keys["launch"]), file.parent, f"{file}: `launch`"))} if "launch" in keys else {}
+class ImproveOptions(LogOptions):
+    model: str = option(..., "The model to improve: a Hub id or a folder.")
+    output_dir: Path = option(..., "Where its runs and report go.")
+    lambdas: Annotated[list[float], BeforeValidator(_listed)] = option(
+        [0, 20], "The margins to try, with commas between them; 0 is always among them."
     )
+    seeds: Annotated[list[int], BeforeValidator(_listed)] = option([0], "Each margin trains once with each.")
+    rounds: int = option(1, "How often the best model answers anew and trains on.", ge=1, le=MAX_ROUNDS)
+    recipe: Path | None = option(None, "Recipe keys, over the shipped ones.")
+    suite: Path | None = option(None, "Suite keys, such as another verifier.")
+    sweep: Path | None = option(None, "A sweep's slurm, launch, variants or grid.")
+    declining_answer: Annotated[str, BeforeValidator(str.strip)] = option(
+        DECLINING_ANSWER, "What to say where the passages are silent."
+    )
+    samples: int = option(4, "Answers for each prompt.", ge=1, le=MAX_SAMPLES)
+    temperature: float = option(0.7, "Of those answers.", gt=0)
+    slurm: bool = option(False, "Submit to Slurm in place of running here.")
+    dry_run: bool = option(False, "Check the inputs; print the plan and its size.")
+
+    @model_validator(mode="after")
+    def _declines(self) -> Self:
+        # A user's own verifier may know other words for it than we do.
+        if not self.declining_answer or not (self.verifier.is_users_code or declines(self.declining_answer)):
+            raise ValueError(f'`declining_answer` must be recognised as declining, as "{DECLINING_ANSWER}" is')
+        return self

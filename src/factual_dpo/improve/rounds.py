@@ -1,26 +1,22 @@
 """The start of a round: a model answers the training prompts, and its runs are planned.
 
-A batch script does this with `python -m factual_dpo.improve.rounds OUTPUT_DIR NUMBER`.
+A batch script does this with `python -m factual_dpo.improve.rounds JOB_FILE NUMBER`.
 """
 
-import gc
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+from factual_dpo.answers.grader import Grader
+from factual_dpo.answers.question import Question
+from factual_dpo.answers.sampler import Sampler
 from factual_dpo.console import notice, plain_errors, say
-from factual_dpo.data.prompts import conversation_of
-from factual_dpo.data.tables import Row
 from factual_dpo.decision.ranking import HALLUCINATION, rank_on_validation
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.results import read_results
 from factual_dpo.evaluation.suite import read_suite
-from factual_dpo.evaluation.weights import Weights
 from factual_dpo.improve.groups import label_samples, refuse_useless, show
 from factual_dpo.improve.job import Job, JobFolder, round_of, sweep_of
-from factual_dpo.models.chat import open_chat
-from factual_dpo.models.chat_template import template_options
-from factual_dpo.models.replies import Prompt, Reply, Sampling
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.storage import locked, read_records, write_json, write_records
 from factual_dpo.sweep import planned_runs
@@ -52,21 +48,22 @@ def start_round(folder: JobFolder, number: int) -> list[PlannedRun]:
 def _make_groups(job: Job, folder: JobFolder, number: int) -> None:
     sweep = sweep_of(job, folder)
     recipe = plan_rounds(sweep, 1)[0].recipe
-    model, arm = recipe.model.model_name_or_path, None
+    trained, arm = None, None
     if number > 1:
         arm = _best_so_far(sweep, number)
         first = min((run for run in sweep.runs if run.label == arm), key=lambda run: run.seed)
-        model = str(sweep.folder.folder_of(first).path)
+        trained = sweep.folder.folder_of(first).path
     say(f"\nRound {number} of {job.rounds}: {arm or 'the untrained model'} answers the training prompts.")
 
-    train = read_records(folder.prompts_file("train"))
-    validation = read_records(folder.prompts_file("validation"))[:VALIDATION_GROUPS]
-    replies = _sample(model, recipe, [*train, *validation], job, number)
-    labelled = label_samples(train, replies[: len(train)], job)
+    train = list(map(Question.of, read_records(folder.prompts_file("train"))))
+    validation = list(map(Question.of, read_records(folder.prompts_file("validation"))[:VALIDATION_GROUPS]))
+    grader = Grader(job.verifier, job.rule)
+    replies = _sampler(job, recipe, trained, number).draw([*train, *validation])
+    labelled = label_samples(train, replies[: len(train)], grader, job.declining_answer)
     show(labelled, arm or "the untrained model")
-    refuse_useless(labelled, job)
-    held_out = label_samples(validation, replies[len(train) :], job)
-    _free_memory()
+    refuse_useless(labelled, job.verifier.kind)
+    held_out = label_samples(validation, replies[len(train) :], grader, job.declining_answer)
+    grader.release()
 
     for split, groups in (("train", labelled.groups), ("validation", held_out.groups)):
         if groups:
@@ -76,33 +73,16 @@ def _make_groups(job: Job, folder: JobFolder, number: int) -> None:
     write_json(folder.record_file(number), {"answered_by": arm, "made_with": job.groups_identity(), **counts})
 
 
-def _sample(model: str, recipe: Recipe, rows: list[Row], job: Job, number: int) -> list[list[Reply]]:
-    """From the weights as they train, and with the prompts as training renders them."""
-    weights, sampled = Weights.of_run(recipe, Path(model)), job.sampled
-    loading = {"revision": weights.revision, "four_bit": weights.four_bit}
-    chat = open_chat(
-        model,
-        vllm_url=job.suite["generation"].get("vllm_url"),
-        cache_dir=recipe.operation.cache_dir,
-        cache_tag=" ".join(str(part) for part in (job.verifier.cache_tag, *loading.values()) if part),
-        dtype=weights.dtype,
-        trust_remote_code=weights.trust_remote_code,
-        **loading,  # type: ignore[arg-type]
-    )
-    options = recipe.tokens.chat_template_kwargs or {}
-    prompts = [Prompt(conversation_of(row), template_options(options, row)) for row in rows]
-    sampling = Sampling(sampled.max_new_tokens, sampled.temperature, sampled.samples, seed=number - 1)
-    replies = chat.sample(prompts, sampling, title="Sampling")
-    del chat
-    _free_memory()
-    return replies
-
-
-def _free_memory() -> None:
-    import torch
-
-    gc.collect()
-    torch.cuda.empty_cache()
+def _sampler(job: Job, recipe: Recipe, trained: Path | None, number: int) -> Sampler:
+    """Of the weights as they train, and with the prompts as training renders them."""
+    settings = {
+        "seed": number - 1,
+        "vllm_url": job.suite["generation"].get("vllm_url"),
+        "cache_dir": recipe.operation.cache_dir,
+        "cache_tag": job.verifier.cache_tag,
+        "chat_template_kwargs": recipe.tokens.chat_template_kwargs,
+    }
+    return Sampler(recipe.model.ref(trained), job.sampler.model_copy(update=settings))
 
 
 def _best_so_far(sweep: Sweep, number: int) -> str:
@@ -123,4 +103,4 @@ def _best_so_far(sweep: Sweep, number: int) -> str:
 
 if __name__ == "__main__":
     with plain_errors():
-        start_round(JobFolder.within(Path(sys.argv[1])), int(sys.argv[2]))
+        start_round(JobFolder(Path(sys.argv[1]).parent), int(sys.argv[2]))

@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
+from factual_dpo.answers.options import LogOptions
+from factual_dpo.answers.question import Question, require_needed_column, warn_of_unshown_evidence
 from factual_dpo.console import notice
 from factual_dpo.data.cells import is_blank, plain_text
-from factual_dpo.data.prompts import conversation_of, question_of, warn_of_unshown_evidence, with_prompt
+from factual_dpo.data.prompts import question_of, with_prompt
 from factual_dpo.data.sources import open_source
 from factual_dpo.data.splits import HELD_OUT, SPLITS, stored_names
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.held_out import FOR_THE_VERIFIER, as_text, question_key
-from factual_dpo.labelling.files import Placed, require_needed_column
 from factual_dpo.store import content_key
 from factual_dpo.verifiers.settings import VerifierSettings
 
@@ -22,20 +23,18 @@ _NARROW_ENOUGH = 200  # test prompts
 _KEPT = ("prompt", "system", "tools", "chat_template_kwargs", *FOR_THE_VERIFIER)
 
 
-def split_prompts(
-    source: str | Path, columns: Mapping[str, str] | None, template: str | None, verifier: VerifierSettings
-) -> dict[str, list[Row]]:
+def split_prompts(source: str | Path, options: LogOptions) -> dict[str, list[Row]]:
     """Each distinct prompt once. A folder's own splits are kept, and one that it lacks is taken from its train."""
-    stored = open_source(source, None, columns)
+    stored = open_source(source, None, options.columns)
     placed = {
-        split: [(where, with_prompt(row, where, template)) for where, row in stored[name]()]
+        split: [Question.of(with_prompt(row, where, options.prompt_template), where) for where, row in stored[name]()]
         for split, name in stored_names(stored, "train", source).items()
     }
     for rows in placed.values():
-        _check_columns(rows, verifier)
+        _check_columns(rows, options.verifier)
     everything = [entry for rows in placed.values() for entry in rows]
     warn_of_unshown_evidence(everything)
-    if not any(plain_text(row.get("evidence")).strip() for _, row in everything):
+    if not any(question.evidence for question in everything):
         notice(
             f"warning: no row of {source} has `evidence`, so no answer is checked against a passage. If yours has "
             "another name, map it with `--columns evidence=YOURS`."
@@ -44,7 +43,7 @@ def split_prompts(
     splits: dict[str, list[Row]] = {}
     seen: set[str] = set()
     for split in (name for name in reversed(SPLITS) if name in placed):  # a prompt in two splits stays held out
-        distinct = {question_key(as_text(conversation_of(row))): row for _, row in reversed(placed[split])}
+        distinct = {question_key(as_text(each.messages)): each.extra for each in reversed(placed[split])}
         splits[split] = [_slim(row) for key, row in sorted(distinct.items()) if key not in seen]
         seen |= distinct.keys()
     if repeats := sum(map(len, placed.values())) - len(seen):
@@ -56,23 +55,13 @@ def split_prompts(
     return {split: splits[split] for split in SPLITS}
 
 
-def require_truth(placed: Placed, verifier: VerifierSettings) -> None:
-    """Something to judge answers by: each row's own, or the column that the verifier reads."""
-    if not all(_has_own_truth(row) for _, row in placed):
-        require_needed_column(placed, verifier)
-
-
-def _check_columns(placed: Placed, verifier: VerifierSettings) -> None:
-    require_truth(placed, verifier)
-    if placed and all(row.get("answerable") is False for _, row in placed):
+def _check_columns(questions: list[Question], verifier: VerifierSettings) -> None:
+    require_needed_column(questions, verifier, or_gold=True)
+    if questions and all(question.answerable is False for question in questions):
         raise UserError(
-            f"{placed[0][0]}: `answerable` is false here and in every other row. A model would learn only to decline, "
-            "and no loss of right answers could be measured. Add questions that their passages answer."
+            f"{questions[0].where}: `answerable` is false here and in every other row. A model would learn only to "
+            "decline, and no loss of right answers could be measured. Add questions that their passages answer."
         )
-
-
-def _has_own_truth(row: Row) -> bool:
-    return bool(plain_text(row.get("answer")).strip()) or row.get("answerable") is False
 
 
 def _slim(row: Row) -> Row:

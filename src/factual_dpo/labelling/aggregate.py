@@ -8,10 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from factual_dpo import storage
-from factual_dpo.errors import UserError
+from factual_dpo.claim import claim
 from factual_dpo.figures import save_figure
-from factual_dpo.labelling.files import refuse_replacing
-from factual_dpo.labelling.judged_answers import JudgedAnswers, read_judged_answers
+from factual_dpo.labelling.scored_answers import ScoredAnswers, read_scored_answers
 from factual_dpo.labelling.separation import (
     aurocs_with_intervals,
     best_of_n,
@@ -22,10 +21,9 @@ from factual_dpo.verifiers.rules import (
     DEFAULT_RULE,
     RULES,
     THRESHOLD_FILE,
-    Threshold,
+    Rule,
     aggregate,
     log_product,
-    write_threshold,
 )
 
 _TITLES = {
@@ -50,29 +48,26 @@ def aggregate_scores(
     Writes `summary.json`, `histograms.png`, `histograms.pdf` and `threshold.json`, which `label` takes.
     """
     folder = Path(output_dir).expanduser()
-    summary_file = folder / "summary.json"
-    written = [summary_file, *(folder / name for name in (THRESHOLD_FILE, "histograms.png", "histograms.pdf"))]
-    refuse_replacing(written, [scores], "Choose another --output_dir.")
-    is_ours = summary_file.is_file() and b'"best_rule"' in summary_file.read_bytes()
-    if not is_ours and (taken := [file for file in written if file.exists()]):
-        raise UserError(f"{taken[0]} is another command's result, or your own file. Choose another --output_dir.")
-    answers = read_judged_answers(scores, columns)
+    written = ["summary.json", THRESHOLD_FILE, "histograms.png", "histograms.pdf"]
+    claim(folder, written, [scores], by="aggregate", dry_run=True)
+    answers = read_scored_answers(scores, columns)
     values = {rule: np.array([aggregate(steps, rule) for steps in answers.step_scores]) for rule in RULES}
     summary = _summarise(answers, values)
     with storage.locked(folder):
-        storage.write_json(summary_file, summary)  # first: it marks the other files as this command's
+        claim(folder, written, by="aggregate")
+        storage.write_json(folder / "summary.json", summary)
         picture, _ = save_figure(draw_histograms(values, answers.correct, summary["auroc"]), folder / "histograms")
         threshold = summary["rules"][summary["best_rule"]]["threshold"]
         if threshold is None:
             (folder / THRESHOLD_FILE).unlink(missing_ok=True)  # an earlier file's would be taken for this one's
         else:
-            write_threshold(folder / THRESHOLD_FILE, Threshold(summary["best_rule"], threshold))
+            Rule(summary["best_rule"], threshold).write(folder / THRESHOLD_FILE)
     if wandb_project:
         _log_to_wandb(folder, wandb_project, Path(scores).name, summary, picture)
     return summary
 
 
-def _summarise(answers: JudgedAnswers, values: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def _summarise(answers: ScoredAnswers, values: Mapping[str, np.ndarray]) -> dict[str, Any]:
     correct, question = answers.correct, answers.question
     rankings = {
         **values,

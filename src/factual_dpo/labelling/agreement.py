@@ -2,39 +2,30 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from factual_dpo.data.cells import as_flag
-from factual_dpo.data.tables import Row, iter_rows, write_rows
+from factual_dpo.answers.judged import Judged
+from factual_dpo.data.cells import as_flag, plain_text
+from factual_dpo.data.tables import iter_rows, write_rows
 from factual_dpo.errors import UserError
 from factual_dpo.store import content_key
-from factual_dpo.verifiers.interface import plain_text
-
-_SHOWN_COLUMNS = ("prompt", "evidence", "answer", "response")
 
 
-@dataclass(frozen=True)
-class LabelledAnswer:
-    row: Row
-    score: float
-    factual: bool
-
-    @property
-    def shown(self) -> dict[str, str]:
-        return {name: text for name in _SHOWN_COLUMNS if (text := plain_text(self.row.get(name)))}
-
-    @property
-    def id(self) -> str:
-        return "a" + content_key(self.shown)[:15]  # the letter keeps a spreadsheet from reading a number
+def _shown(answer: Judged) -> dict[str, str]:
+    texts = {name: plain_text(answer.question.extra.get(name)) for name in ("prompt", "evidence", "answer")}
+    return {name: text for name, text in (texts | {"response": answer.text}).items() if text}
 
 
-def write_review(path: Path, answers: Sequence[LabelledAnswer], size: int) -> int:
+def _id(answer: Judged) -> str:
+    return "a" + content_key(_shown(answer))[:15]  # the letter keeps a spreadsheet from reading a number
+
+
+def write_review(path: Path, answers: Sequence[Judged], size: int) -> int:
     """Single answers in a random order, with no sign of their label, their score or their side of the pair."""
-    distinct = {answer.id: answer for answer in answers}
+    distinct = {_id(answer): answer for answer in answers}
     sample = random.Random(0).sample(sorted(distinct), min(size, len(distinct)))
-    write_rows(path, [{"id": key, **distinct[key].shown, "correct": ""} for key in sample])
+    write_rows(path, [{"id": key, **_shown(distinct[key]), "correct": ""} for key in sample])
     return len(sample)
 
 
@@ -50,20 +41,20 @@ def read_marks(path: Path) -> dict[str, bool]:
     return marks
 
 
-def agreement_with_marks(answers: Sequence[LabelledAnswer], marks: dict[str, bool], path: Path) -> dict[str, Any]:
-    marked = {key: answer for answer in answers if (key := answer.id) in marks}
+def agreement_with_marks(answers: Sequence[Judged], marks: dict[str, bool], path: Path) -> dict[str, Any]:
+    marked = {key: answer for answer in answers if (key := _id(answer)) in marks}
     if not marked:
         raise UserError(f"No marked answer of {path} is among these pairs. Name the sample that was drawn from them.")
     figures = agreement(list(marked.values()), [marks[key] for key in marked])
     return figures | {"unmatched": len(marks) - len(marked)}
 
 
-def agreement(answers: Sequence[LabelledAnswer], truths: Sequence[bool]) -> dict[str, Any]:
+def agreement(answers: Sequence[Judged], truths: Sequence[bool]) -> dict[str, Any]:
     """The length-only AUROC takes whichever of short and long predicts better: it is the figure to beat."""
     from scipy.stats import binomtest
     from sklearn.metrics import cohen_kappa_score, roc_auc_score
 
-    labels = [answer.factual for answer in answers]
+    labels = [not answer.h for answer in answers]
     agreed = sum(label == truth for label, truth in zip(labels, truths, strict=True))
     interval = binomtest(agreed, len(truths)).proportion_ci(method="wilson")
     figures = {
@@ -73,7 +64,7 @@ def agreement(answers: Sequence[LabelledAnswer], truths: Sequence[bool]) -> dict
     }
     if len(set(truths)) == 1:
         return figures | dict.fromkeys(("kappa", "auroc", "length_auroc"))
-    by_length = float(roc_auc_score(truths, [len(answer.row["response"]) for answer in answers]))
+    by_length = float(roc_auc_score(truths, [len(answer.text) for answer in answers]))
     return figures | {
         "kappa": float(cohen_kappa_score(truths, labels)),
         "auroc": float(roc_auc_score(truths, [answer.score for answer in answers])),

@@ -1,25 +1,20 @@
 """`factual-dpo pairs corrupt`: a true answer, and a twin that a model made false with a small change."""
 
 from collections import Counter
-from collections.abc import Mapping
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
-from factual_dpo.data.cells import as_flag, plain_text
+from factual_dpo.answers.grader import Grader
+from factual_dpo.answers.question import Question, read_questions, require_needed_column
+from factual_dpo.data.cells import as_flag
+from factual_dpo.data.columns import missing_column
 from factual_dpo.data.messages import answer_text
-from factual_dpo.data.prompts import read_prompts
-from factual_dpo.data.tables import Row, missing_column
-from factual_dpo.labelling.candidates import Writer
-from factual_dpo.labelling.files import checked_output, require_needed_column
-from factual_dpo.labelling.pair_rows import group_row, is_factual, pair_row, prompt_columns, write_pairs
-from factual_dpo.labelling.score import score_rows
-from factual_dpo.labelling.thresholds import choose_threshold
+from factual_dpo.labelling.options import CorruptOptions
+from factual_dpo.labelling.output import Output
+from factual_dpo.labelling.pair_rows import PairMaker, group_row, pair_row, unanswered
 from factual_dpo.models.chat import instructed
-from factual_dpo.models.replies import Prompt, Sampling
-from factual_dpo.verifiers.interface import answer_in
-from factual_dpo.verifiers.rules import threshold_path
-from factual_dpo.verifiers.settings import VerifierChoice, verifier_settings
+from factual_dpo.models.replies import Reply
 
 _INSTRUCTIONS = (
     "You make training examples that teach a model to avoid factual errors. The user's message is one JSON object of "
@@ -30,78 +25,51 @@ _INSTRUCTIONS = (
 _ALWAYS_SMALL = 3  # changed words; a short answer, such as a name, has to change whole
 
 
-def corrupt_answers(
-    source: str | Path,
-    output: str | Path,
-    *,
-    model: str,
-    verifier: VerifierChoice,
-    base_url: str | None = None,
-    extra_body: Mapping[str, Any] | str | None = None,
-    samples: int = 4,
-    temperature: float = 1.0,
-    max_new_tokens: int = 512,
-    seed: int = 0,
-    keep_cut_off: bool = False,
-    groups: bool = False,
-    rule: str | None = None,
-    threshold: float | None = None,
-    threshold_file: str | Path | None = None,
-    columns: Mapping[str, str] | None = None,
-) -> dict[str, Any]:
-    """Write a synthetic pair for each true `response` of `source` to `output`, and return the counts.
+def corrupt_answers(source: str | Path, output: str | Path, **options: Any) -> dict[str, Any]:
+    """Write a synthetic pair for each true `response` of `source`, and return the counts. `options` are the flags.
 
     `model` writes `samples` twins of each; of those that the verifier fails, the least changed is kept, or with
     `groups` all.
+
+        corrupt_answers("true.jsonl", "pairs.jsonl", model="Qwen/Qwen3-8B", verifier="nli")
     """
-    settings, chosen = verifier_settings(verifier), choose_threshold(rule, threshold, threshold_file)
-    writer = Writer(model, base_url, extra_body, Sampling(max_new_tokens, temperature, samples, seed), keep_cut_off)
-    placed = read_prompts(source, columns)
-    output = checked_output(output, source, placed, threshold_path(threshold_file), model, settings.model)
-    require_needed_column(placed, settings)
+    job = CorruptOptions.of(options)
+    questions, grader = read_questions(source, job.columns), Grader(job.verifier, job.label_rule())
+    rows = [question.extra for question in questions]
+    maker = PairMaker(Output(output, source, rows, job.threshold_file, job.model, job.verifier.model))
+    require_needed_column(questions, job.verifier)
     claimed = [
-        _true_answer(row, where) for where, row in placed if as_flag(row.get("correct"), "correct", where) is not False
+        _true_answer(each)
+        for each in questions
+        if as_flag(each.extra.get("correct"), "correct", each.where) is not False
     ]
-    skipped = Counter({"an answer is marked as not `correct`": len(placed) - len(claimed)})
+    maker.skipped["an answer is marked as not `correct`"] = len(questions) - len(claimed)
 
     # A verifier that fails the original too says nothing by failing its twin.
-    originals = score_rows(claimed, settings)
-    unscored = [row for row in originals if row["score_error"]]
-    true = [row for row in originals if not row["score_error"] and is_factual(row, chosen)]
-    skipped["the verifier fails the true answer"] = len(originals) - len(unscored) - len(true)
+    originals = maker.without_unscored(grader.grade(claimed, [each.served for each in claimed]))
+    true = [answer for answer in originals if not answer.h]
+    maker.skipped["the verifier fails the true answer"] = len(originals) - len(true)
+    grader.release()
 
-    texts, failed = writer.draw(list(map(prompt_columns, true)), list(map(_request, true)), settings, skipped)
-    candidates = [
-        (index, prompt_columns(row) | {"response": text})
-        for index, (row, each) in enumerate(zip(true, texts, strict=True))
-        for text in _small_changes(row["response"], each, skipped)
-    ]
-    twins: dict[int, list[Row]] = {}
-    for (index, _), twin in zip(candidates, score_rows([twin for _, twin in candidates], settings), strict=True):
-        if twin["score_error"]:
-            unscored.append(twin)
-        elif is_factual(twin, chosen):
-            skipped["the verifier passes a twin"] += 1
-        else:
-            twins.setdefault(index, []).append(twin)
-    marks = {"synthetic": True, "corrupted_by": model}
-    pairs = [
-        (group_row([true[index], *each], chosen) if groups else pair_row(true[index], each[0], chosen)) | marks
-        for index, each in twins.items()
-    ]
-    return write_pairs(output, pairs, unscored + failed, skipped)
+    requests = [instructed(_INSTRUCTIONS, {"question": it.question.extra["prompt"], "answer": it.text}) for it in true]
+    texts = maker.draw([unanswered(it.question) for it in true], [Question(it.messages) for it in requests], job)
+    changed = [_small_changes(it.text, own, maker.skipped) for it, own in zip(true, texts, strict=True)]
+    asked = [it.question.with_response(text) for it, own in zip(true, changed, strict=True) for text in own]
+    judged = iter(grader.grade(asked, [Reply(text) for own in changed for text in own]))
+    for original, own in zip(true, changed, strict=True):
+        twins = maker.without_unscored([next(judged) for _ in own])
+        maker.skipped["the verifier passes a twin"] += sum(not twin.h for twin in twins)
+        if false := [twin for twin in twins if twin.h]:
+            row = group_row([original, *false]) if job.groups else pair_row(original, false[0])
+            maker.rows.append(row | {"synthetic": True, "corrupted_by": job.model})
+    return maker.write()
 
 
-def _true_answer(row: Row, where: str) -> Row:
+def _true_answer(question: Question) -> Question:
     """Its `response`, or failing that the gold `answer`. Steps are cut anew, as its twin's will be."""
-    if not {"response", "steps", "answer"} & row.keys():
-        raise missing_column("response", row, where)
-    gold, said = row.get("answer"), answer_text(answer_in(row, where))
-    return prompt_columns(row) | {"response": said or plain_text(gold[:1] if isinstance(gold, list) else gold)}
-
-
-def _request(row: Row) -> Prompt:
-    return instructed(_INSTRUCTIONS, {"question": row["prompt"], "answer": row["response"]})
+    if question.extra.keys().isdisjoint(("response", "steps", "answer")):
+        raise missing_column("response", question.extra, question.where)
+    return unanswered(question, response=answer_text(question.response) or "".join(question.gold[:1]))
 
 
 def _small_changes(original: str, twins: list[str], skipped: Counter[str]) -> list[str]:

@@ -1,13 +1,17 @@
 """`factual-dpo label`: labels and false spans for pairs and groups that exist."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from factual_dpo.data.cells import as_flag, as_label, structured
+from factual_dpo.answers.grader import Grader
+from factual_dpo.answers.judged import Judged, describe_counts
+from factual_dpo.answers.question import Question, require_needed_column
+from factual_dpo.data.cells import as_label, structured
 from factual_dpo.data.groups import answers_of, as_rated, comparisons, is_pair, label_counts, marks_of
 from factual_dpo.data.layouts import standard_rows
 from factual_dpo.data.messages import Text, message
@@ -15,23 +19,11 @@ from factual_dpo.data.prompts import conversation_of, in_our_names
 from factual_dpo.data.sources import open_source, require_split
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
-from factual_dpo.labelling.agreement import LabelledAnswer, agreement, agreement_with_marks, read_marks, write_review
-from factual_dpo.labelling.files import (
-    Placed,
-    checked_output,
-    count_errors,
-    describe_counts,
-    require_needed_column,
-    set_aside,
-    writable_table,
-    write_output,
-)
+from factual_dpo.labelling.agreement import agreement, agreement_with_marks, read_marks, write_review
+from factual_dpo.labelling.options import LabelOptions
+from factual_dpo.labelling.output import Output, writable_table
 from factual_dpo.labelling.pair_rows import name_beside_answers
-from factual_dpo.labelling.score_cache import score_with_cache
-from factual_dpo.labelling.thresholds import choose_threshold, provenance
-from factual_dpo.verifiers.rules import aggregate, threshold_path
-from factual_dpo.verifiers.settings import VerifierChoice, verifier_settings
-from factual_dpo.verifiers.spans import false_spans
+from factual_dpo.models.replies import Reply
 
 _STALE = ("false_spans", "chosen_false_spans", "rejected_false_spans", "score_error")
 _SIDES = {"chosen": "w", "rejected": "l"}
@@ -39,94 +31,73 @@ _OF_A_PAIR = {*_SIDES, "flipped", *(f"{name}_{side}" for name in ("h", "original
 _INDEX, _GIVEN = "<index in the source>", "<given label>"  # they ride through `standard_rows`, and are not written
 
 
-def label_pairs(
-    source: str | Path,
-    output: str | Path,
-    *,
-    verifier: VerifierChoice,
-    rule: str | None = None,
-    threshold: float | None = None,
-    threshold_file: str | Path | None = None,
-    graded: bool = False,
-    min_label_gap: float = 0.1,
-    groups: bool = False,
-    review: str | Path | None = None,
-    review_size: int = 100,
-    split: str = "train",
-    columns: Mapping[str, str] | None = None,
-) -> dict[str, Any]:
-    """Write the pairs and groups of `source` to `output` with labels and false spans; return the counts.
+def label_pairs(source: str | Path, output: str | Path, **options: Any) -> dict[str, Any]:
+    """Write the pairs and groups of `source` to `output` with labels and false spans, and return the counts.
 
-    Pairs keep their own layout, unless `groups` is set. If the file `review` does not exist, a blind sample is written
-    there. If it does, its marks are compared.
+    The `options` are the command's flags. Pairs keep their own layout, unless `groups` is set. If the file `review`
+    does not exist, a blind sample is written there. If it does, its marks are compared.
+
+        label_pairs("pairs.jsonl", "labelled.jsonl", verifier="nli", graded=True)
     """
-    settings = verifier_settings(verifier)
-    chosen = choose_threshold(rule, threshold, threshold_file, graded=graded)
-    if not 0 <= min_label_gap <= 1 or review_size < 1:
-        raise UserError("`min_label_gap` must be from 0 to 1, and `review_size` at least 1.")
-    splits = open_source(source, None, columns)
-    placed = list(splits[require_split(splits, split, source)]())
-    review = None if review is None else writable_table(review)
-    output = checked_output(output, source, placed, threshold_path(threshold_file), review, settings.model)
+    job = LabelOptions.of(options)
+    splits, rule = open_source(source, None, job.columns), job.label_rule()
+    placed = list(splits[require_split(splits, job.split, source)]())
+    review = job.review and writable_table(job.review)
+    table = Output(output, source, [row for _, row in placed], job.threshold_file, review, job.verifier.model)
     marks = read_marks(review) if review and review.exists() else None
-    standard = _read(placed, groups)
-    asked = [answer for _, row, _ in standard for answer in _to_verify(row)]
-    whole = [(where, in_our_names(row | answer)) for where, row, _ in standard for answer in row["answers"]]
-    require_needed_column(whole, settings)
-    for where, row in whole:
-        as_flag(row.get("answerable"), "answerable", where)
-    results = iter(zip(asked, score_with_cache(settings, asked), strict=True))
+    standard = _read(placed, job.groups)
+    questions = [
+        Question.of(in_our_names(group | own), where) for where, group, _ in standard for own in group["answers"]
+    ]
+    require_needed_column(questions, job.verifier)
+    replies = [Reply(answer.text) for _, group, _ in standard for answer in answers_of(group)]
+    results = iter(Grader(job.verifier, rule).grade(questions, replies))
 
-    origin = provenance(settings.kind, settings.model, chosen.rule, None if graded else chosen.threshold)
+    threshold = None if job.graded else rule.threshold
     written: list[Row] = []
     unscored: list[Row] = []
-    judged: list[LabelledAnswer] = []
-    compared: list[tuple[LabelledAnswer, bool]] = []
+    judged: list[Judged] = []
+    compared: list[tuple[Judged, bool]] = []
     labels: list[tuple[float, float]] = []
-    group_count = 0
     for _, group, pair in standard:
-        own = [(answer, *next(results)) for answer in group["answers"]]
-        scored = [(answer, seen, result) for answer, seen, result in own if not result.error]
-        if error := next((result.error for *_, result in own if result.error), None):
-            left = [answer for answer, _, result in own if result.error or len(scored) < 2]
+        own = [(entry, next(results)) for entry in group["answers"]]
+        scored = [(entry, answer) for entry, answer in own if not answer.error]
+        if error := next((answer.error for _, answer in own if answer.error), None):
+            left = [entry for entry, answer in own if answer.error or len(scored) < 2]
             unscored.append((pair or _plain(group | {"answers": left})) | {"score_error": error})
         if len(scored) < 2:
             continue
-        scores = [aggregate(result.step_scores or [], chosen.rule) for *_, result in scored]
-        new = graded_labels(scores, min_label_gap) if graded else [int(score < chosen.threshold) for score in scores]
-        answers = []
-        for (answer, seen, result), score, label in zip(scored, scores, new, strict=True):
-            judged.append(LabelledAnswer(seen, score, score >= chosen.threshold))
-            if "h" in answer:
-                compared.append((judged[-1], answer["h"] < 0.5))
-            spans = false_spans(seen["response"], result.steps, result.step_scores or [], chosen)
-            earlier = {"original_h": answer["h"]} if "h" in answer and "original_h" not in answer else {}
-            answers.append(answer | earlier | {"h": label, "false_spans": spans, "label_score": score})
-        group = group | {"answers": answers}
-        written.append((_labelled_pair(pair, answers) if pair else _plain(group)) | origin)
-        group_count += pair is None
+        judged += (answers := [answer for _, answer in scored])
+        compared += [(answer, entry["h"] < 0.5) for entry, answer in scored if "h" in entry]
+        new = graded_labels([it.score for it in answers], job.min_label_gap) if job.graded else [it.h for it in answers]
+        group = group | {"answers": [_labelled(*each, h) for each, h in zip(scored, new, strict=True)]}
+        row = _labelled_pair(pair, group["answers"]) if pair else _plain(group)
+        written.append(row | answers[0].provenance | {"label_threshold": threshold})
         labels += [(new[first], new[second]) for first, second in ([(0, 1)] if pair else _comparisons(group))]
 
-    errors, unscored_path = count_errors(unscored), set_aside(output, unscored)
+    errors, unscored_file = (
+        dict(Counter(row["score_error"] for row in unscored).most_common()),
+        table.set_aside(unscored),
+    )
     if not written:
-        raise UserError(f"No pair could be labelled; they are in {unscored_path}. {describe_counts(errors)}")
-    write_output(output, written)
+        raise UserError(f"No pair could be labelled; they are in {unscored_file}. {describe_counts(errors)}")
+    table.write(written)
     summary = {
         "pairs": len(labels),
-        "groups": group_count,
+        "groups": sum("h_w" not in row for row in written),
         "labels": label_counts(*np.array(labels).reshape(-1, 2).T),
-        "rule": chosen.rule,
-        "threshold": origin["label_threshold"],
+        "rule": rule.name,
+        "threshold": threshold,
         "unscored": errors,
-        "unscored_file": unscored_path,
-        "output": str(output),
+        "unscored_file": unscored_file,
+        "output": str(table.path),
     }
     if compared:
         summary["agreement_with_data"] = agreement([each for each, _ in compared], [truth for _, truth in compared])
     if review and marks:
         summary["agreement_with_marks"] = agreement_with_marks(judged, marks, review)
     elif review:
-        summary["review_answers"] = write_review(review, judged, review_size)
+        summary["review_answers"] = write_review(review, judged, job.review_size)
     return summary
 
 
@@ -142,7 +113,7 @@ def graded_labels(scores: Sequence[float], gap: float) -> list[float]:
     return [labels[score] for score in scores]
 
 
-def _read(placed: Placed, groups: bool) -> list[tuple[str, Row, Row | None]]:
+def _read(placed: Sequence[tuple[str, Row]], groups: bool) -> list[tuple[str, Row, Row | None]]:
     """Each row's place, the row as a group, and for one that is to stay a pair, the row as the source has it."""
     marked = []
     for index, (where, row) in enumerate(placed):
@@ -185,13 +156,9 @@ def _without(row: Row, *names: str) -> Row:
     return {name: value for name, value in row.items() if name not in names}
 
 
-def _to_verify(group: Row) -> list[Row]:
-    """All that a verifier sees: the assistant's turns, and never the labels, nor which answer was preferred."""
-    return [
-        {name: in_our_names(group | entry).get(name) for name in ("evidence", "answer", "question", "answerable")}
-        | {"prompt": group["prompt"], "response": answer.text}
-        for entry, answer in zip(group["answers"], answers_of(group), strict=True)
-    ]
+def _labelled(entry: Row, answer: Judged, h: float) -> Row:
+    earlier = {"original_h": entry["h"]} if "h" in entry and "original_h" not in entry else {}
+    return entry | earlier | {"h": h, "false_spans": answer.false_spans, "label_score": answer.score}
 
 
 def _comparisons(group: Row) -> list[tuple[int, int]]:

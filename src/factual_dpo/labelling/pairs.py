@@ -1,159 +1,130 @@
 """`factual-dpo pairs`: from prompts or from answers to pairs of a factual and a hallucinated answer."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
-from factual_dpo.data.cells import as_number, is_blank, shown
-from factual_dpo.data.prompts import conversation_of, read_prompts, warn_of_unshown_evidence
-from factual_dpo.data.tables import Row
-from factual_dpo.errors import UserError
-from factual_dpo.labelling.candidates import Writer
-from factual_dpo.labelling.files import checked_output, read_answers, require_needed_column
-from factual_dpo.labelling.pair_rows import (
-    group_row,
-    is_factual,
-    match_by_length,
-    pair_row,
-    prompt_columns,
-    write_pairs,
+from factual_dpo.answers.grader import Grader
+from factual_dpo.answers.judged import Judged, parts_of
+from factual_dpo.answers.question import (
+    Question,
+    read_questions,
+    read_served,
+    require_needed_column,
+    warn_of_unshown_evidence,
 )
-from factual_dpo.labelling.score import score_rows
-from factual_dpo.labelling.thresholds import choose_threshold
-from factual_dpo.models.chat_template import template_options
-from factual_dpo.models.replies import Prompt, Sampling
+from factual_dpo.data.cells import as_flag, as_number, is_blank, shown
+from factual_dpo.errors import UserError
+from factual_dpo.labelling.options import PairsOptions
+from factual_dpo.labelling.output import Output
+from factual_dpo.labelling.pair_rows import PairMaker, group_row, pair_row, unanswered
+from factual_dpo.models.replies import Reply
 from factual_dpo.store import content_key
 from factual_dpo.verifiers.claims import declines
-from factual_dpo.verifiers.interface import response_of
-from factual_dpo.verifiers.rules import Threshold, threshold_path
-from factual_dpo.verifiers.settings import VerifierChoice, verifier_settings
+from factual_dpo.verifiers.rules import Rule
+from factual_dpo.verifiers.steps import split_steps
 
 T = TypeVar("T")
 
 
-def build_pairs(
-    source: str | Path,
-    output: str | Path,
-    *,
-    model: str | None = None,
-    base_url: str | None = None,
-    extra_body: Mapping[str, Any] | str | None = None,
-    vllm_url: str | None = None,
-    verifier: VerifierChoice | None = None,
-    prompt_template: str | None = None,
-    samples: int = 4,
-    temperature: float = 1.0,
-    max_new_tokens: int = 512,
-    seed: int = 0,
-    keep_cut_off: bool = False,
-    pairs_per_prompt: int = 1,
-    groups: bool = False,
-    rule: str | None = None,
-    threshold: float | None = None,
-    threshold_file: str | Path | None = None,
-    columns: Mapping[str, str] | None = None,
-) -> dict[str, Any]:
-    """Write labelled pairs to `output`, and return the counts.
+def build_pairs(source: str | Path, output: str | Path, **options: Any) -> dict[str, Any]:
+    """Write labelled pairs to `output`, and return the counts. The `options` are the command's flags.
 
     With `model`, `source` holds prompts, which that model answers. Without, it holds answers, which `verifier`
     scores; without that too, they must have `step_scores`. With `groups`, a row holds all of a prompt's answers.
+
+        build_pairs("prompts.jsonl", "pairs.jsonl", model="Qwen/Qwen3-8B", verifier="nli", samples=8)
     """
-    chosen = choose_threshold(rule, threshold, threshold_file)
-    if pairs_per_prompt < 1:
-        raise UserError("`pairs_per_prompt` must be at least 1.")
-    if groups and pairs_per_prompt > 1:
-        raise UserError("A group holds all of a prompt's answers. Give `groups` or `pairs_per_prompt`, not both.")
-    if (base_url or extra_body or vllm_url) and not model:
-        raise UserError(
-            "`base_url`, `extra_body` and `vllm_url` need `model`, the name of the model that answers there."
-        )
-    if model and verifier is None:
-        raise UserError("Sampled answers need scores. Choose a `verifier`: reader, nli, judge, reference or prm.")
-    if model and samples < 2:
-        raise UserError("A pair takes two answers, so `samples` must be at least 2.")
-    settings = None if verifier is None else verifier_settings(verifier)
-    placed = (read_prompts if model else read_answers)(source, columns, prompt_template)
-    warn_of_unshown_evidence(placed)
-    output = checked_output(
-        output, source, placed, threshold_path(threshold_file), model, settings.model if settings else None
-    )
-    asked = [prompt_of(row, where) for where, row in placed]
-    keys = [content_key(vars(prompt), row.get("evidence")) for prompt, (_, row) in zip(asked, placed, strict=True)]
-
-    skipped: Counter[str] = Counter()
-    failed: list[Row] = []
-    if settings is None:
-        answers = [_with_checked_scores(row, where) for where, row in placed]
+    job = PairsOptions.of(options)
+    settings, rule = job.verifier, job.label_rule()
+    if job.model:
+        questions = read_questions(source, job.columns, job.prompt_template)
     else:
-        require_needed_column(placed, settings)
-        rows = [row for _, row in placed]
-        if model:
-            sampling = Sampling(max_new_tokens, temperature, samples, seed)
-            firsts = [indices[0] for indices in _gathered(keys, range(len(keys)))]
-            prompts = [prompt_columns(rows[index]) | {"sampled_from": model} for index in firsts]
-            writer = Writer(model, base_url, extra_body, sampling, keep_cut_off, vllm_url)
-            texts, failed = writer.draw(prompts, [asked[index] for index in firsts], settings, skipped)
-            rows = [row | {"response": text} for row, each in zip(prompts, texts, strict=True) for text in each]
-            keys = [keys[index] for index, each in zip(firsts, texts, strict=True) for _ in each]
-        answers = score_rows(rows, settings)
+        questions, replies = read_served(source, job.columns, job.prompt_template)
+    warn_of_unshown_evidence(questions)
+    rows = [question.extra for question in questions]
+    maker = PairMaker(Output(output, source, rows, job.threshold_file, job.model, settings and settings.model))
+    if settings:
+        require_needed_column(questions, settings)
+    if settings and job.model:
+        firsts = [unanswered(own[0], sampled_from=job.model) for own in _by_prompt(questions, questions)]
+        texts = maker.draw(firsts, firsts, job)
+        questions = [each.with_response(text) for each, own in zip(firsts, texts, strict=True) for text in own]
+        replies = [Reply(text) for own in texts for text in own]
+    if settings:
+        answers = Grader(settings, rule).grade(questions, replies)
+    else:
+        answers = [_as_scored(question, reply, rule) for question, reply in zip(questions, replies, strict=True)]
 
-    written: list[Row] = []
-    for group in _gathered(keys, answers):
-        distinct = list({response_of(row).strip(): row for row in group if not row["score_error"]}.values())
-        unjudged = [row for row in distinct if _declines_for_unknown_reasons(row, chosen)]
-        skipped["an answer declines, and nothing says whether the evidence answers"] += len(unjudged)
-        distinct = [row for row in distinct if row not in unjudged]
-        factual = [is_factual(row, chosen) for row in distinct]
+    scored = maker.without_unscored(answers)
+    for own in _by_prompt([answer.question for answer in scored], scored):
+        distinct = list({answer.text.strip(): answer for answer in own}.values())
+        # It is no hallucination, but as the better answer of every pair it would teach the model to say nothing else.
+        usable = [each for each in distinct if not (each.declined and each.answerable is None and not each.h)]
+        maker.skipped["an answer declines, and nothing says whether the evidence answers"] += len(distinct) - len(
+            usable
+        )
+        factual = [not answer.h for answer in usable]
         if len(set(factual)) == 1:
-            skipped[f"a prompt had only {'factual' if factual[0] else 'hallucinated'} answers"] += 1
-        elif groups and distinct:
-            written.append(group_row(distinct, chosen))
+            maker.skipped[f"a prompt had only {'factual' if factual[0] else 'hallucinated'} answers"] += 1
+        elif job.groups and usable:
+            maker.rows.append(group_row(usable))
         else:
-            matches = match_by_length([len(response_of(row)) for row in distinct], factual, pairs_per_prompt)
-            written += [pair_row(distinct[good], distinct[bad], chosen) for good, bad in matches]
-    scored = [row for row in answers if not row["score_error"]]
-    summary = write_pairs(output, written, [row for row in answers if row["score_error"]] + failed, skipped)
-    return summary | {"answers": len(scored), "factual_answers": sum(is_factual(row, chosen) for row in scored)}
+            matches = match_by_length([len(answer.text) for answer in usable], factual, job.pairs_per_prompt)
+            maker.rows += [pair_row(usable[good], usable[bad]) for good, bad in matches]
+    return maker.write() | {"answers": len(scored), "factual_answers": sum(not answer.h for answer in scored)}
 
 
-def _declines_for_unknown_reasons(row: Row, chosen: Threshold) -> bool:
-    """It is no hallucination, but as the better answer of every pair it would teach the model to say nothing else."""
-    is_unknown = row.get("score_verifier") in ("nli", "judge") and row.get("score_answerable") is None
-    return is_unknown and is_factual(row, chosen) and declines(response_of(row))
+def match_by_length(lengths: Sequence[int], factual: Sequence[bool], most: int) -> list[tuple[int, int]]:
+    """Up to `most` (factual, hallucinated) indices, the nearest in ratio of lengths first. No answer serves twice."""
+    # In this order, the nearest answers of different kinds are always neighbours.
+    free = sorted(range(len(lengths)), key=lambda index: lengths[index])
+    matches: list[tuple[int, int]] = []
+    while len(matches) < most:
+        mixed = [(shorter, longer) for shorter, longer in pairwise(free) if factual[shorter] != factual[longer]]
+        if not mixed:
+            break
+        shorter, longer = min(mixed, key=lambda pair: (lengths[pair[1]] + 1) / (lengths[pair[0]] + 1))
+        matches.append((shorter, longer) if factual[shorter] else (longer, shorter))
+        free = [index for index in free if index not in (shorter, longer)]
+    return matches
 
 
-def prompt_of(row: Row, where: str) -> Prompt:
-    """With the row's own options for the chat template; the defaults are added where it is rendered."""
-    try:
-        options = template_options({"enable_thinking": None}, row)
-    except UserError as error:
-        raise UserError(f"{where}: {error}") from None
-    return Prompt(conversation_of(row), {name: value for name, value in options.items() if value is not None})
-
-
-def _gathered(keys: Iterable[str], values: Iterable[T]) -> list[list[T]]:
+def _by_prompt(questions: Iterable[Question], values: Iterable[T]) -> list[list[T]]:
     groups = defaultdict(list)
-    for key, value in zip(keys, values, strict=True):
-        groups[key].append(value)
+    for question, value in zip(questions, values, strict=True):
+        groups[content_key(vars(question.prompt()), question.evidence)].append(value)
     return list(groups.values())
 
 
-def _with_checked_scores(row: Row, where: str) -> Row:
+def _as_scored(question: Question, reply: Reply, rule: Rule) -> Judged:
+    """From a row that `score`, or another tool, has scored."""
+    row, where, text = question.extra, question.where, reply.text or ""
     if "step_scores" not in row:
         raise UserError(
             f"{where}: there is no column `step_scores`. Give a `verifier` to score these answers, "
             "or map the column with `--columns step_scores=YOURS`."
         )
-    scores = row["step_scores"]
-    if scores == [] or not response_of(row).strip():
-        return row | {"score_error": "the answer has no steps"}
+    scores, judged = (
+        row["step_scores"],
+        Judged(question, reply, rule, (row.get("score_verifier"), row.get("score_model"))),
+    )
+    if scores == [] or not text.strip():
+        return replace(judged, error="the answer has no steps")
     if is_blank(scores):
-        return row | {"score_error": row.get("score_error") or "the answer has no scores"}
+        return replace(judged, error=row.get("score_error") or "the answer has no scores")
     numbers = list(map(as_number, scores if isinstance(scores, list) else [scores]))
     if not all(0 <= number <= 1 for number in numbers):
         raise UserError(
             f"{where}: `step_scores` is {shown(scores)}. Each is a probability from 0 to 1, never NaN; "
             "for an answer without scores, write null."
         )
-    return row | {"step_scores": numbers, "score_error": None}
+    # Scores that come without steps, as search-and-learn's do, are of paragraphs.
+    steps = reply.steps or [text[start:end] for start, end in split_steps(text, "paragraphs")]
+    declined, answerable = (as_flag(row.get(name), name, where) for name in ("score_declined", "score_answerable"))
+    if declined is None:
+        declined = bool(row.get("score_verifier")) and declines(text)
+    return replace(judged, parts=parts_of(text, steps, numbers), declined=declined, answerable=answerable)

@@ -1,21 +1,18 @@
 """Chat replies from an OpenAI-compatible endpoint. The key stays in the environment and in the client."""
 
 import asyncio
-import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
 from factual_dpo.console import notice
 from factual_dpo.errors import UserError, require_extra
 from factual_dpo.models.replies import Chat, Deliver, Reply, Request, Sampling
+from factual_dpo.models.settings import KEY_VARIABLE, ChatSettings
 from factual_dpo.models.spellings import Spelling
 from factual_dpo.store import content_key
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 MAX_FAILURES_IN_A_ROW = 25  # each after the client's own retries: by then the endpoint is down
 MAX_REFUSALS_BEFORE_A_REPLY = 250  # by then it is a setting that the server refuses, and not the rows
 _ROW_REFUSED = (400, 413, 422)
@@ -23,52 +20,15 @@ _ENDED = (None, "", "stop", "eos", "eos_token", "end_turn", "stop_sequence")  # 
 _CUT_OFF = ("length", "max_tokens", "model_length")
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _AS_OPENAI_SPELLS = Spelling(("developer",), arguments_as_text=True, null_content=True)
-_OURS_ALONE = ("model", "messages", "stream", "n")
-
-
-def check_base_url(base_url: str) -> None:
-    """The URL is printed, and written to batch scripts, so it must hold no secret."""
-    parts = urlsplit(base_url)
-    if "@" in base_url or parts.query:
-        raise UserError(f"`base_url` must hold no password and no query. Put the key in ${KEY_VARIABLE}.")
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise UserError(f"`base_url` is `{base_url}`. Write it like http://localhost:8000/v1")
-
-
-def checked_extra_body(given: object, base_url: str | None) -> dict[str, Any] | None:
-    """More fields for each request, from a mapping or from its JSON. None if there are none."""
-    try:
-        body = json.loads(given if isinstance(given, str) else json.dumps(given, allow_nan=False))
-    except (ValueError, TypeError):
-        body = False
-    if not isinstance(body, dict | None):
-        raise UserError("""`extra_body` must be one JSON object, such as '{"top_k": -1}'.""")
-    if body and not base_url:
-        raise UserError("`extra_body` goes to an endpoint, and no URL is given for it. Give one, or leave it out.")
-    if taken := [name for name in _OURS_ALONE if name in (body or {})]:
-        raise UserError(f"`extra_body` cannot set `{taken[0]}`: each call asks for one whole reply. Leave it out.")
-    return body or None
 
 
 class Endpoint(Chat):
     is_deterministic = False
 
-    def __init__(
-        self,
-        model: str,
-        base_url: str,
-        extra_body: Mapping[str, Any],
-        tags: Sequence[str],
-        folder: Path,
-        concurrency: int,
-        timeout: float,
-        retries: int,
-    ) -> None:
-        check_base_url(base_url)
+    def __init__(self, model: str, settings: ChatSettings, *identity: object) -> None:
         require_extra("openai", "label")
-        super().__init__(model, [base_url.rstrip("/"), model, *([extra_body] if extra_body else []), *tags], folder)
-        self._base_url, self._extra_body = base_url, extra_body
-        self._concurrency, self._timeout, self._retries = concurrency, timeout, retries
+        self._base_url, self._extra_body = str(settings.base_url), settings.extra_body or {}
+        super().__init__(model, settings, self._base_url.rstrip("/"), model, self._extra_body, *identity)
         self._unsupported: set[str] = set()
         self._has_replied = False
         self._failing: set[str] = set()  # the prompts that failed since the last reply
@@ -99,8 +59,8 @@ class Endpoint(Chat):
             except Exception as error:  # the calls under way are paid for: let them reach the cache
                 errors.append(error)
 
-        async with _open_client(self._base_url, self._timeout, self._retries) as client:
-            await asyncio.gather(*(work() for _ in range(self._concurrency)))
+        async with _open_client(self._base_url, self._settings.timeout, self._settings.retries) as client:
+            await asyncio.gather(*(work() for _ in range(self._settings.concurrency)))
         if errors:
             raise errors[0]
 

@@ -5,7 +5,6 @@ A weight that matches nothing is an error. The libraries only warn of it, and go
 
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,37 +12,14 @@ import torch
 
 from factual_dpo.errors import UserError
 from factual_dpo.logprobs.attention import steer_sdpa
-from factual_dpo.logprobs.cpu_linear import use_fast_linears
 from factual_dpo.models.files import (
     ModelFiles,
-    Origin,
     adapter_shapes,
     explained_loading,
-    load_tokenizer,
-    locate,
 )
 from factual_dpo.models.origin import plain_name, refuse_other_base
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-def load_causal_lm(
-    name_or_folder: str | Path,
-    *,
-    dtype: str = "auto",
-    device: str | None = None,
-    revision: str | None = None,
-    four_bit: tuple[str, bool] | None = None,
-    trust_remote_code: bool = False,
-) -> tuple[Any, Any]:
-    """A model in eval mode and its tokenizer. An adapter's folder loads its base too, at `revision`, as it trained."""
-    files = replace(locate(name_or_folder, revision), trust_remote_code=trust_remote_code)
-    tokenizer = load_tokenizer(str(name_or_folder), revision=revision, trust_remote_code=trust_remote_code)
-    origin = Origin.read(files.adapter) if files.adapter else Origin()
-    options = origin.model_init_kwargs | placement(dtype, device, four_bit or origin.four_bit)
-    model = load_model(files, as_stored=not files.adapter, trust_remote_code=trust_remote_code, **options)
-    use_fast_linears(model)
-    return model.eval(), tokenizer
 
 
 def load_model(files: ModelFiles, *, trainable: bool = False, **options: Any) -> Any:
@@ -75,17 +51,6 @@ def load_base(files: ModelFiles, *, as_stored: bool = False, **options: Any) -> 
         )
     keep_4bit_as_trained(model)
     return model
-
-
-def load_weights(model_class: Any, name: str, *, dtype: str, device: str | None, **options: Any) -> Any:
-    """For a classifier, whose checkpoint often has spare layers. Those that it lacks would be filled at random."""
-    steer_sdpa()
-    with explained_loading(name):
-        model, report = model_class.from_pretrained(
-            name, **placement(dtype, device), output_loading_info=True, **options
-        )
-    _refuse_missing(name, model, report)
-    return model.eval()
 
 
 def load_as(kind: Any, files: ModelFiles, **options: Any) -> Any:

@@ -4,18 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from factual_dpo.storage import read_json
+from factual_dpo.models.settings import ChatSettings
+from factual_dpo.storage import cache_folder
 from factual_dpo.store import Store, content_key, notice_reuse
 
 
 @dataclass(frozen=True)
 class Prompt:
-    messages: list[dict[str, Any]]
+    messages: Any  # a conversation; for a local model without a chat template, raw text
     options: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, such as `tools`
 
 
@@ -25,6 +25,7 @@ class Reply:
     finished: bool = True  # False where the token limit cut it off
     error: str | None = None
     tokens: int | None = None  # without the end of the turn; a chat endpoint does not say
+    steps: list[str] | None = None  # where a file gives them
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,23 @@ class Request:
 Deliver = Callable[[Request, Reply], None]
 
 
+def by_prompt(requests: Sequence[Request]) -> list[list[Request]]:
+    """Prompts that open alike follow each other, so that what they share is read once."""
+    askers: dict[str, list[Request]] = {}
+    for request in requests:
+        askers.setdefault(repr(request.prompt), []).append(request)
+    return [askers[prompt] for prompt in sorted(askers)]
+
+
 class Chat(ABC):
     """A model, local or behind an endpoint. `identity` is all that decides its replies, apart from the request."""
 
     is_deterministic: bool
 
-    def __init__(self, model: str, identity: Sequence[object], folder: Path) -> None:
-        self._model, self._identity, self._folder = model, content_key(*identity), folder
+    def __init__(self, model: str, settings: ChatSettings, *identity: object) -> None:
+        self._model, self._settings = model, settings
+        self._identity = content_key(*filter(None, (*identity, settings.cache_tag)))
+        self._folder = cache_folder(settings.cache_dir) / "replies"
         self._has_noticed = False
 
     @abstractmethod
@@ -105,8 +116,5 @@ class Chat(ABC):
         return Request(key, prompt, sample)
 
     def _stored(self, key: str) -> Reply:
-        record = self._store.records.get(key)
-        if record is None:
-            single = self._folder / key[:2] / f"{key}.json"  # how the first release kept a reply
-            record = read_json(single, damaged={}) if single.exists() else {}
+        record = self._store.records.get(key, {})
         return Reply(record.get("text"), record.get("finished", True), tokens=record.get("tokens"))

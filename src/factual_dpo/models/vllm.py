@@ -10,31 +10,31 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from factual_dpo.console import notice_once
 from factual_dpo.errors import UserError
 from factual_dpo.models.chat_template import TemplateFault, prompt_token_ids
-from factual_dpo.models.endpoint import KEY_VARIABLE, Endpoint, ending_of
-from factual_dpo.models.files import ModelFiles, model_fingerprint
-from factual_dpo.models.replies import Deliver, Prompt, Reply, Request, Sampling
-from factual_dpo.storage import cache_folder
+from factual_dpo.models.endpoint import Endpoint, ending_of
+from factual_dpo.models.ref import ModelRef
+from factual_dpo.models.replies import Deliver, Prompt, Reply, Request, Sampling, by_prompt
+from factual_dpo.models.settings import KEY_VARIABLE, ChatSettings
 from factual_dpo.store import content_key
 
-_CONCURRENCY, _TIMEOUT_SECONDS, _RETRIES = 64, 600.0, 2
+_FULL_SPEED = {"concurrency": 64, "timeout": 600.0, "retries": 2}
 # vLLM would otherwise take these from the model's generation config.
 _WHOLE_DISTRIBUTION = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 class VllmServer(Endpoint):
-    """`files` must be what the server has loaded. An adapter is added to it while it is asked."""
+    """The base of `model` must be what the server has loaded. An adapter is added to it while it is asked."""
 
     is_deterministic = True
 
-    def __init__(self, url: str, files: ModelFiles, tokenizer: Any, cache_dir: str | Path | None = None) -> None:
-        identity = ["vllm", model_fingerprint(files.base), files.revision or "main"]
-        identity += [model_fingerprint(files.adapter)] if files.adapter else []
-        identity.append(content_key(tokenizer.chat_template))
-        folder = cache_folder(cache_dir) / "replies"
-        super().__init__(files.base, url, {}, identity, folder, _CONCURRENCY, _TIMEOUT_SECONDS, _RETRIES)
-        self._files, self._tokenizer, self._name = files, tokenizer, files.base
+    def __init__(self, url: str, model: ModelRef, settings: ChatSettings) -> None:
+        self._files, self._tokenizer = model.files, model.tokenizer()
+        self._name = self._files.base
+        super().__init__(self._name, settings.model_copy(update=_FULL_SPEED | {"base_url": url}), "vllm", model.key)
+        if model.four_bit:
+            notice_once("It trains on 4-bit weights. The answers come from the weights as the server loaded them.")
 
     @cached_property
     def served_base(self) -> dict[str, Any]:
@@ -54,11 +54,7 @@ class VllmServer(Endpoint):
             super()._answer(requests, sampling, deliver)
 
     def _calls(self, requests: Sequence[Request]) -> list[list[Request]]:
-        """One for each prompt. Those that open alike follow each other, for the server's prefix cache."""
-        askers: dict[str, list[Request]] = {}
-        for request in requests:
-            askers.setdefault(repr(request.prompt), []).append(request)
-        return [askers[prompt] for prompt in sorted(askers)]
+        return by_prompt(requests)
 
     async def _ask(self, client: Any, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
         try:
@@ -130,12 +126,12 @@ class VllmServer(Endpoint):
         key = {"Authorization": f"Bearer {os.environ.get(KEY_VARIABLE, '').strip() or 'none'}"}
         try:
             url = f"{self._base_url.rstrip('/')}/{path}"
-            return httpx2.request(method, url, json=body, headers=key, timeout=self._timeout)
+            return httpx2.request(method, url, json=body, headers=key, timeout=self._settings.timeout)
         except httpx2.TransportError:
             raise UserError(f"Cannot reach {self._base_url}. Start the server, or correct `vllm_url`.") from None
 
 
 def _is_same_model(served: str, wanted: str) -> bool:
     if Path(wanted).is_dir():
-        return Path(served).is_dir() and model_fingerprint(served) == model_fingerprint(wanted)
+        return Path(served).is_dir() and ModelRef(served).content == ModelRef(wanted).content
     return served == wanted or f"models--{wanted.replace('/', '--')}" in Path(served).parts  # as it names it offline

@@ -57,7 +57,7 @@ def batch_scripts(
 
 
 def stage_script(sweep: Sweep, stage: str, gpus: int, command: list[str] | None = None) -> str:
-    command = command or commands.stage_command(stage, sweep.folder.path)
+    command = command or commands.stage_command(stage, sweep)
     jobs = jobs_folder(sweep.folder)
     return render("command", stage, jobs, sweep.settings.slurm, Resources(gpus=gpus), command=command, shards=None)
 

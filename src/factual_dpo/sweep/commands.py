@@ -6,6 +6,7 @@ from pathlib import Path
 
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
+from factual_dpo.sweep.plan import Sweep
 
 TRAIN = ["-m", "factual_dpo.train"]
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
@@ -44,5 +45,7 @@ def train_arguments(recipe_file: Path, *, reference_only: bool = False) -> list[
     return [*TRAIN, "--config", str(recipe_file), *(["--reference_only", "true"] if reference_only else [])]
 
 
-def stage_command(stage: str, sweep_dir: Path) -> list[str]:
-    return [sys.executable, "-m", "factual_dpo", stage, str(sweep_dir)]
+def stage_command(stage: str, sweep: Sweep) -> list[str]:
+    """The suite is named, since it may hold an import path, which `eval` does not take from a folder."""
+    suite = [f"--suite={sweep.suite}"] if stage == "eval" and sweep.suite else []
+    return [sys.executable, "-m", "factual_dpo", stage, str(sweep.folder.path), *suite]

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from factual_dpo.console import notice
 from factual_dpo.data.groups import answers_of
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.exam import HeldOut
-from factual_dpo.evaluation.held_out import TrainingData
+from factual_dpo.evaluation.held_out import HeldOut, TrainingData
 from factual_dpo.evaluation.suite import Suite
 from factual_dpo.sweep.planned_runs import PlannedRun, one_for_each_input
 from factual_dpo.sweep.repeats import warn_of_one_margin

@@ -15,13 +15,14 @@ from rich.progress import Progress as Bars
 
 from factual_dpo.console import notice
 from factual_dpo.errors import UserError
-from factual_dpo.runs.folders import RunFolder, SweepFolder
+from factual_dpo.runs.folders import RunFolder
 from factual_dpo.runs.twins import copy_twins
 from factual_dpo.storage import is_locked
 from factual_dpo.sweep import commands, processes
 from factual_dpo.sweep.attempts import begin_attempt, describe_exit, end_attempt, read_progress
 from factual_dpo.sweep.devices import Slot
 from factual_dpo.sweep.layout import reference_log_file
+from factual_dpo.sweep.plan import Sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 
 _POLL_SECONDS = 0.2
@@ -53,12 +54,13 @@ class LocalResult:
 
 
 def run_locally(
-    sweep: SweepFolder,
+    plan: Sweep,
     references: Sequence[PlannedRun],
     todo: Sequence[PlannedRun],
     slots: Sequence[Slot],
     stages: Sequence[str],
 ) -> LocalResult:
+    sweep = plan.folder
     reference_tasks = [
         _Task(
             f"reference log-probs of {entry.run.model}",
@@ -78,7 +80,7 @@ def run_locally(
         copy_twins(sweep)
         for stage in stages:
             if not signals and any(sweep.folder_of(run).finished or stage == "report" for run in sweep.runs()):
-                exit_code = _run_stage(commands.stage_command(stage, sweep.path), signals)
+                exit_code = _run_stage(commands.stage_command(stage, plan), signals)
                 if exit_code and not signals:
                     pool.result.failures[stage] = f"exit code {exit_code}; its message is above"
         pool.result.stopped |= bool(signals)

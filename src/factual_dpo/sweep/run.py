@@ -8,8 +8,7 @@ from pathlib import Path
 from factual_dpo.console import notice, print_table, say
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.result_folders import suite_files
-from factual_dpo.evaluation.suite import Suite, fetch_suite_inputs, read_suite
+from factual_dpo.evaluation.suite import Suite, fetch_suite_inputs, read_suite, suite_files
 from factual_dpo.recipes.inputs import data_source
 from factual_dpo.runs.folders import STOPPED_EXIT_CODE
 from factual_dpo.storage import is_locked, locked
@@ -89,7 +88,7 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
             job_ids = cluster.submit_sweep(sweep, resources, references, todo, queued)
             return SweepResult(sweep.folder.path, job_ids=job_ids)
         stages = () if any(job.stage == "report" for job in queued) else ("eval", "report")
-        return conclude(sweep, run_locally(sweep.folder, references, todo, slots, stages))
+        return conclude(sweep, run_locally(sweep, references, todo, slots, stages))
 
 
 def conclude(sweep: Sweep, result: LocalResult) -> SweepResult:

@@ -6,7 +6,26 @@ from typing import Any
 
 Record = dict[str, Any]
 
-BY_FILE: dict[str, Callable[[Record, Path], Record]] = {}
+
+def _job(record: Record, _: Path) -> Record:
+    job = dict(record["job"])
+    sampler = dict(job.pop("sampled"))
+    job |= {
+        "declining_answer": sampler.pop("declining_answer"),
+        "rule": [sampler.pop("rule"), sampler.pop("threshold")],
+    }
+    return record | {"job": {"source": ""} | job | {"sampler": sampler, "suite": _without_refusals(job["suite"])}}
+
+
+def _suite(suite: Record, path: Path) -> Record:
+    return _without_refusals(suite) if path.with_name("job.json").exists() else suite  # else it is the user's own
+
+
+def _without_refusals(record: Record) -> Record:
+    return record | {"tolerances": {k: v for k, v in (record.get("tolerances") or {}).items() if k != "refusals"}}
+
+
+BY_FILE: dict[str, Callable[[Record, Path], Record]] = {"improve/job.json": _job, "improve/suite.yaml": _suite}
 
 _OF_A_RUN = "checkpoint-* .partial-* eval ref *_templates *.json* *.yaml *.safetensors *.bin *.md *.model *.txt *.jinja"
 # A command, one of its JSON files with a key that only that file has, and all that the command wrote beside it.
@@ -25,8 +44,8 @@ _RESULTS = [
 def writers_in(folder: Path) -> dict[str, str]:
     """A ledger for a folder of format 1, which has none: the command that wrote each pattern of names."""
     writers: dict[str, str] = {}
-    for command, file, key, patterns in _RESULTS:
-        if {"format_version", key} <= _first_record(folder / file).keys():
+    for command, name, key, patterns in _RESULTS:
+        if {"format_version", key} <= _first_record(folder / name).keys():
             writers |= dict.fromkeys(patterns.split(), command)
     for file in folder.glob("*-*.jsonl"):
         if {"format_version", "prompt_id", "metrics"} <= _first_record(file).keys():

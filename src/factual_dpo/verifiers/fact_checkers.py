@@ -11,11 +11,8 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
 
 from factual_dpo.errors import UserError
-from factual_dpo.logprobs.cpu_linear import use_fast_linears
 from factual_dpo.models.batches import batches_by_length, right_padded
-from factual_dpo.models.files import load_config, load_tokenizer
-from factual_dpo.models.loading import load_weights
-from factual_dpo.verifiers.interface import Answer, ScoredAnswer
+from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
 from factual_dpo.verifiers.settings import VerifierSettings
 from factual_dpo.verifiers.steps import overlapping_pieces, split_steps
 
@@ -33,30 +30,28 @@ def family_of(settings: VerifierSettings) -> str:
     return named if settings.nli_family == "auto" else settings.nli_family
 
 
-class FactChecker:
+class FactChecker(Verifier):
     """A step's score is the highest, over the evidence's chunks, of the probability that the chunk supports it."""
 
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
         self.settings, self._family = settings, family_of(settings)
-        name, trust = str(settings.model), settings.trust_remote_code
+        model, name = settings.model_ref(device), settings.model
         if settings.chunk_sentences != 1 or settings.max_chunks:
             raise UserError(f"`{name}` reads whole documents. Leave out `chunk_sentences` and `max_chunks`.")
-        config = load_config(name, trust_remote_code=trust)
+        config = model.config()
         self._is_t5 = config.is_encoder_decoder
         if self._family == "factcg" if self._is_t5 else config.num_labels != 2:
             raise UserError(f"`{name}` is not a two-class classifier, nor MiniCheck's Flan-T5. Check `nli_family`.")
         kind = AutoModelForSeq2SeqLM if self._is_t5 else AutoModelForSequenceClassification
-        self._tokenizer = load_tokenizer(name, trust_remote_code=trust)
-        self._model = load_weights(kind, name, dtype=settings.dtype, device=device, trust_remote_code=trust)
-        use_fast_linears(self._model)
+        self._tokenizer, self._model = model.tokenizer(), model.load(kind)
         # RoBERTa has a table of positions, whose first two are not used. The others count only distances.
         has_table = not self._is_t5 and getattr(config, "position_biased_input", True)
         self._window = config.max_position_embeddings - 2 if has_table else _LONGEST_INPUT
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
-        chunks = {text: self._chunks(text) for text in {str(answer.evidence) for answer in answers}}
+        chunks = {text: self._chunks(text) for text in {answer.evidence for answer in answers}}
         inputs = {
-            (answer.evidence, step): self._inputs(chunks[str(answer.evidence)], step)
+            (answer.evidence, step): self._inputs(chunks[answer.evidence], step)
             for answer in answers
             for step in answer.steps
         }

@@ -3,13 +3,13 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from factual_dpo.data.cells import plain_text
 from factual_dpo.data.prompts import DECLINING_ANSWER
 from factual_dpo.models.chat import ask_judge, instructed, open_chat
 from factual_dpo.models.replies import Prompt, Reply
-from factual_dpo.verifiers.interface import Answer, ScoredAnswer
+from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
 from factual_dpo.verifiers.settings import VerifierSettings
 
 _TASK = (
@@ -33,11 +33,12 @@ _STEPS_FORM = (
 _FLAT_OBJECT = re.compile(r"\{[^{}]*\}")
 
 
-class JudgeVerifier:
+class JudgeVerifier(Verifier):
+    takes: ClassVar = {"model", "steps", "use_gold", "base_url", "extra_body", "max_tokens"}
+    reads_question = rates = True
+
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
-        self.settings = settings
-        endpoint: dict[str, Any] = {"base_url": settings.base_url, "extra_body": settings.extra_body}
-        self._chat = open_chat(str(settings.model), device=device, **endpoint, **settings.chat_options())
+        self.settings, self._chat = settings, open_chat(settings.model_ref(device), settings)
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
         replies = ask_judge(

@@ -3,17 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from transformers import AutoModelForSequenceClassification
 
 from factual_dpo.errors import UserError
-from factual_dpo.logprobs.cpu_linear import use_fast_linears
 from factual_dpo.models.batches import batches_by_length, right_padded
-from factual_dpo.models.files import load_config, load_tokenizer
-from factual_dpo.models.loading import load_weights
-from factual_dpo.verifiers.interface import Answer, ScoredAnswer
+from factual_dpo.verifiers.fact_checkers import FactChecker, family_of
+from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
 from factual_dpo.verifiers.settings import VerifierSettings
 from factual_dpo.verifiers.steps import split_steps
 
@@ -21,25 +19,27 @@ _ENTAILMENT_NAMES = {"entailment", "entails", "entailed", "supports", "supported
 _Claim = tuple[str, str]  # a chunk of evidence, a step
 
 
-class NliVerifier:
+class NliVerifier(Verifier):
+    takes: ClassVar = {"model", "steps", "use_gold", "nli_family", "chunk_sentences", "max_chunks"}
+    default_model, needs, step_unit = "cross-encoder/nli-deberta-v3-small", "evidence", "sentences"
+    blind_to_gold = True
+
+    @classmethod
+    def open(cls, settings: VerifierSettings, device: str | None = None) -> Verifier:
+        return (cls if family_of(settings) == "nli" else FactChecker)(settings, device)
+
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
-        self.settings = settings
-        name, trust = str(settings.model), settings.trust_remote_code
-        config = load_config(name, trust_remote_code=trust)
-        self._entailment = _entailment_class(config, name)
-        self._tokenizer = load_tokenizer(name, trust_remote_code=trust)
-        self._model = load_weights(
-            AutoModelForSequenceClassification, name, dtype=settings.dtype, device=device, trust_remote_code=trust
-        )
-        use_fast_linears(self._model)
+        self.settings, model = settings, settings.model_ref(device)
+        self._entailment = _entailment_class(config := model.config(), model.name)
+        self._tokenizer, self._model = model.tokenizer(), model.load(AutoModelForSequenceClassification)
         self._window = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 512))
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
         readable = [answer for answer in answers if all(map(self._leaves_room, answer.steps))]
-        texts = {str(answer.evidence) for answer in readable}
+        texts = {answer.evidence for answer in readable}
         evidence = {text: Evidence(text, self.settings.chunk_sentences) for text in texts}
         chunks = {
-            (answer.evidence, step): evidence[str(answer.evidence)].chunks_for(step, self.settings.max_chunks)
+            (answer.evidence, step): evidence[answer.evidence].chunks_for(step, self.settings.max_chunks)
             for answer in readable
             for step in answer.steps
         }

@@ -1,7 +1,7 @@
 """Process reward models: one forward pass gives P(the step is good) for all of an answer's steps."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from transformers import (
@@ -13,11 +13,8 @@ from transformers import (
 
 from factual_dpo.data.cells import plain_text
 from factual_dpo.errors import UserError
-from factual_dpo.logprobs.cpu_linear import use_fast_linears
 from factual_dpo.models.batches import batches_by_length, right_padded
-from factual_dpo.models.files import load_config, load_tokenizer
-from factual_dpo.models.loading import load_weights
-from factual_dpo.verifiers.interface import Answer, ScoredAnswer
+from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
 from factual_dpo.verifiers.prm_inputs import INPUT_BUILDERS, PrmInput, last_token
 from factual_dpo.verifiers.settings import VerifierSettings
 
@@ -43,20 +40,20 @@ _MODEL_CLASSES = {
 }
 
 
-class PrmVerifier:
+class PrmVerifier(Verifier):
+    takes: ClassVar = {"model", "steps", "prm_family"}
+    step_unit, reads_whole, judges_facts = "paragraphs", True, False
+
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
-        self.settings = settings
-        name, trust = str(settings.model), settings.trust_remote_code
-        config = load_config(name, trust_remote_code=trust)
+        self.settings, model = settings, settings.model_ref(device)
+        name, config = model.name, model.config()
         self._family = _family_of(name, config) if settings.prm_family == "auto" else settings.prm_family
         if self._family == "token_classifier" and config.num_labels != 2:
             raise UserError(f"`{name}` has {config.num_labels} classes, and a PRM has two. Name a PRM.")
-        self._tokenizer = load_tokenizer(name, trust_remote_code=trust)
+        self._tokenizer = model.tokenizer()
         if self._family in ("qwen", "rlhflow") and not self._tokenizer.chat_template:
             raise UserError(f"`{name}` has no chat template, so it is no `{self._family}` PRM. Check `prm_family`.")
-        options: dict[str, Any] = {} if self._family == "qwen" else {"trust_remote_code": trust}
-        self._model = load_weights(_MODEL_CLASSES[self._family], name, dtype=settings.dtype, device=device, **options)
-        use_fast_linears(self._model)
+        self._model = model.load(_MODEL_CLASSES[self._family])
         self._window = getattr(config, "max_position_embeddings", self._tokenizer.model_max_length)
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:

@@ -5,13 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from factual_dpo.models.chat import ask_judge, instructed, open_chat
-from factual_dpo.models.files import load_config, load_tokenizer
 from factual_dpo.storage import cache_folder
 from factual_dpo.store import Store, content_key
-from factual_dpo.verifiers.interface import Answer, ScoredAnswer
+from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
 from factual_dpo.verifiers.judge import json_objects
 from factual_dpo.verifiers.reference import match_to
 from factual_dpo.verifiers.settings import VerifierSettings
@@ -36,15 +35,19 @@ class Reading:
     error: str | None = None
 
 
-class ReaderVerifier:
+class ReaderVerifier(Verifier):
     """Each question is read once, however many answers and models are checked against it."""
+
+    takes: ClassVar = {"model", "use_gold", "base_url", "extra_body", "max_tokens", "max_extra_words"}
+    default_model, needs, answer_tokens = "google/flan-t5-base", "evidence", 48
+    reads_question = uses_gold = blind_to_gold = True
 
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
         self.settings, self._device = settings, device
-        self._store = Store.shared(cache_folder(settings.cache_dir) / "readings" / settings.fingerprint())
+        self._store = Store.shared(cache_folder(settings.cache_dir) / "readings" / settings.key)
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
-        asked = [(answer.question, str(answer.evidence)) for answer in answers]
+        asked = [(answer.question, answer.evidence) for answer in answers]
         stored = {each: self._store.records.get(content_key(each)) for each in asked}
         readings = {each: Reading(found["answerable"], found["text"]) for each, found in stored.items() if found}
         if missing := [each for each in stored if each not in readings]:
@@ -57,13 +60,13 @@ class ReaderVerifier:
         if reading.error:
             return ScoredAnswer(answer.steps, None, f"reader: {reading.error}")
         score = match_to(reading.text, answer, self.settings.max_extra_words) if reading.text else 0.0
-        quoted = _as_written(reading.text or "", str(answer.evidence))
+        quoted = _as_written(reading.text or "", answer.evidence)
         return ScoredAnswer(answer.steps, [score], answerable=reading.answerable, right_answer=quoted)
 
     @cached_property
     def _reader(self) -> "_TextToTextReader | _ChatReader":
         settings = self.settings
-        config = settings.base_url or load_config(str(settings.model), trust_remote_code=settings.trust_remote_code)
+        config = settings.base_url or settings.model_ref().config()
         kind = _TextToTextReader if getattr(config, "is_encoder_decoder", False) else _ChatReader
         return kind(settings, self._device)
 
@@ -88,15 +91,11 @@ class _TextToTextReader:
     def __init__(self, settings: VerifierSettings, device: str | None) -> None:
         from transformers import AutoModelForSeq2SeqLM
 
-        from factual_dpo.logprobs.cpu_linear import use_fast_linears
-        from factual_dpo.models.loading import load_weights
-
-        name, trust = str(settings.model), {"trust_remote_code": settings.trust_remote_code}
-        self._batch_size, self._tokenizer = settings.batch_size, load_tokenizer(name, **trust)  # type: ignore[arg-type]
+        model = settings.model_ref(device)
+        self._batch_size, self._tokenizer = settings.batch_size, model.tokenizer()
         # Flan-T5 loads correctly, with a warning that asks the user to edit its config.
         logging.getLogger("transformers.modeling_utils").addFilter(_is_not_about_untied_head)
-        self._model = load_weights(AutoModelForSeq2SeqLM, name, dtype=settings.dtype, device=device, **trust)
-        use_fast_linears(self._model)
+        self._model = model.load(AutoModelForSeq2SeqLM)
 
     def read(self, asked: Sequence[Asked]) -> list[Reading]:
         """Long evidence is read in overlapping pieces, and the piece that is likeliest to hold an answer gives it."""
@@ -156,9 +155,7 @@ class _TextToTextReader:
 
 class _ChatReader:
     def __init__(self, settings: VerifierSettings, device: str | None) -> None:
-        endpoint: dict[str, Any] = {"base_url": settings.base_url, "extra_body": settings.extra_body}
-        self._settings = settings
-        self._chat = open_chat(str(settings.model), device=device, **endpoint, **settings.chat_options())
+        self._settings, self._chat = settings, open_chat(settings.model_ref(device), settings)
 
     def read(self, asked: Sequence[Asked]) -> list[Reading]:
         replies = ask_judge(

@@ -6,10 +6,10 @@ import threading
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from factual_dpo.errors import require_extra
-from factual_dpo.verifiers.interface import Answer, ScoredAnswer
+from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
 from factual_dpo.verifiers.settings import VerifierSettings
 
 # A number keeps its sign and its point: -5 is not 5, and 1.5 does not contain 5.
@@ -22,9 +22,13 @@ _NAME_OR_NUMBER = re.compile(r"(?<=[\w,] )[A-Z]\w+|\d+(?:[.,]\d+)*|\b(?:not|neve
 _MATH_SECONDS = 5
 
 
-class ReferenceVerifier:
-    def __init__(self, settings: VerifierSettings) -> None:
-        self.settings = settings
+class ReferenceVerifier(Verifier):
+    takes: ClassVar = {"match", "max_extra_words"}
+    needs, uses_gold, answer_tokens = "answer", True, 48
+
+    @classmethod
+    def is_worked_solution(cls, settings: VerifierSettings, response: str) -> bool:
+        return settings.match == "math" or "\\boxed" in response
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
         return [
@@ -71,7 +75,7 @@ def match_to(right: str, answer: Answer, most_extra: int) -> float:
     missed -= {f"{unit}s" for unit in _HYPHENATED_UNIT.findall(answer.response.casefold())}
     missed -= {unit for unit in _HYPHENATED_UNIT.findall(right.casefold()) if f"{unit}s" in said}
     score = 0.0 if any(word[-1].isdigit() for word in missed) else (1 - len(missed) / len(wanted)) ** 2
-    known = {*asked, *whole, *_words(answer.evidence or "")}
+    known = {*asked, *whole, *_words(answer.evidence)}
     if answer.evidence and not known.issuperset(_words(" ".join(_NAME_OR_NUMBER.findall(answer.response)))):
         score /= 4  # it adds a name, a number or a denial of its own
     extra = sum(word not in asked and word not in whole and word not in _LINKING_WORDS for word in said)

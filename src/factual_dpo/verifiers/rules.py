@@ -1,4 +1,4 @@
-"""Six ways to turn an answer's step scores into one number, and the file that names the best one."""
+"""Six ways to turn an answer's step scores into one number, and that number into a label."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,15 +23,43 @@ _RULES: dict[str, Callable[[Sequence[float]], float]] = {
     "max": max,
 }
 RULES = tuple(_RULES)
-DEFAULT_RULE = "product"
+DEFAULT_RULE = "min"  # one unsupported claim fails an answer, and length alone never does
+DEFAULT_THRESHOLD = 0.5
 THRESHOLD_FILE = "threshold.json"
 
 
-class Threshold(NamedTuple):
-    """An answer is factual where `aggregate(scores, rule) >= threshold`."""
+class Rule(NamedTuple):
+    """An answer is factual where `aggregate(scores, name) >= threshold`."""
 
-    rule: str
-    threshold: float
+    name: str = DEFAULT_RULE
+    threshold: float = DEFAULT_THRESHOLD
+
+    @classmethod
+    def of(cls, name: str | None, threshold: float | None) -> "Rule":
+        """From what a user gave, which may be nothing."""
+        check_rule(name := name or DEFAULT_RULE)
+        if threshold is None and name == "sum":
+            raise UserError("The sum has no natural threshold. Give `threshold`, or the file that `aggregate` writes.")
+        threshold = DEFAULT_THRESHOLD if threshold is None else threshold
+        if not 0 <= threshold <= (math.inf if name == "sum" else 1):
+            raise UserError(f"`threshold` is {threshold}. Scores are probabilities, from 0 to 1; a judge's 7 is 0.7.")
+        return cls(name, threshold)
+
+    @classmethod
+    def read(cls, path: Path) -> "Rule":
+        """From the file that `factual-dpo aggregate` writes."""
+        if not path.is_file():
+            raise UserError(f"There is no file {path}. `factual-dpo aggregate` writes one, as {THRESHOLD_FILE}.")
+        record = storage.read_json(path, damaged={})
+        if record.get("rule") not in RULES or not isinstance(record.get("threshold"), int | float):
+            raise UserError(
+                f"{path} needs a `rule` ({', '.join(RULES)}) and a number as `threshold`. "
+                f"Use the {THRESHOLD_FILE} that `factual-dpo aggregate` writes."
+            )
+        return cls.of(record["rule"], float(record["threshold"]))
+
+    def write(self, path: Path) -> None:
+        storage.write_json(path, {"rule": self.name, "threshold": self.threshold})
 
 
 def log_product(scores: Sequence[float]) -> float:
@@ -52,27 +80,3 @@ def aggregate(scores: Sequence[float], rule: str) -> float:
 def check_rule(rule: str) -> None:
     if rule not in RULES:
         raise UserError(f"There is no rule `{rule}`. The rules are {', '.join(RULES)}.{did_you_mean(rule, RULES)}")
-
-
-def write_threshold(path: Path, chosen: Threshold) -> None:
-    storage.write_json(path, chosen._asdict())
-
-
-def threshold_path(given: str | Path | None) -> Path | None:
-    path = None if given is None else Path(given).expanduser()
-    return path / THRESHOLD_FILE if path and path.is_dir() else path
-
-
-def read_threshold(given: str | Path) -> Threshold:
-    """From the file that `factual-dpo aggregate` writes, or from its folder."""
-    path = threshold_path(given)
-    if not path or not path.is_file():
-        raise UserError(f"There is no file {path}. `factual-dpo aggregate` writes one, as {THRESHOLD_FILE}.")
-    record = storage.read_json(path, damaged={})
-    rule, threshold = record.get("rule"), record.get("threshold")
-    if rule not in RULES or not isinstance(threshold, int | float) or not 0 <= threshold < math.inf:
-        raise UserError(
-            f"{path} needs a `rule` ({', '.join(RULES)}) and a number as `threshold`. "
-            f"Use the {THRESHOLD_FILE} that `factual-dpo aggregate` writes."
-        )
-    return Threshold(rule, float(threshold))

@@ -1,113 +1,134 @@
-"""Which verifier to use, and how."""
+"""Which verifiers there are, which one to use, and how."""
 
+import functools
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, field_validator, model_validator
 
-from factual_dpo.errors import UserError, describe_invalid
-from factual_dpo.models.endpoint import check_base_url, checked_extra_body
-from factual_dpo.models.files import model_fingerprint
+from factual_dpo import import_paths
+from factual_dpo.errors import did_you_mean, require_extra
+from factual_dpo.models.ref import ModelRef
+from factual_dpo.models.settings import SPEED_ONLY, ChatSettings
+from factual_dpo.options import option
 from factual_dpo.store import content_key
+from factual_dpo.verifiers.interface import Verifier
 
-DEFAULT_NLI_MODEL = "cross-encoder/nli-deberta-v3-small"
-_DEFAULT_MODELS = {"nli": DEFAULT_NLI_MODEL, "reader": "google/flan-t5-base"}
-
-VerifierChoice = str | Mapping[str, Any]  # a kind, or settings
-Kind = Literal["prm", "nli", "judge", "reference", "reader"]
-StepUnit = Literal["auto", "sentences", "paragraphs", "whole"]
-PrmFamily = Literal["auto", "qwen", "math_shepherd", "rlhflow", "token_classifier"]
-NliFamily = Literal["auto", "nli", "minicheck", "factcg"]
-Match = Literal["auto", "math", "exact", "contains", "f1"]
-
-_USED_BY = {  # a setting that another kind would ignore is refused
-    "model": ("prm", "nli", "judge", "reader"),
-    "steps": ("prm", "nli", "judge"),
-    "base_url": ("judge", "reader"),
-    "extra_body": ("judge", "reader"),
-    "max_tokens": ("judge", "reader"),
-    "use_gold": ("nli", "judge", "reader"),
-    "nli_family": ("nli",),
-    "chunk_sentences": ("nli",),
-    "max_chunks": ("nli",),
-    "prm_family": ("prm",),
-    "match": ("reference",),
-    "max_extra_words": ("reference", "reader"),
+# By import path, so that only the one in use loads its libraries.
+VERIFIERS = {
+    "reader": "factual_dpo.verifiers.reader:ReaderVerifier",
+    "nli": "factual_dpo.verifiers.nli:NliVerifier",
+    "judge": "factual_dpo.verifiers.judge:JudgeVerifier",
+    "reference": "factual_dpo.verifiers.reference:ReferenceVerifier",
+    "prm": "factual_dpo.verifiers.prm:PrmVerifier",
 }
-_SPEED_ONLY = {"batch_size", "concurrency", "timeout", "retries", "cache_dir", "trust_remote_code"}
+_FOR_A_FUNCTION = "factual_dpo.verifiers.function:FunctionVerifier"
+CHOICES = f"{', '.join(VERIFIERS)}, or a function of yours as package.module:function"
+_OF_ALL = {*SPEED_ONLY, "kind", "cache_tag", "dtype", "trust_remote_code"}
+_class_at, _version_of = functools.cache(import_paths.load), functools.cache(import_paths.source_key)
 
 
-class VerifierSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True, coerce_numbers_to_str=True)
+class VerifierSettings(ChatSettings):
+    kind: str = option(..., f"{CHOICES}.")
+    model: str | None = option(None, "A Hub id, a folder, or a name at the endpoint. reader and nli have one.")
+    steps: Literal["auto", "sentences", "paragraphs", "whole"] = option(
+        "auto", "sentences, paragraphs or whole. By default the row's own, or the verifier's usual."
+    )
+    use_gold: bool | None = option(None, "Let a row's gold `answer` decide (on for reader, and in check and improve).")
+    nli_family: Literal["auto", "nli", "minicheck", "factcg"] = option(
+        "auto", "nli: nli, minicheck or factcg. By default, by the model's name."
+    )
+    chunk_sentences: int = option(1, "nli: sentences of evidence read together.", ge=1)
+    max_chunks: int | None = option(None, "nli: read only the chunks that share the most words with a step.", ge=1)
+    prm_family: Literal["auto", "qwen", "math_shepherd", "rlhflow", "token_classifier"] = option(
+        "auto", "prm: qwen, math_shepherd, rlhflow or token_classifier. By default it is detected."
+    )
+    match: Literal["auto", "math", "exact", "contains", "f1"] = option(
+        "auto", "reference: math, exact, contains or f1. By default math for a boxed answer, else contains."
+    )
+    max_extra_words: int = option(10, "reference, reader: words allowed beside the right answer.", ge=0)
+    max_tokens: int = option(512, "judge: the longest reply. Unless you set it, one still thinking gets more.", ge=1)
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
+        "auto", "float32, bfloat16 or float16. By default bfloat16 on a GPU, and float32 on a CPU."
+    )
+    trust_remote_code: bool = option(False, "Run the model's own code.")
 
-    kind: Kind
-    model: str | None = None
-    base_url: str | None = None
-    extra_body: Any = None
-    steps: StepUnit = "auto"
-    use_gold: bool | None = None
-    nli_family: NliFamily = "auto"
-    chunk_sentences: int = Field(1, ge=1)
-    max_chunks: int | None = Field(None, ge=1)
-    prm_family: PrmFamily = "auto"
-    match: Match = "auto"
-    max_extra_words: int = Field(10, ge=0)
-    max_tokens: int = Field(512, ge=1)
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    batch_size: int = Field(16, ge=1)
-    concurrency: int = Field(8, ge=1, le=1024)
-    timeout: float = Field(120.0, gt=0)
-    retries: int = Field(4, ge=0)
-    cache_dir: Path | None = None
-    cache_tag: str | None = None
-    trust_remote_code: bool = False
+    @model_validator(mode="before")
+    @classmethod
+    def _with_default_model(cls, given: Any) -> Any:
+        given = {"kind": given} if isinstance(given, str) else given
+        if isinstance(given, Mapping) and not (given.get("model") or given.get("base_url")):
+            path = VERIFIERS.get(str(given.get("kind")))
+            return {**given, "model": _class_at(path).default_model if path else None}
+        return given
+
+    @field_validator("kind")
+    @classmethod
+    def _known(cls, kind: str) -> str:
+        if kind not in VERIFIERS and not import_paths.is_import_path(kind):
+            raise ValueError(f"there is no verifier `{kind}`.{did_you_mean(kind, VERIFIERS)} Choose {CHOICES}")
+        return kind
 
     @model_validator(mode="after")
     def _fit_the_kind(self) -> Self:
-        for name, kinds in _USED_BY.items():
-            if self.kind not in kinds and getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f"the `{self.kind}` verifier takes no `{name}`; that is for {', '.join(kinds)}")
-        self.model = self.model or (None if self.base_url else _DEFAULT_MODELS.get(self.kind))
-        if self.kind != "reference" and not self.model:
+        for name in sorted(self.model_dump(exclude_defaults=True).keys() - _OF_ALL - self.verifier_class.takes):
+            takers = [kind for kind, path in VERIFIERS.items() if name in _class_at(path).takes]
+            raise ValueError(f"the `{self.kind}` verifier takes no `{name}`; that is for {', '.join(takers)}")
+        if "model" in self.verifier_class.takes and not self.model:
             raise ValueError(f"the `{self.kind}` verifier needs a `model` (on the command line, --verifier_model)")
-        if self.base_url:
-            check_base_url(self.base_url)
-        self.extra_body = checked_extra_body(self.extra_body, self.base_url)
         return self
 
     @property
-    def needed_column(self) -> str | None:
-        return {"nli": "evidence", "reader": "evidence", "reference": "answer"}.get(self.kind)
+    def is_users_code(self) -> bool:
+        return self.kind not in VERIFIERS
+
+    @property
+    def verifier_class(self) -> type[Verifier]:
+        return _class_at(VERIFIERS.get(self.kind, _FOR_A_FUNCTION))
 
     @property
     def takes_gold(self) -> bool:
         """Whether a row's gold answer decides, where it has one."""
-        return self.kind in ("reader", "reference") if self.use_gold is None else self.use_gold
-
-    @property
-    def reads_question(self) -> bool:
-        """Such a verifier also says whether the evidence answers it."""
-        return self.kind in ("reader", "judge")
+        return self.verifier_class.uses_gold if self.use_gold is None else self.use_gold
 
     @property
     def loads_weights(self) -> bool:
-        return self.kind != "reference" and not self.base_url
+        return bool(self.model) and not self.base_url
 
-    def chat_options(self) -> dict[str, Any]:
-        """How to run a chat model, in the words of `open_chat`."""
-        return self.model_dump(include={*_SPEED_ONLY, "dtype", "cache_tag"})
+    def model_ref(self, device: str | None = None, name: str | None = None) -> ModelRef:
+        """The verifier's model, or another that runs as it does."""
+        return ModelRef.of(name or str(self.model), self.dtype, trust_remote_code=self.trust_remote_code, device=device)
 
-    def fingerprint(self) -> str:
-        """Changes whenever a score could."""
-        weights = model_fingerprint(self.model) if self.model and self.loads_weights else self.model
-        return content_key(weights, self.model_dump(exclude={"model", *_SPEED_ONLY}, exclude_defaults=True))
+    @property
+    def identity(self) -> str:
+        """Of what the user chose: the weights, or their own code, and each setting that can change a score."""
+        weights = ModelRef(str(self.model)).content if self.loads_weights else self.model
+        chosen = self.model_dump(exclude={"model", "trust_remote_code", *SPEED_ONLY}, exclude_defaults=True)
+        return content_key(import_paths.source_key(self.kind) if self.is_users_code else weights, chosen)
+
+    @property
+    def key(self) -> str:
+        """Changes whenever a score could. The version is that of the verifier's source, so none can be forgotten."""
+        return content_key(self.identity, _version_of(VERIFIERS.get(self.kind, _FOR_A_FUNCTION)))
+
+    def fetch(self) -> None:
+        """What it needs, ahead of a job that has no network."""
+        if self.base_url:
+            require_extra("openai", "label")
+        elif self.model:
+            self.model_ref().fetch()
+
+
+VerifierChoice = str | Mapping[str, Any] | VerifierSettings  # a kind, or settings
 
 
 def verifier_settings(choice: VerifierChoice) -> VerifierSettings:
-    given = {"kind": choice} if isinstance(choice, str) else dict(choice)
-    try:
-        return VerifierSettings.model_validate(given)
-    except ValidationError as error:
-        problems = [describe_invalid(problem, VerifierSettings.model_fields) for problem in error.errors()]
-        raise UserError(f"Bad verifier settings: {' '.join(problems).replace('`kind`', '`verifier`')}") from None
+    """For a choice that the user has made. Their own code is imported now, so that its faults come before any work."""
+    if not isinstance(choice, VerifierSettings):
+        choice = VerifierSettings.of({"kind": choice} if isinstance(choice, str) else choice)
+    if choice.is_users_code:
+        import_paths.load(choice.kind)
+    return choice
+
+
+ChosenVerifier = Annotated[VerifierSettings, BeforeValidator(verifier_settings)]

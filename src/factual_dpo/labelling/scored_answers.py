@@ -1,7 +1,7 @@
 """Answers with step scores and a correctness flag, from our rows or from search-and-learn's."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from factual_dpo.answers.question import one_row_an_answer
 from factual_dpo.data.cells import as_flag, as_number, is_blank, shown
 from factual_dpo.data.prompts import PROMPT_COLUMNS
 from factual_dpo.data.splits import prompt_key
@@ -20,20 +21,22 @@ MAX_STEPS = 10_000
 
 
 @dataclass(frozen=True)
-class JudgedAnswers:
+class ScoredAnswers:
     step_scores: list[list[float]]
     correct: np.ndarray
     question: np.ndarray  # numbered from 0, in an order that does not depend on the file's
     unscored: int
 
 
-def read_judged_answers(path: str | Path, columns: Mapping[str, str] | None) -> JudgedAnswers:
+def read_scored_answers(path: str | Path, columns: Mapping[str, str] | None) -> ScoredAnswers:
     step_scores, correct, questions, unscored = [], [], [], 0
     for number, (place, row) in enumerate(
         tqdm(iter_rows(path, columns), "Checking answers", unit=" rows", disable=None)
     ):
         question = _question_key(row, number, place)
-        for where, answer in _answers_in(row, place):
+        for where, answer in [(place, row)] if "step_scores" in row else one_row_an_answer(row, place):
+            if "step_scores" not in answer:
+                raise missing_column("scores" if "completions" in row else "step_scores", row, place)
             if answer["step_scores"] is None:
                 unscored += 1
                 continue
@@ -47,7 +50,7 @@ def read_judged_answers(path: str | Path, columns: Mapping[str, str] | None) -> 
             f"All {len(correct)} scored answers in {path} are {'correct' if correct[0] else 'incorrect'}. "
             "Comparing rules needs both correct and incorrect answers."
         )
-    return JudgedAnswers(step_scores, np.array(correct), np.unique(questions, return_inverse=True)[1], unscored)
+    return ScoredAnswers(step_scores, np.array(correct), np.unique(questions, return_inverse=True)[1], unscored)
 
 
 def _question_key(row: Mapping[str, Any], number: int, where: str) -> str:
@@ -57,25 +60,6 @@ def _question_key(row: Mapping[str, Any], number: int, where: str) -> str:
         raise UserError(f"{where}: `{column}` has no value. Fill it in: it says which answers share a question.")
     question = row[column] if column else {"row": number}
     return prompt_key(question if isinstance(question, str) else json.dumps(question, sort_keys=True, default=str))
-
-
-def _answers_in(row: Mapping[str, Any], where: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    if "step_scores" in row:
-        yield where, row
-        return
-    if "completions" not in row:
-        raise missing_column("step_scores", row, where)
-    if "scores" not in row:
-        raise missing_column("scores", row, where)
-    lists = {"response": row["completions"], "step_scores": row["scores"]}
-    lists |= {"correct": row["correct"]} if isinstance(row.get("correct"), list) else {}
-    if not all(isinstance(value, list) and len(value) == len(lists["response"]) for value in lists.values()):
-        raise UserError(f"{where}: `completions` and `scores` must be lists with one item for each answer.")
-    for number, values in enumerate(zip(*lists.values(), strict=True), 1):
-        gold = {"answer": row["answer"]} if "answer" in row else {}
-        if not gold and "correct" not in lists:
-            raise missing_column("answer", row, where)
-        yield f"{where}, completion {number}", dict(zip(lists, values, strict=True)) | gold
 
 
 def _checked_scores(values: Any, where: str) -> list[float]:

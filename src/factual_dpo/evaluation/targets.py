@@ -5,35 +5,36 @@ from pathlib import Path
 
 from factual_dpo.console import notice
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.stored_runs import StoredRuns, refuse_changed, run_of, token_keys
-from factual_dpo.evaluation.weights import Weights
+from factual_dpo.evaluation.stored_runs import StoredRuns, run_of, token_keys
 from factual_dpo.models.files import is_adapter, locate
-from factual_dpo.recipes.inputs import Inputs
+from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.recipe import Recipe, TokenKeys
 from factual_dpo.runs.folders import RunFolder, SweepFolder, SweepRun
 from factual_dpo.runs.twins import copy_twins
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class Candidate:
+    """A model to measure."""
+
     name: str
-    weights: Weights
+    weights: ModelRef
     folder: Path
     recipe: Recipe | None = None  # a base model has its first run's; a plain model has none
-    baseline: "Subject | None" = None  # whose answers its helpfulness is judged against
+    baseline: "Candidate | None" = None  # whose answers its helpfulness is judged against
     is_baseline: bool = False
 
     @property
     def tokens(self) -> TokenKeys:
-        return token_keys(self.recipe, Path(self.weights.start))
+        return token_keys(self.recipe, Path(self.weights.name))
 
 
 @dataclass(frozen=True)
 class Target:
     # A family is a base model and then its runs, measured on the same items; or one plain model.
-    families: list[list[Subject]]
+    families: list[list[Candidate]]
     folder: Path  # all results lie under it
-    suite: str | None = None
+    suite: str | None = None  # a sweep's own
     cache_dir: str | None = None
     is_plain_model: bool = False
 
@@ -55,8 +56,8 @@ def find_target(target: str | Path, output_dir: str | Path | None) -> Target:
     if is_adapter(path):
         locate(path)  # its faults come before any download
     name = path.resolve().name
-    weights = Weights.of_model(str(path if path.exists() else target))
-    model = Subject(name, weights, output or Path("runs", "eval", name))
+    weights = ModelRef.of(str(path if path.exists() else target))
+    model = Candidate(name, weights, output or Path("runs", "eval", name))
     return Target([[model]], model.folder, is_plain_model=True)
 
 
@@ -65,15 +66,10 @@ def eval_folder_of(run: RunFolder, weights: Path) -> Path:
     return run.eval_folder if weights == run.path else run.eval_folder / weights.resolve().name
 
 
-def refuse_changed_inputs(recipe: Recipe, inputs: Inputs, weights: Weights) -> None:
-    if weights.trained and (run := run_of(weights.trained)):
-        refuse_changed(run, recipe, inputs)
-
-
 def _run_target(run: RunFolder, path: Path, output: Path | None) -> Target:
     """`path` is the run's folder, or one of its checkpoints."""
     recipe = StoredRuns().recipe(run, finished=path == run.path)
-    weights = Weights.of_run(recipe, path)
+    weights = recipe.model.ref(path)
     sweep = SweepFolder(path.resolve().parent.parent.parent)
     if output is None and path == run.path and sweep.manifest_file.exists():
         # The report reads this folder, so it must hold what the sweep's own evaluation would put there.
@@ -81,8 +77,8 @@ def _run_target(run: RunFolder, path: Path, output: Path | None) -> Target:
             if sweep.folder_of(planned).path == run.path.resolve():
                 return _sweep_target(sweep, {planned, _baseline_of(planned, sweep.runs())}, sweep)
     folder = output or eval_folder_of(run, path)
-    base = Subject("base", weights.base, folder / "base", recipe, is_baseline=True)
-    trained = Subject(path.resolve().name, weights, folder, recipe, baseline=base)
+    base = Candidate("base", weights.base, folder / "base", recipe, is_baseline=True)
+    trained = Candidate(path.resolve().name, weights, folder, recipe, baseline=base)
     return Target([[base, trained]], folder, cache_dir=recipe.operation.cache_dir)
 
 
@@ -97,17 +93,17 @@ def _sweep_target(sweep: SweepFolder, wanted: list[SweepRun] | set[SweepRun], re
     families, stored = [], StoredRuns()
     for model in dict.fromkeys(run.model for run in runs if run in wanted):
         own = [run for run in runs if run.model == model]
-        subjects: dict[SweepRun, Subject] = {}
+        candidates: dict[SweepRun, Candidate] = {}
         for run in own:
             recipe = stored.recipe(sweep.folder_of(run))
-            weights = Weights.of_run(recipe, sweep.folder_of(run).path)
+            weights = recipe.model.ref(sweep.folder_of(run).path)
             baseline = _baseline_of(run, planned)
             folder = results.folder_of(run).eval_folder
-            subjects[run] = Subject(run.name, weights, folder, recipe, subjects.get(baseline), run == baseline)
-        first = subjects[own[0]]
+            candidates[run] = Candidate(run.name, weights, folder, recipe, candidates.get(baseline), run == baseline)
+        first = candidates[own[0]]
         rival = first if first.is_baseline else None
-        base = Subject(f"{model}/base", first.weights.base, results.base_eval_folder(model), first.recipe, rival)
-        families.append([base, *(subjects[run] for run in own if run in wanted or subjects[run] is rival)])
+        base = Candidate(f"{model}/base", first.weights.base, results.base_eval_folder(model), first.recipe, rival)
+        families.append([base, *(candidates[run] for run in own if run in wanted or candidates[run] is rival)])
     manifest = sweep.manifest()
     suite, cache_dir = stored.moved_along(manifest.get("suite")), stored.cache_dir(manifest.get("cache_dir"))
     return Target(families, results.path, suite, cache_dir)

@@ -1,0 +1,123 @@
+"""Scoring that never pays twice, on every GPU. Scores are kept by content, so a rerun or a shard finds them."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, fields
+from queue import Empty, SimpleQueue
+from threading import Event
+
+from tqdm.auto import tqdm
+
+from factual_dpo.models.ref import free_memory
+from factual_dpo.storage import cache_folder
+from factual_dpo.store import Store, content_key, notice_reuse
+from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
+from factual_dpo.verifiers.settings import VerifierSettings
+
+MAX_ANSWER_CHARACTERS = 200_000
+MAX_EVIDENCE_CHARACTERS = 1_000_000
+
+
+class Scorer:
+    def __init__(self, settings: VerifierSettings) -> None:
+        self._settings, self.key = settings, settings.key
+        # One on each device in use. A user's code is taken now, as it is in the key: they may edit it while we sample.
+        self._verifiers: list[Verifier] = [settings.verifier_class.open(settings)] if settings.is_users_code else []
+        self._has_scored = False
+
+    def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
+        """No model loads if every answer is in the cache. A failure is kept too, unless a new try might succeed."""
+        settings, folder = self._settings, cache_folder(self._settings.cache_dir) / "scores" / self.key
+        keys = [content_key(*(getattr(answer, field.name) for field in fields(Answer))) for answer in answers]
+        by_key = dict(zip(keys, answers, strict=True))
+        store = Store.shared(folder, by_key)
+        results = {key: ScoredAnswer(**record["scored"]) for key, record in store.records.items()}
+        if results and not self._has_scored:
+            found = f"{len(results):,} of {len(by_key):,} distinct answers were scored before, and come from {folder}."
+            notice_reuse(found, settings.model)
+        self._has_scored = True
+        for key, answer in by_key.items():
+            results |= {key: ScoredAnswer(answer.steps, None, fault)} if (fault := _fault(answer, settings)) else {}
+
+        wanted = [key for key in by_key if key not in results]
+        size = 16 * settings.concurrency if settings.base_url else 4 * settings.batch_size
+        may_pass = settings.base_url or settings.verifier_class.fails_by_chance
+        with tqdm(total=len(by_key), initial=len(results), desc="Scoring", unit="answer", disable=not wanted) as bar:
+
+            def score_chunk(verifier: Verifier, chunk: list[str]) -> None:
+                scored = dict(zip(chunk, map(_checked, verifier.score([by_key[key] for key in chunk])), strict=True))
+                store.add({key: {"scored": asdict(it)} for key, it in scored.items() if not (it.error and may_pass)})
+                results.update(scored)
+                bar.update(len(chunk))
+
+            if chunks := [wanted[start : start + size] for start in range(0, len(wanted), size)]:
+                for device in _devices(settings)[len(self._verifiers) : len(chunks)]:
+                    self._verifiers.append(settings.verifier_class.open(settings, device))
+                _share_out(chunks, self._verifiers, score_chunk)
+        return [results[key] for key in keys]
+
+    def release(self) -> None:
+        if self._verifiers and self._settings.loads_weights:
+            self._verifiers = []
+            free_memory()
+
+
+def is_past_limits(answer: Answer) -> bool:
+    return len(answer.response) > MAX_ANSWER_CHARACTERS or len(answer.evidence) > MAX_EVIDENCE_CHARACTERS
+
+
+def _fault(answer: Answer, settings: VerifierSettings) -> str | None:
+    if not any(step.strip() for step in answer.steps):
+        return "the answer is empty, so it has no steps"
+    if len(answer.response) > MAX_ANSWER_CHARACTERS:
+        return f"the answer is longer than the limit of {MAX_ANSWER_CHARACTERS:,} characters"
+    if len(answer.evidence) > MAX_EVIDENCE_CHARACTERS:
+        return f"the evidence is longer than the limit of {MAX_EVIDENCE_CHARACTERS:,} characters"
+    if settings.verifier_class.needs == "evidence" and not answer.evidence:
+        return "the row has no `evidence`"
+    if settings.verifier_class.needs == "answer" and not answer.gold:
+        return "the row has no gold `answer`"
+    return None
+
+
+def _checked(scored: ScoredAnswer) -> ScoredAnswer:
+    if scored.step_scores is None:
+        return scored
+    if len(scored.step_scores) != len(scored.steps):
+        return ScoredAnswer(scored.steps, None, "the verifier did not give one score a step")
+    if not all(0 <= score <= 1 for score in scored.step_scores):
+        return ScoredAnswer(scored.steps, None, "the verifier gave NaN or a score outside [0, 1]; try `dtype` float32")
+    return scored
+
+
+def _devices(settings: VerifierSettings) -> Sequence[str | None]:
+    if not settings.loads_weights:
+        return [None]
+    from factual_dpo.models.loading import visible_devices
+
+    return visible_devices()
+
+
+def _share_out(
+    chunks: list[list[str]], verifiers: list[Verifier], score_chunk: Callable[[Verifier, list[str]], None]
+) -> None:
+    """Each device takes the next chunk when it is free. The first works in this thread, where Ctrl-C arrives."""
+    waiting: SimpleQueue[list[str]] = SimpleQueue()
+    for chunk in chunks:
+        waiting.put(chunk)
+    ended = Event()
+
+    def work(verifier: Verifier) -> None:
+        try:
+            while not ended.is_set():
+                score_chunk(verifier, waiting.get_nowait())
+        except Empty:
+            pass
+        finally:
+            ended.set()
+
+    with ThreadPoolExecutor(len(verifiers)) as pool:
+        others = [pool.submit(work, verifier) for verifier in verifiers[1:]]
+        work(verifiers[0])
+        for other in others:
+            other.result()

@@ -1,0 +1,86 @@
+"""Generation: answer held-out prompts, then have a verifier say which are right, declined or hallucinated."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from factual_dpo.answers.grader import Grader
+from factual_dpo.answers.judged import OUTCOMES, Judged
+from factual_dpo.answers.question import Question
+from factual_dpo.answers.sampler import Sampler, SamplerSettings
+from factual_dpo.evaluation.held_out import FOR_THE_VERIFIER, as_text
+from factual_dpo.evaluation.journal import Journal, Row
+from factual_dpo.evaluation.suite import Generation
+from factual_dpo.evaluation.targets import Candidate
+from factual_dpo.models.ref import Loader
+from factual_dpo.models.replies import Reply
+from factual_dpo.store import notice_reuse
+from factual_dpo.verifiers.claims import is_echo, is_empty, is_refusal, is_repetitive
+
+_OF_A_REPLY = ("response", "finished", "error", "tokens")  # in the order of its fields
+
+
+def write_answers(
+    candidate: Candidate, items: Sequence[Row], split: str, settings: Generation, loader: Loader
+) -> list[Row]:
+    """The items with a greedy `response` each. They are kept apart from their scores: a new verifier reuses them."""
+    template_kwargs = candidate.tokens.chat_template_kwargs or {}
+    own = settings.model_dump(include={"max_new_tokens", "batch_size", "vllm_url"})
+    own |= {"cache_dir": candidate.recipe and candidate.recipe.operation.cache_dir}
+    own |= {"cache_tag": settings.verifier.cache_tag, "chat_template_kwargs": template_kwargs}
+    sampler = Sampler(candidate.weights, SamplerSettings.of(own), loader)
+
+    def answer(missing: list[Row]) -> list[Row]:
+        return [
+            {"response": only.text, "tokens": only.tokens, "finished": only.finished}
+            | ({"error": only.error} if only.error else {})
+            for (only,) in sampler.draw(list(map(_question, missing)), f"Answering the {split} prompts")
+        ]
+
+    asked = [{name: value for name, value in item.items() if name not in FOR_THE_VERIFIER} for item in items]
+    identity = candidate.weights.key, *settings.writing, template_kwargs
+    file = candidate.folder / "work" / f"answers-{split}.jsonl"
+    rows = Journal(file, asked, identity, usable=lambda row: "error" not in row).fill(answer)
+    return [item | {name: row.get(name) for name in _OF_A_REPLY} for item, row in zip(items, rows, strict=True)]
+
+
+def grade_answers(candidate: Candidate, answers: Sequence[Row], split: str, grader: Grader) -> None:
+    """Fill the candidate's journal. Where the verifier fails, the answer stays unscored, and is tried next time."""
+
+    def grade(missing: list[Row]) -> list[Row]:
+        replies = [Reply(*(row[name] for name in _OF_A_REPLY)) for row in missing]
+        return [_result(answer, grader) for answer in grader.grade(list(map(_question, missing)), replies)]
+
+    file = candidate.folder / f"generation-{split}.jsonl"
+    journal = Journal(file, answers, grader.key, usable=lambda row: row["metrics"]["hallucinated"] is not None)
+    if grader.settings.base_url and len(journal.missing) < len(answers):
+        notice_reuse(f"{candidate.name}: the {split} verdicts that were given before are kept.", grader.settings.model)
+    journal.fill(grade)
+
+
+def _question(item: Row) -> Question:
+    return replace(Question.of(item), messages=item["prompt"])  # it is final already, and may be raw text
+
+
+def _result(answer: Judged, grader: Grader) -> Row:
+    question, reply, text = answer.question, answer.reply, answer.text
+    metrics: dict[str, Any] = {
+        **{name: None if answer.outcome == "unscored" else float(name == answer.outcome) for name in OUTCOMES},
+        "refusal": float(is_refusal(text) and not is_echo(text, question.messages)),
+        "empty": float(is_empty(text)),
+        "repetition": float(is_repetitive(text)),
+        "length": reply.tokens,
+        **({"factuality_score": answer.factuality_score} if grader.settings.verifier_class.rates else {}),
+        **({} if answer.completeness is None else {"completeness": answer.completeness}),
+    }
+    return {
+        "metrics": dict.fromkeys(metrics) if reply.error else metrics,
+        "prompt": as_text(question.messages),
+        **{name: question.extra[name] for name in ("question", "evidence", "answer") if name in question.extra},
+        "response": reply.text,
+        "false_spans": answer.failed_sentences,
+        "finished": reply.finished,
+        "answerable": answer.answerable,
+        "step_scores": answer.step_scores,
+        "error": answer.error,
+    }
