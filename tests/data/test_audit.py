@@ -2,7 +2,6 @@ from importlib.resources import files
 
 import pytest
 
-from factual_dpo.data import audit_counts
 from factual_dpo.data.audit import audit_pairs
 from factual_dpo.data.loading import load_pairs
 from factual_dpo.data.tokens import tokenize_groups
@@ -73,7 +72,7 @@ def test_token_figures_equal_what_training_cuts(tmp_path):
 
 
 def test_the_token_sample_is_drawn_from_the_whole_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(audit_counts, "SAMPLE_SIZE", 200)
+    monkeypatch.setattr("factual_dpo.data.audit.SAMPLE_SIZE", 200)
     rows = [pair("a" * (400 if n >= 1500 else 4), "x", "y", 0, 1) for n in range(2000)]
     tokens = audit(tmp_path, rows, max_length=50)["tokens"]
     assert tokens["sampled_pairs"] == 200
