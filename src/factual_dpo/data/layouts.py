@@ -1,12 +1,23 @@
 """Rows in the layouts of other trainers, as standard rows: a `prompt`, with `chosen` and `rejected` or `answers`."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from os.path import commonprefix
 from typing import Any
 
 from factual_dpo.data.cells import as_flag, as_label, as_labels, as_score, as_spans, is_blank, shown, structured
 from factual_dpo.data.columns import missing_column, plain_name
-from factual_dpo.data.conversations import split_off_prompt
-from factual_dpo.data.messages import Message, Text, answer_text, as_messages, as_text, decoded, message, text_of
+from factual_dpo.data.messages import (
+    Message,
+    Text,
+    answer_text,
+    as_messages,
+    as_text,
+    decoded,
+    message,
+    text_of,
+    with_system,
+)
 from factual_dpo.data.prompts import in_our_names, with_prompt
 from factual_dpo.data.tables import PlacedRows, Row
 from factual_dpo.errors import UserError
@@ -21,6 +32,9 @@ _RESPONSE_KEYS = ("response", "completion", "answer", "text", "content")
 _PREFERENCE_SIGNS = {"preference": 1, "rank": -1, "score": 1, "overall_score": 1, "rating": 1, "reward": 1}
 _MARKS = ("h", "false_spans", *_PREFERENCE_SIGNS)
 _SIDES = {"chosen": "h_w", "rejected": "h_l"}
+_TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
+# Where a shared opening is cut, best first: after a question or a line, after a sentence, after a word.
+_PROMPT_ENDS = [re.compile(pattern) for pattern in (r"\?(?=\s)|？|\S(?= *\n)", r"[.!:](?=\s)|[。！]", r"\S(?=\s)")]
 
 
 def has_prompt(row: Mapping[str, Any]) -> bool:
@@ -107,12 +121,79 @@ def _texts(rest: Row, answers: list[Text], row: Row, where: str, apply_chat_temp
     given = _take_prompt(rest, where, _PROMPT_COLUMNS[:2] if are_whole else _PROMPT_COLUMNS, required=plain)
     if given is None and plain and ("chosen" not in row or not _UNMAPPED_PROMPTS.isdisjoint(map(str.lower, rest))):
         raise missing_column("prompt", row, where)
-    prompt, answers = split_off_prompt(given, answers, rest.get("system"), where, apply_chat_template)
+    prompt, answers = _split_off_prompt(given, answers, rest.get("system"), where, apply_chat_template)
     if prompt is None:
         raise missing_column("prompt", row, where)
     if are_whole and isinstance(given, str) and given.strip() not in text_of(prompt):
         rest["ignored_prompt"] = given  # so that it is named, and not lost
     return prompt, answers
+
+
+def _split_off_prompt(
+    prompt: Text | None, answers: Sequence[Text], system: Any, where: str, apply_chat_template: bool
+) -> tuple[Text | None, list[Text]]:
+    """The prompt, or None if none is given or shared, and what each answer adds to it."""
+    strings = [answer for answer in answers if isinstance(answer, str)]
+    if prompt is None and len(strings) == len(answers):
+        if apply_chat_template and all(text.lstrip().startswith("Human:") for text in strings):
+            answers = list(map(_from_transcript, strings))
+        elif cut := _prompt_end(commonprefix(strings)):
+            prompt = strings[0][:cut]
+            answers = [text[cut:].lstrip() if apply_chat_template else text[cut:] for text in strings]
+        else:
+            return None, list(answers)
+    if not apply_chat_template and all(isinstance(text, str) for text in (prompt, *answers)):
+        return prompt, list(answers)
+    turns, replies = _as_conversation(prompt, answers, where)
+    return with_system(turns, system) if turns else None, list(replies)
+
+
+def _from_transcript(text: str) -> list[Message]:
+    """The `Human: ... Assistant: ...` strings of Anthropic's hh-rlhf."""
+    _, *parts = _TRANSCRIPT_TURN.split(text.lstrip())
+    turns = zip(parts[::2], parts[1::2], strict=True)
+    return [message("user" if speaker == "Human" else "assistant", content) for speaker, content in turns]
+
+
+def _prompt_end(shared: str) -> int:
+    for pattern in _PROMPT_ENDS:
+        if ends := [match.end() for match in pattern.finditer(shared)]:
+            return ends[-1]
+    return 0
+
+
+def _as_conversation(
+    prompt: Text | None, answers: Sequence[Text], where: str
+) -> tuple[list[Message], list[list[Message]]]:
+    """The answers may be whole conversations, with or without a copy of the question in `prompt`."""
+    wholes = [[message("assistant", text)] if isinstance(text, str) else text for text in answers]
+    given = [message("user", prompt)] if isinstance(prompt, str) else prompt or []
+
+    def all_answer_at(place: int) -> bool:
+        return all(whole[place]["role"] == "assistant" for whole in wholes)
+
+    if given and all_answer_at(0) and wholes[0][: len(given)] != given:
+        # `messages` often ends with a copy of the chosen answer.
+        copied = next((len(whole) for whole in wholes if given[-len(whole) :] == whole and len(given) > len(whole)), 0)
+        return given[: len(given) - copied], wholes
+    start = min(map(len, wholes)) - 1
+    start = next((n for n in range(start) if any(whole[n] != wholes[0][n] for whole in wholes)), start)
+    while start >= 0 and not all_answer_at(start):
+        start -= 1
+    if start < 0:
+        raise UserError(
+            f"{where}: the answers must be the same conversation up to a turn of the assistant's, or begin with such a "
+            "turn. Give them one question, or remove the row."
+        )
+    shared = wholes[0][:start]
+    if not isinstance(prompt, str) and shared[: len(given)] != given and given not in wholes:
+        if given[-len(shared) :] == shared:
+            shared = given
+        elif all(turn["role"] == "system" for turn in given):
+            shared = given + shared
+        else:
+            raise UserError(f"{where}: `prompt` differs from the question inside `chosen`. Keep only one of them.")
+    return shared, [whole[start:] for whole in wholes]
 
 
 def _take_prompt(
