@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from factual_dpo.data import json_rows
+from factual_dpo.data.columns import parse_columns
 from factual_dpo.data.limits import MAX_ROW_CHARACTERS
-from factual_dpo.data.tables import iter_rows, parse_columns, read_rows, write_rows
+from factual_dpo.data.tables import iter_rows, read_rows, write_rows
 from factual_dpo.errors import UserError
 
 ROWS = [

@@ -1,6 +1,5 @@
 """Rows to and from spreadsheet text. A cell stays text unless it holds a list or messages."""
 
-import ast
 import csv
 import json
 import re
@@ -8,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from factual_dpo.data.cells import shown
+from factual_dpo.data.cells import shown, structured
 from factual_dpo.data.columns import LIST_COLUMNS, OUR_COLUMNS, plain_name, renamed
 from factual_dpo.data.limits import MAX_ROW_CHARACTERS, check_row, check_width, too_large
 from factual_dpo.errors import UserError
@@ -150,13 +149,9 @@ def _value(cell: str, column: str, where: str) -> Any:
     is_list = column in LIST_COLUMNS and cell.lstrip()[:1] in "[{"
     if not is_list and not _looks_parsed(cell, column):
         return cell
-    for parse in (json.loads, ast.literal_eval):  # pandas writes Python's spelling
-        try:
-            value = parse(cell.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
+    if isinstance(value := structured(cell), list | dict):
         check_row(value, where)
-        return cell if column in _TEXT_OR_LIST and not isinstance(value, list | dict) else value
+        return value
     if column in _TEXT_OR_LIST:
         return cell
     raise UserError(f"{where}: `{column}` holds {shown(cell)}, which is not a JSON list. Save the table as JSONL.")

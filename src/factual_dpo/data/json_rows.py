@@ -53,8 +53,6 @@ def _decode_row(window: str, start: int, where: str, exhausted: bool) -> tuple[d
             f"{where}: not valid JSON ({error.msg.removesuffix(' at')}, at {shown(window[error.pos :][:30])}). "
             "Each row is one object in double quotes, with no comments and no comma before its `}`."
         ) from None
-    except ValueError as error:  # an integer of thousands of digits
-        raise UserError(f"{where}: not valid JSON ({error}).") from None
     if not isinstance(row, dict):
         raise UserError(f'{where}: the row is {shown(row)}. It must be a JSON object, such as {{"prompt": "..."}}.')
     if end - start > MAX_ROW_CHARACTERS:

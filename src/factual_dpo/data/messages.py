@@ -49,7 +49,7 @@ def as_text(value: Any, column: str, where: str) -> Text:
         raise UserError(f"{where}: `{column}` has no value. Fill it in, or remove the row.")
     if isinstance(value, str) or type(value) is int:  # a whole number is spelled one way only; `1.50` has lost its zero
         return str(value)
-    if isinstance(value, list) and value and all(isinstance(part, dict) and _is_part(part) for part in value):
+    if isinstance(value, list) and value and all(map(_is_part, value)):
         return "".join(_text_part(part, column, where) for part in value)
     return as_messages(value, column, where)
 
@@ -119,7 +119,7 @@ def _as_message(item: Mapping[str, Any], column: str, where: str) -> Message:
     if isinstance(rest.get("tool_calls"), str):
         rest["tool_calls"] = structured(rest["tool_calls"]) or []
     calls = rest.get("tool_calls", [])
-    if not isinstance(calls, list) or not all(isinstance(call, dict) and _is_call(call) for call in calls):
+    if not isinstance(calls, list) or not all(map(_is_call, calls)):
         raise _bad_call(calls, column, where)
     return message(role, content) | rest
 
@@ -127,13 +127,13 @@ def _as_message(item: Mapping[str, Any], column: str, where: str) -> Message:
 def _calls(value: Any, column: str, where: str) -> list[dict[str, Any]]:
     parsed = structured(value)
     calls = parsed if isinstance(parsed, list) else [parsed]
-    if not calls or not all(isinstance(call, dict) and _is_call(call) for call in calls):
+    if not calls or not all(map(_is_call, calls)):
         raise _bad_call(value, column, where)
     return [call if "function" in call else {"type": "function", "function": call} for call in calls]
 
 
-def _is_call(call: Mapping[str, Any]) -> bool:
-    function = call.get("function") or call
+def _is_call(call: Any) -> bool:
+    function = isinstance(call, dict) and (call.get("function") or call)
     return isinstance(function, dict) and isinstance(function.get("name"), str)
 
 
@@ -143,14 +143,12 @@ def _bad_call(value: Any, column: str, where: str) -> UserError:
     )
 
 
-def _is_part(item: Mapping[str, Any]) -> bool:
-    return not (item.get("role") or item.get("from")) and ("text" in item or "type" in item)
+def _is_part(item: Any) -> bool:
+    return isinstance(item, dict) and not (item.get("role") or item.get("from")) and ("text" in item or "type" in item)
 
 
 def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, str) or (isinstance(part, dict) and _is_part(part)) for part in content
-    )
+    return isinstance(content, list) and all(isinstance(part, str) or _is_part(part) for part in content)
 
 
 def _text_part(part: Any, column: str, where: str) -> str:

@@ -64,7 +64,6 @@ _ACCOUNT = {
     "rated_labels": pa.list_(pa.float64()),  # two for each comparison
 }
 _EVERY_ROW = pa.schema([*KEPT, *_ACCOUNT.items()])
-NO_COMPARISON = "no two answers differ in preference or label"
 
 
 @dataclass(frozen=True)
@@ -313,7 +312,7 @@ def _reason_to_drop(row: Mapping[str, Any], whole: TokenGroup, room: int | None)
     if len(whole.answer_ids) < 2:
         return "empty answer"
     if not comparisons(whole.h, whole.preference, flipping=True):
-        return NO_COMPARISON
+        return "no two answers differ in preference or label"
     if not whole.comparisons(flipping=True):
         return "identical answers"
     return "identical within max_length" if room else "no answer within max_length"
