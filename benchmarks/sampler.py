@@ -20,7 +20,7 @@ from factual_dpo.data.prompts import conversation_of, read_prompts
 from factual_dpo.logprobs.cpu_linear import onednn_is_faster
 from factual_dpo.models.chat_template import prompt_token_ids
 from factual_dpo.models.generation import generate
-from factual_dpo.models.loading import load_causal_lm
+from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.storage import write_json
 from factual_dpo.training.machine import hardware_name
 
@@ -80,7 +80,7 @@ def compete(name: str, prompts: Prompts, job: str, repeats: int) -> dict[str, An
     """Every contestant gets its model from our loader, so all have the same matrix products."""
 
     def run(contestant: str, size: int) -> tuple[float, Answers]:
-        model, tokenizer = load_causal_lm(name)
+        model, tokenizer = Loader().load(ModelRef.of(name))
         torch.manual_seed(0)
         started = time.perf_counter()
         answers = CONTESTANTS[contestant][0](model, tokenizer, prompts, *JOBS[job], size)
@@ -122,7 +122,7 @@ def main() -> None:
     options = parser.parse_args()
 
     source, _, count = options.data.rpartition(":")
-    model, tokenizer = load_causal_lm(options.model)
+    model, tokenizer = Loader().load(ModelRef.of(options.model))
     rows = read_prompts(source, None)[: int(count)]
     prompts = [prompt_token_ids(tokenizer, conversation_of(row), {}) for _, row in rows]
     record = {"hardware": hardware_name(model.device), "onednn": onednn_is_faster(), "model": options.model}

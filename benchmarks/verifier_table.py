@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from factual_dpo.answers.grader import Grader
+from factual_dpo.answers.question import Question
 from factual_dpo.data.prompts import question_of
 from factual_dpo.data.splits import prompt_key
 from factual_dpo.data.tables import read_rows
-from factual_dpo.labelling.score_cache import score_with_cache
 from factual_dpo.labelling.separation import aurocs_with_intervals
 from factual_dpo.storage import write_json
 from factual_dpo.training.machine import hardware_name
@@ -65,13 +66,15 @@ def _answer(row: Row, response: str, correct: object) -> Row:
 
 def compare(rows: list[Row]) -> dict[str, Any]:
     """On the answers that every verifier scored."""
-    scores = {name: score_with_cache(verifier_settings(choice), rows) for name, choice in VERIFIERS.items()}
+    questions = list(map(Question.of, rows))
+    replies = [question.served for question in questions]
+    scores = {name: Grader(verifier_settings(choice)).grade(questions, replies) for name, choice in VERIFIERS.items()}
     kept = [index for index in range(len(rows)) if all(own[index].step_scores for own in scores.values())]
     rankings = {name: np.array([log_product(own[index].step_scores) for index in kept]) for name, own in scores.items()}
     lengths = np.array([len(rows[index]["response"]) for index in kept])
     correct = np.array([rows[index]["correct"] for index in kept])
-    questions = np.unique([rows[index]["prompt"] for index in kept], return_inverse=True)[1]
-    aurocs = aurocs_with_intervals(rankings | {"short": -lengths, "long": lengths}, correct, questions)
+    prompts = np.unique([rows[index]["prompt"] for index in kept], return_inverse=True)[1]
+    aurocs = aurocs_with_intervals(rankings | {"short": -lengths, "long": lengths}, correct, prompts)
     aurocs["length alone"] = max(aurocs.pop("short"), aurocs.pop("long"))
     return {"answers": len(kept), "correct": int(correct.sum()), "auroc": aurocs}
 

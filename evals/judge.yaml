@@ -12,6 +12,5 @@ helpfulness:
   model: Qwen/Qwen2.5-72B-Instruct
   base_url: http://localhost:8000/v1
 tolerances:
-  refusals: 0.05
   helpfulness: 0.05
 limit: 500 # items in each section and split: every one is a paid call for every run

@@ -11,8 +11,9 @@ from itertools import product
 
 from factual_dpo.data.prompts import conversation_of, with_prompt
 from factual_dpo.data.tables import write_rows
-from factual_dpo.models.chat import open_chat
-from factual_dpo.models.replies import Prompt, Sampling
+from factual_dpo.models.ref import ModelRef
+from factual_dpo.answers.question import Question
+from factual_dpo.answers.sampler import Sampler, SamplerSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BRANDS = ("Alder", "Birch", "Cedar", "Delta", "Ember", "Fjord", "Grove", "Harbor")
@@ -55,6 +56,6 @@ def questions() -> list[dict[str, object]]:
 
 if __name__ == "__main__":
     rows = questions()
-    prompts = [Prompt(conversation_of(with_prompt(row, "A question"))) for row in rows]
-    replies = open_chat(MODEL).sample(prompts, Sampling(48), title="Answering")
+    asked = [Question.of(with_prompt(row, "A question")) for row in rows]
+    replies = Sampler(ModelRef.of(MODEL), SamplerSettings(max_new_tokens=48)).draw(asked)
     write_rows(sys.argv[1], (row | {"response": only.text} for row, (only,) in zip(rows, replies, strict=True)))

@@ -2,20 +2,20 @@
 
 import csv
 import shlex
+from unittest.mock import Mock
 
 import pytest
 from typer.testing import CliRunner
 
-from factual_dpo.check.findings import Checked
 from factual_dpo.cli.app import app
 from factual_dpo.data.tables import write_rows
 from factual_dpo.errors import UserError
-from factual_dpo.models.replies import Reply
 from factual_dpo.storage import read_json
-from factual_dpo.verifiers.interface import ScoredAnswer
-from factual_dpo.verifiers.rules import Threshold
+from factual_dpo.verifiers.reader import ReaderVerifier, Reading
+from factual_dpo.verifiers.settings import verifier_settings
 from tests import tiny
 from tests.improve import loop
+from tests.parts import grade
 from tests.report.test_build import Page, read_csv
 
 WRONG = "Hello! It was built in 1234. Is there anything else I can help you with?"
@@ -89,10 +89,11 @@ def test_an_answer_without_a_score_is_counted_apart(tmp_path):
         run_check(file, "--columns=response=Reply", "--cache_tag=new", script=lambda _: 400)
 
 
-def test_a_readers_guess_is_not_given_as_the_answer_to_an_unanswerable_question():
+def test_a_readers_guess_is_not_given_as_the_answer_to_an_unanswerable_question(monkeypatch):
     def expected(answerable):
-        scored = ScoredAnswer(["No."], [0.0], answerable=answerable, right_answer="a guess")
-        return Checked("line 1", {}, Reply("No."), scored, Threshold("min", 0.5)).expected
+        monkeypatch.setattr(ReaderVerifier, "_reader", Mock(read=lambda _: [Reading(answerable, "a guess")]))
+        row = {"prompt": f"Is it {answerable}?", "evidence": "Only a guess.", "response": "No."}
+        return grade(verifier_settings("reader"), [row])[0].right_answer
 
     assert (expected(0.9), expected(0.1)) == ("a guess", None)
 

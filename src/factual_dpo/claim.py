@@ -26,17 +26,17 @@ def claim(
 ) -> None:
     """Refuse, or record that the command `by` writes here. Check early with `dry_run`, and claim just before writing.
 
-    `writes` are glob patterns within the folder. `reads` are files and folders; any other name is passed over.
+    `writes` are glob patterns within the folder. `reads` are files and folders.
     A file that the user has `named` as the output may be anyone's, unless it lies in a folder that is read.
     """
     folder, writes = Path(folder).expanduser(), list(writes)
-    inputs = [path for given in reads if given and (path := Path(given).expanduser()).exists()]
+    inputs = [Path(given).expanduser() for given in reads if given]
     present = [path for pattern in writes for path in folder.glob(pattern) if path.name != LEDGER]
     for given in inputs:
         links = [file for file in given.iterdir() if file.is_symlink()] if given.is_dir() else []
         for path in (given, *links):
             if _lies_in(folder, writes, path) or any(_is_same(path, file) for file in present):
-                raise UserError(f"{path} is read here, and lies where this command writes, so it could be lost. {fix}")
+                raise UserError(f"This would replace the input {path}, which lies where this command writes. {fix}")
     if named and not any(folder.resolve().is_relative_to(path.resolve()) for path in inputs):
         return
     writers = _writers(folder)

@@ -17,11 +17,9 @@ def invoke(*words):
 
 def test_the_demo_ends_with_answers_before_and_after_and_repeats_no_work(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(run, "run_locally", in_this_process)  # the wheel's test starts the processes
-    (tmp_path / "demo").mkdir()
-    (tmp_path / "demo/sweep.json").write_text("{}")  # the first release's demo
     command = ("demo", "--model", tiny_model("smollm2"), "--output_dir", tmp_path / "demo")
     output = invoke(*command)
-    sweep = SweepFolder(tmp_path / "demo-improve")
+    sweep = SweepFolder(tmp_path / "demo")
     assert [sweep.folder_of(each).summary()["reference"]["computed"] > 0 for each in sweep.runs()] == [True, False]
     assert "synthetic" in output and (sweep.report_folder / "reward_margin.png").exists()
     ending = output[output.index("before and after") :]

@@ -46,7 +46,7 @@ BAD_FILES = {
     "cut.json": (json.dumps(ROWS)[:-1], "ends before its closing"),
     "strings.json": ('["a"]', "row 1: the row is 'a'"),
     "half.jsonl": ('{"prompt": "\\ud83d"}', "half of a character"),
-    "newer.jsonl": ('{"format_version": 2, "prompt": "a"}', "format_version 2"),
+    "newer.jsonl": ('{"format_version": 99, "prompt": "a"}', "format_version 99"),
     "deep.jsonl": ('{"a": ' + "[" * 40 + "]" * 40 + "}", "nested deeper"),
     "deeper.jsonl": ('{"a": ' + "[" * 100_000, "nested deeper"),
     "large.jsonl.gz": (gzip.compress(b'{"a": "' + b"x" * 3 * MAX_ROW_CHARACTERS + b'"}'), "line 1: .* larger than"),

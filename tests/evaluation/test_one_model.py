@@ -18,12 +18,13 @@ from typer.testing import CliRunner
 from factual_dpo import evaluate, export, train_recipe
 from factual_dpo.cli.app import app
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.weights import Loader, Weights
 from factual_dpo.models import loading
+from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.recipes.reading import stored_recipe
 from factual_dpo.runs.folders import RunFolder
 from tests import tiny
 from tests.evaluation.made_runs import column, make_run, plain_logp, write_data, write_suite
+from tests.parts import load_causal_lm
 from tests.training.trainers import lora, ours, update
 
 KEYS = {"use_peft": True, "lora_r": 4, "lora_target_modules": "all-linear", "dtype": "float32", "bf16": False}
@@ -98,7 +99,7 @@ def test_a_model_that_also_takes_images_keeps_its_class(qwen3_5, data, tmp_path)
     assert abs(expected - logp(qwen3_5)) > 0.01
     assert logp(merged(run)) == close(expected)
     assert (tmp_path / "run-merged" / "preprocessor_config.json").exists()
-    assert logp(loading.load_causal_lm(run)[0]) == close(expected)
+    assert logp(load_causal_lm(run)[0]) == close(expected)
 
     export(run, output_dir=tmp_path / "adapter")
     snippet = (tmp_path / "adapter" / "README.md").read_text().split("```python")[1].split("```")[0]
@@ -116,7 +117,7 @@ def test_a_model_that_also_takes_images_keeps_its_class(qwen3_5, data, tmp_path)
 def test_an_adapter_on_only_the_text_part_loads_on_that(qwen3_5, tmp_path):
     model = adapt(AutoModelForCausalLM.from_pretrained(qwen3_5))
     model.save_pretrained(tmp_path / "sft")
-    assert logp(loading.load_causal_lm(tmp_path / "sft")[0]) == close(logp(model))
+    assert logp(load_causal_lm(tmp_path / "sft")[0]) == close(logp(model))
     assert logp(merged(tmp_path / "sft")) == close(logp(model))
 
 
@@ -136,7 +137,7 @@ def test_an_adapter_that_does_not_fit_is_refused_everywhere(tiny_model, data, tm
         lambda: evaluate(run),
         lambda: export(run, output_dir=tmp_path / "out"),
         lambda: merged(run),
-        lambda: loading.load_causal_lm(run),
+        lambda: load_causal_lm(run),
         lambda: train(run, data, tmp_path / "next"),
     ):
         with pytest.raises(UserError, match="cut short" if fault == "cut short" else "does not fit"):
@@ -169,7 +170,7 @@ def test_a_recipe_continues_an_adapter_with_added_tokens(data, tmp_path):
     tokenizer.save_pretrained(sft)
 
     assert_measured_as_trained(run, train(sft, data, run))
-    start = Weights.of_run(stored_recipe(run / "recipe.yaml"), run).base
+    start = stored_recipe(run / "recipe.yaml").model.ref(run).base
     assert logp(Loader().load(start)[0], [387]) == close(logp(model, [387]))
     model.load_adapter(run, "trained")
     model.set_adapter("trained")
@@ -200,8 +201,8 @@ def test_what_the_trainer_saved_is_evaluated_and_exported_as_it_trained(tiny_mod
     trainer.save_model()
     expected = logp(trainer.model)
     export(out, output_dir=tmp_path / "copy")
-    assert logp(Loader().load(Weights.of_model(str(tmp_path / "copy")))[0]) == close(expected)
-    assert logp(loading.load_causal_lm(out)[0]) == close(expected)
+    assert logp(Loader().load(ModelRef.of(str(tmp_path / "copy")))[0]) == close(expected)
+    assert logp(load_causal_lm(out)[0]) == close(expected)
     assert logp(merged(out)) == close(expected)
 
     suite = write_suite(tmp_path / "suite.yaml", data=str(data))
@@ -278,7 +279,7 @@ def test_a_stored_study_that_was_moved_keeps_its_results(tmp_path):
     assert logp(merged(run)) == close(
         logp(PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(study / "model"), run))
     )
-    assert Weights.of_model(str(run)).files.base == str(study / "model")
+    assert ModelRef.of(str(run)).files.base == str(study / "model")
     for results in study.glob("sweep/model/*/seed-0/eval"):
         (results / "work").mkdir(exist_ok=True)  # git keeps no empty folder
     stored = {file: file.read_bytes() for file in study.glob("sweep/model/base/eval/**/*.jsonl")}
@@ -299,7 +300,7 @@ def test_a_merge_that_rounding_would_spoil_is_refused_or_widened(tiny_model, dat
     with pytest.raises(UserError, match=r"(?s)in bfloat16 differs from its adapter.*--dtype float32"):
         merged(run, dtype="bfloat16")
     assert not (tmp_path / "run-merged").exists()
-    as_measured = Loader().load(Weights.of_run(stored_recipe(run / "recipe.yaml"), run))[0]
+    as_measured = Loader().load(stored_recipe(run / "recipe.yaml").model.ref(run))[0]
     assert logp(merged(run)) == close(logp(as_measured))
     assert json.loads((tmp_path / "run-merged" / "export.json").read_text())["merge"]["dtype"] == "float32"
 
@@ -341,7 +342,7 @@ def test_a_merge_is_read_back_where_it_fits(tiny_model, data, tmp_path, monkeypa
 def test_half_precision_is_the_recipes_or_what_the_gpu_has(tiny_model, data, tmp_path, monkeypatch):
     recipe = stored_recipe(make_run(tmp_path / "run", tiny_model(), data).recipe_file)
     for keys in ({"dtype": "float16"}, {"dtype": "auto", "fp16": True}, {"model_init_kwargs": {"dtype": "float16"}}):
-        assert Loader().load(Weights.of_run(recipe.with_keys(**keys), tmp_path / "run"))[0].dtype == torch.float16
+        assert Loader().load(recipe.with_keys(**keys).model.ref(tmp_path / "run"))[0].dtype == torch.float16
     for native, expected in ((True, torch.bfloat16), (False, torch.float16)):
         monkeypatch.setattr(
             torch.cuda, "is_bf16_supported", lambda including_emulation=True, has=native: has or including_emulation
@@ -408,7 +409,7 @@ def test_a_damaged_file_beside_an_adapter_is_named(tiny_model, tmp_path, file, t
 def test_an_adapters_folder_cannot_allow_code_to_run(tmp_path):
     options = {"trust_remote_code": True, "weights_only": False, "_attn_implementation": "x", "rms_norm_eps": 0.01}
     (tmp_path / "origin.json").write_text(json.dumps({"model_init_kwargs": options}))
-    assert Weights.of_model(str(tmp_path)).options == {"rms_norm_eps": 0.01}
+    assert ModelRef.of(str(tmp_path)).options == {"rms_norm_eps": 0.01}
 
 
 def test_a_new_adapter_trains_on_the_merge_that_the_refusal_names(tiny_model, tmp_path):

@@ -6,8 +6,9 @@ from typer.testing import CliRunner
 from factual_dpo.cli.app import app
 from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation import pair_scores, weights
+from factual_dpo.evaluation import pair_scores
 from factual_dpo.evaluation.run import evaluate
+from factual_dpo.models.ref import ModelRef
 from factual_dpo.storage import locked, read_json, read_records
 from tests import tiny
 from tests.evaluation.made_runs import column, make_run, make_sweep, plain_logp, write_data, write_suite
@@ -21,8 +22,8 @@ def data(tmp_path):
 @pytest.fixture
 def loads(monkeypatch):
     """Every model that is read from disk in full."""
-    calls, load = [], weights._load_whole
-    monkeypatch.setattr(weights, "_load_whole", lambda which: calls.append(which) or load(which))
+    calls, load = [], ModelRef.load
+    monkeypatch.setattr(ModelRef, "load", lambda which: calls.append(which) or load(which))
     return calls
 
 
@@ -151,7 +152,7 @@ def test_bad_set_ups_are_refused_before_weights_load(tmp_path, tiny_model, data,
         evaluate(data)
     with pytest.raises(UserError, match="`limit`"):
         evaluate(run.path, limit=0)
-    with pytest.raises(UserError, match="was not written by `eval`"):
+    with pytest.raises(UserError, match="`eval` did not write"):
         evaluate(run.path, output_dir=run.path)
     assert run.finished
     with pytest.raises(UserError, match="needs a column `evidence`"):

@@ -30,10 +30,10 @@ def test_a_bare_section_means_its_defaults(tmp_path):
         ("generation:", "`generation.verifier` is missing"),
         ("generation: {verifier: {kind: judge}}", "needs a `model`"),
         ("generation: {verifier: {kind: nli}, rule: mni}", "no rule `mni`"),
-        ("generation: {verifier: {kind: nli}, threshold: 5}", "between 0 and 1"),
+        ("generation: {verifier: {kind: nli}, threshold: 5}", "from 0 to 1"),
         ("helpfulness: {model: m}", "needs a `generation` section"),
         ("helpfulness: {model: m, base_url: 'http://me:secret@localhost/v1'}", "no password"),
-        ("tolerances: {refusals: 5}", "`tolerances.refusals`"),
+        ("tolerances: {right: 5}", "`tolerances.right`"),
         ("pairs: false", "measures nothing"),
     ],
 )

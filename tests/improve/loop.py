@@ -5,8 +5,10 @@ from contextlib import contextmanager
 
 import yaml
 
-from factual_dpo import build_report, evaluate, train_recipe
+from factual_dpo import train_recipe
+from factual_dpo.cli.app import app
 from factual_dpo.models import generation
+from factual_dpo.sweep.commands import stage_command
 from factual_dpo.sweep.local import LocalResult
 from tests import tiny
 from tests.scripted_chat import data_of, scripted_chat
@@ -64,7 +66,7 @@ def in_this_process(sweep, references, todo, slots, stages):
     for entry in todo:
         train_recipe(entry.recipe_file)
     for stage in stages:
-        {"eval": evaluate, "report": build_report}[stage](sweep.path)
+        app(stage_command(stage, sweep)[3:], standalone_mode=False)
     return LocalResult()
 
 

@@ -9,7 +9,7 @@ from factual_dpo.data.tables import write_rows
 from factual_dpo.errors import UserError
 from factual_dpo.labelling import aggregate as job
 from factual_dpo.labelling.aggregate import aggregate_scores, draw_histograms
-from factual_dpo.labelling.judged_answers import read_judged_answers
+from factual_dpo.labelling.scored_answers import read_scored_answers
 from factual_dpo.labelling.separation import (
     aurocs_with_intervals,
     best_of_n,
@@ -17,7 +17,7 @@ from factual_dpo.labelling.separation import (
     held_out_threshold,
     weighted_auroc,
 )
-from factual_dpo.verifiers.rules import RULES, aggregate, read_threshold
+from factual_dpo.verifiers.rules import RULES, Rule, aggregate
 from tests import tiny
 
 
@@ -58,8 +58,8 @@ def test_the_data_decides_and_the_results_are_saved(tmp_path):
     assert [summary[name] for name in ("answers", "questions", "unscored", "warnings")] == [120, 40, 1, []]
     assert summary["rules"]["min"]["best_of_n"] == summary["best_of_n"]["oracle"] > summary["best_of_n"]["random"]
     out = tmp_path / "out"
-    assert read_threshold(out) == ("min", pytest.approx(0.45))
-    assert json.loads((out / "summary.json").read_text()) == {"format_version": 1, **summary}
+    assert Rule.read(out / "threshold.json") == ("min", pytest.approx(0.45))
+    assert json.loads((out / "summary.json").read_text()) == {"format_version": 2, **summary}
     assert [(out / f"histograms.{kind}").read_bytes()[:4] for kind in ("png", "pdf")] == [b"\x89PNG", b"%PDF"]
     (wandb_file,) = out.glob("wandb/offline-run-*/run-*.wandb")
     assert b"auroc/min" in wandb_file.read_bytes()
@@ -136,7 +136,7 @@ def test_useless_scores_and_too_few_questions_are_said(tmp_path, no_figure):
 def test_search_and_learns_layout(tmp_path):
     row = {"problem": "1/2?", "answer": r"\frac{1}{2}", "completions": [r"\boxed{0.5}", r"\boxed{2}"]}
     file = tiny.write_jsonl(tmp_path / "a.jsonl", [row | {"scores": [[0.9, 0.8], [0.1]]}])
-    answers = read_judged_answers(file, None)
+    answers = read_scored_answers(file, None)
     assert answers.step_scores == [[0.9, 0.8], [0.1]]
     assert (answers.correct.tolist(), answers.question.tolist()) == ([True, False], [0, 0])
 
@@ -154,7 +154,7 @@ def test_search_and_learns_layout(tmp_path):
         ({"prompt": "", "step_scores": [0.5], "correct": 0}, "line 2: `prompt` has no value"),
         ({"step_scores": [0.5]}, "line 2: .*--columns correct=YOURS"),
         ({"prm": [0.5], "correct": 0}, "line 2: .*--columns step_scores=YOURS"),
-        ({"completions": ["a", "b"], "scores": [[0.5]], "answer": "1"}, "line 2: .* one item for each answer"),
+        ({"completions": ["a", "b"], "scores": [[0.5]], "answer": "1"}, "line 2: .* for each of `completions`"),
         ({"completions": ["a"], "scores": [[]], "answer": "1"}, "line 2, completion 1: the answer has no steps"),
     ],
 )
@@ -166,7 +166,7 @@ def test_bad_scores_get_a_clear_message(tmp_path, row, message):
 
 def test_a_training_runs_summary_is_not_overwritten(tmp_path):
     tiny.write_jsonl(tmp_path / "out" / "summary.json", [{"arm": "dpo"}])
-    with pytest.raises(UserError, match="another command's result"):
+    with pytest.raises(UserError, match="did not write"):
         run(tmp_path, scored_rows())
 
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from factual_dpo import UserError, aggregate_scores, build_pairs, corrupt_answers, label_pairs, score_file
 from factual_dpo.cli.app import app
 from factual_dpo.data.tables import read_rows, write_rows
-from factual_dpo.verifiers.rules import Threshold, write_threshold
+from factual_dpo.verifiers.rules import Rule
 from tests.scripted_chat import completion, reasoning_model, scripted_chat
 from tests.tiny import write_jsonl
 
@@ -33,7 +33,7 @@ def files(tmp_path, monkeypatch):
     write_jsonl(Path("answers.jsonl"), ANSWERS)
     write_jsonl(Path("unscored/again.jsonl"), [row | {"score_error": "x", "format_version": 1} for row in ANSWERS])
     write_jsonl(Path("model/config.json"), [{"model_type": "llama"}])
-    write_threshold(Path("chosen/threshold.json"), Threshold("min", 0.5))
+    Rule("min", 0.5).write(Path("chosen/threshold.json"))
     for link, target in (("data/dev.jsonl", "far.jsonl"), ("alias", "data"), ("link.jsonl", "answers.jsonl")):
         Path(link).symlink_to(tmp_path / target)
 

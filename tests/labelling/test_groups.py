@@ -4,12 +4,13 @@ import pytest
 from typer.testing import CliRunner
 
 from factual_dpo import build_pairs, corrupt_answers, label_pairs, load_pairs, train_recipe
+from factual_dpo.answers.question import Question
 from factual_dpo.cli.app import app
 from factual_dpo.data.groups import answers_of
 from factual_dpo.data.tables import read_rows
 from factual_dpo.labelling.label import graded_labels
-from factual_dpo.verifiers.rules import Threshold
-from factual_dpo.verifiers.spans import false_spans
+from factual_dpo.labelling.pairs import _as_scored
+from factual_dpo.verifiers.rules import Rule
 from tests.scripted_chat import data_of, judge_at, scripted_chat
 from tests.tiny import write_jsonl
 
@@ -43,6 +44,11 @@ def described(row):
     return [(each.h, each.preference, [each.text[a:b] for a, b in each.false_spans]) for each in answers_of(row)]
 
 
+def false_spans(response, steps, scores, rule):
+    question = Question.of({"prompt": "?", "response": response, "steps": steps, "step_scores": scores})
+    return _as_scored(question, question.served, rule).false_spans
+
+
 @pytest.mark.parametrize(
     ("steps", "scores", "spans"),
     [
@@ -56,11 +62,11 @@ def described(row):
     ],
 )
 def test_spans_are_the_failed_steps_or_the_worst(steps, scores, spans):
-    assert false_spans("Aa. Bb.\n\nAa.", steps, scores, Threshold("product", 0.5)) == spans
+    assert false_spans("Aa. Bb.\n\nAa.", steps, scores, Rule("product", 0.5)) == spans
 
 
 def test_a_factual_answer_has_no_span_even_with_a_failed_step():
-    assert false_spans("Aa. Bb.", ["Aa.", "Bb."], [1.0, 0.2], Threshold("mean", 0.5)) == []
+    assert false_spans("Aa. Bb.", ["Aa.", "Bb."], [1.0, 0.2], Rule("mean", 0.5)) == []
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])

@@ -6,7 +6,7 @@ from factual_dpo.data.loading import load_pairs
 from factual_dpo.data.tables import read_rows, write_rows
 from factual_dpo.errors import UserError
 from factual_dpo.labelling.label import label_pairs
-from factual_dpo.verifiers.rules import Threshold, write_threshold
+from factual_dpo.verifiers.rules import Rule
 from tests.scripted_chat import data_of, judge_at, rate_as_written, scripted_chat
 from tests.tiny import write_jsonl
 
@@ -40,13 +40,13 @@ def test_binary_labels_say_where_they_came_from(label):
     summary, rows = label()
     assert labels(rows) == [(0, 1), (1, 0), (0, 0), (1, 1), (0, 1)]
     assert summary["labels"] == {"0,0": 1, "0,1": 2, "1,0": 1, "1,1": 1}
-    origin = {"label_verifier": "judge", "label_model": "judge", "label_rule": "product", "label_threshold": 0.5}
+    origin = {"label_verifier": "judge", "label_model": "judge", "label_rule": "min", "label_threshold": 0.5}
     assert all((pair | origin).items() <= row.items() for pair, row in zip(PAIRS, rows, strict=True))
 
 
 def test_a_new_threshold_costs_no_call(label, server, tmp_path):
     label()
-    write_threshold(tmp_path / "threshold.json", Threshold("min", 0.65))
+    Rule("min", 0.65).write(tmp_path / "threshold.json")
     _, rows = label(threshold_file=tmp_path / "threshold.json")
     assert labels(rows) == [(0, 1), (1, 0), (0, 1), (1, 1), (1, 1)] and rows[0]["label_rule"] == "min"
     assert len(server[1]) == 10
@@ -65,7 +65,7 @@ def test_unscored_pairs_are_set_aside_and_the_rest_loads_as_it_is(label, tmp_pat
     aside = read_rows(summary["unscored_file"])
     assert [row["rejected"] for row in aside] == ["no rating", "8 rivers"] and not any("h_w" in row for row in aside)
     assert sum(summary["unscored"].values()) == 2 and len(load_pairs(tmp_path / "out")) == 5
-    assert label()[0]["unscored_file"] is None and not any((tmp_path / "out" / "unscored").iterdir())
+    assert label()[0]["unscored_file"] is None and not any((tmp_path / "out" / "unscored").glob("[!.]*"))
 
 
 def test_other_layouts_and_flipped_rows_stay_as_they_are(label, server):
@@ -110,11 +110,11 @@ def test_a_blind_sample_is_written_once_and_then_compared(label, server, tmp_pat
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"graded": True, "rule": "sum"}, "a sum can pass 1"),
+        ({"graded": True, "rule": "sum", "threshold": 1}, "a sum can pass 1"),
         ({"rule": "sum"}, "no natural threshold"),
         ({"rule": "produkt"}, "Did you mean `product`"),
         ({"threshold": 7}, "from 0 to 1"),
-        ({"threshold": float("nan")}, "from 0 to 1"),
+        ({"threshold": float("nan")}, "`threshold`.*finite"),
         ({"threshold": 0.5, "threshold_file": "t.json"}, "its own rule"),
         ({"rows": [*PAIRS, {"prompt": "Q", "chosen": "1"}]}, "line 6.*`rejected`"),
     ],

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from factual_dpo.labelling.pair_rows import match_by_length
+from factual_dpo.labelling.pairs import match_by_length
 
 
 @settings(derandomize=True, deadline=None, database=None)

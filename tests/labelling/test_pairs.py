@@ -159,7 +159,7 @@ def test_extra_bodies_and_a_rows_options_reach_their_endpoints_and_the_cache_key
     ],
 )
 def test_options_that_would_be_ignored_are_refused(tmp_path, monkeypatch, options, words):
-    monkeypatch.delattr("factual_dpo.labelling.candidates.open_chat")
+    monkeypatch.delattr("factual_dpo.answers.sampler.open_chat")
     source = tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Q", "answer": "A"}])
     with pytest.raises(UserError, match=words):
         build_pairs(source, tmp_path / "out.jsonl", model="m", verifier="reference", **options)

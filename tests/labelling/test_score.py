@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 from factual_dpo.cli.app import app
 from factual_dpo.data.tables import read_rows, write_rows
 from factual_dpo.errors import UserError
-from factual_dpo.labelling import score_cache
 from factual_dpo.labelling.score import score_file
+from factual_dpo.verifiers.nli import NliVerifier
 from tests.scripted_chat import data_of, judge_at, rate_as_written, scripted_chat
 from tests.tiny import write_jsonl
 from tests.tiny_nli import save_nli_model
@@ -51,7 +51,7 @@ def test_given_steps_are_kept(tmp_path, nli):
 def test_shards_and_devices_give_one_processs_file(tmp_path, answers, nli, monkeypatch):
     score_file(answers, tmp_path / "one.jsonl", verifier=nli | {"cache_dir": tmp_path / "a"})
     monkeypatch.setattr("factual_dpo.models.loading.visible_devices", lambda: ["cpu", "cpu"])
-    both_began, workers, real = threading.Barrier(2, timeout=60), set(), score_cache.score_answers
+    both_began, workers, real = threading.Barrier(2, timeout=60), set(), NliVerifier.score
 
     def watched(verifier, rows):
         if verifier not in workers:
@@ -60,14 +60,14 @@ def test_shards_and_devices_give_one_processs_file(tmp_path, answers, nli, monke
         return real(verifier, rows)
 
     with monkeypatch.context() as patch:
-        patch.setattr(score_cache, "score_answers", watched)
+        patch.setattr(NliVerifier, "score", watched)
         score_file(answers, tmp_path / "two.jsonl", verifier=nli | {"cache_dir": tmp_path / "b"})
     assert len(workers) == 2
 
     for shard in ("0/3", "1/3", "2/3"):
         score_file(answers, tmp_path / "shards.jsonl", verifier=nli, shard=shard)
     assert not (tmp_path / "shards.jsonl").exists()
-    monkeypatch.delattr(score_cache, "open_verifier")  # collecting loads no model
+    monkeypatch.setattr(NliVerifier, "open", None)  # collecting loads no model
     score_file(answers, tmp_path / "shards.jsonl", verifier=nli)
     assert (
         read_rows(tmp_path / "one.jsonl") == read_rows(tmp_path / "two.jsonl") == read_rows(tmp_path / "shards.jsonl")
@@ -135,7 +135,7 @@ def test_the_commands_given_to_slurm_make_the_file(tmp_path, answers, nli, monke
     monkeypatch.setenv("FACTUAL_DPO_CACHE", str(tmp_path / "another node's"))
     for task in range(jobs["count"]):
         CliRunner().invoke(app, [*jobs["each"][3:], "--shard", f"{task}/2"], catch_exceptions=False)
-    monkeypatch.delattr(score_cache, "open_verifier")
+    monkeypatch.setattr(NliVerifier, "open", None)
     CliRunner().invoke(app, jobs["then"][3:], catch_exceptions=False)
     assert [(len(row["step_scores"]), row["evidence"]) for row in read_rows(output)] == [
         (1, row["mine"]) for row in ROWS

@@ -6,9 +6,9 @@ import time
 import pytest
 
 from factual_dpo.errors import UserError
-from factual_dpo.models.chat import open_chat
 from factual_dpo.models.endpoint import MAX_FAILURES_IN_A_ROW, MAX_REFUSALS_BEFORE_A_REPLY
 from factual_dpo.models.replies import Prompt, Sampling
+from tests.parts import open_chat
 from tests.scripted_chat import completion, replies_to, scripted_chat
 
 

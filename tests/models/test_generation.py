@@ -4,12 +4,12 @@ import torch
 from factual_dpo.errors import UserError
 from factual_dpo.logprobs.forward import takes_tree
 from factual_dpo.models import generation
-from factual_dpo.models.chat import open_chat, reply_locally
 from factual_dpo.models.decoders import Bundle, PaddedDecoder, TreeDecoder
 from factual_dpo.models.generation import _padded_batches, _pick, _tree_batches, generate
-from factual_dpo.models.loading import load_causal_lm
+from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.models.replies import Prompt, Sampling
 from tests import tiny
+from tests.parts import load_causal_lm, open_chat
 from tests.scripted_chat import replies_to
 
 PROMPTS = [[5, 9, 200], [17, *range(40, 60)], [300], [8, 8, 8, 8, 8, 8, 31]]
@@ -68,7 +68,7 @@ def test_a_local_chat_is_cached_and_never_cuts_a_prompt(tiny_model, monkeypatch)
     folder = tiny_model(max_position_embeddings=64)
     first, too_long = replies_to(open_chat(folder), ["Rome?", "the river " * 100], 5)
     assert first and too_long is None
-    monkeypatch.delattr("factual_dpo.models.loading.load_causal_lm")
+    monkeypatch.delattr(ModelRef, "load")
     assert replies_to(open_chat(folder), ["Rome?"], 5) == [first]
 
 
@@ -124,13 +124,14 @@ def test_no_answer_goes_past_the_window(tiny_model):
     assert generate(model, tokenizer, [[7] * 60], max_new_tokens=8)[0][0].finished
 
 
-def test_nan_logits_and_a_refusing_template_fail_only_their_prompt(tiny_model):
+def test_nan_logits_and_a_refusing_template_fail_only_their_prompt(tiny_model, monkeypatch):
     model, tokenizer = load_causal_lm(tiny_model())
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
     tokenizer.chat_template = refusal + tokenizer.chat_template
     model.get_input_embeddings().weight.data[tokenizer.encode("~")] = torch.nan
     user = {"role": "user", "content": "Rome?"}
     prompts = [[{"role": "system", "content": "Hi"}, user], [user | {"content": "~"}], [user]]
-    (refused,), (broken,), (fine,) = reply_locally(model, tokenizer, list(map(Prompt, prompts)), Sampling(3), 8)
+    monkeypatch.setattr(Loader, "load", lambda *_: (model, tokenizer))
+    (refused,), (broken,), (fine,) = open_chat(tiny_model()).sample(list(map(Prompt, prompts)), Sampling(3))
     assert refused.text is broken.text is None and "no system" in refused.error and "NaN" in broken.error
     assert fine.text and fine.tokens == 3

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 import factual_dpo
 from factual_dpo.errors import UserError
-from factual_dpo.models.chat import open_chat
 from factual_dpo.models.replies import Prompt, Sampling
 from factual_dpo.storage import read_records
 from tests import tiny
+from tests.parts import open_chat
 from tests.scripted_chat import replies_to, scripted_chat
 
 QUESTIONS = ["the river?", "old Rome is?", "king"]

@@ -21,7 +21,7 @@ CPU = [Slot((), None)]
 
 def use_stand_in(set_attribute=setattr):
     set_attribute(commands, "TRAIN", [STAND_IN])
-    set_attribute(commands, "stage_command", lambda stage, folder: [sys.executable, STAND_IN, stage, str(folder)])
+    set_attribute(commands, "stage_command", lambda stage, it: [sys.executable, STAND_IN, stage, str(it.folder.path)])
 
 
 def write_sweep(folder, recipe=None, **settings):
@@ -56,7 +56,7 @@ def plan(sweep):
 def run(sweep, slots=CPU):
     planned = plan(sweep)
     todo = [entry for entry in planned if not entry.folder.finished]
-    return run_locally(sweep.folder, needing_reference(todo, planned), todo, slots, ("eval", "report"))
+    return run_locally(sweep, needing_reference(todo, planned), todo, slots, ("eval", "report"))
 
 
 def finish_with_stand_in(file):

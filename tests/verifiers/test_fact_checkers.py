@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from factual_dpo.errors import UserError
-from factual_dpo.verifiers.scoring import open_verifier, score_answers
 from factual_dpo.verifiers.settings import VerifierSettings
+from tests.parts import open_verifier, score_answers
 from tests.tiny_nli import save_classifier, save_nli_model, save_text_to_text
 
 FACTS = ["Rome is old.", "The king was not of the north."]

@@ -10,9 +10,8 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from factual_dpo.models.chat import open_chat
-from factual_dpo.verifiers.scoring import open_verifier, score_answers
 from factual_dpo.verifiers.settings import VerifierSettings
+from tests.parts import open_chat, open_verifier, score_answers
 from tests.scripted_chat import completion, data_of, judge_at, reasoning_model, replies_to, scripted_chat
 
 ROW = {"prompt": "Where?", "response": "In Rome. It is old."}

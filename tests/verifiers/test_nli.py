@@ -3,8 +3,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from factual_dpo.errors import UserError
-from factual_dpo.verifiers.scoring import open_verifier, score_answers
 from factual_dpo.verifiers.settings import VerifierSettings
+from tests.parts import open_verifier, score_answers
 from tests.tiny_nli import save_nli_model
 
 FACTS = ["Rome is old.", "The king was not of the north.", "Paris is the blue city of stone."]

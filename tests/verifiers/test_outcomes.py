@@ -7,9 +7,9 @@ import pytest
 from factual_dpo import UserError, build_pairs, label_pairs, load_pairs, score_file
 from factual_dpo.data.prompts import read_prompts
 from factual_dpo.data.tables import read_rows
-from factual_dpo.labelling import score_cache
 from factual_dpo.verifiers.claims import claim_of, declines, is_copy
 from factual_dpo.verifiers.interface import ScoredAnswer
+from factual_dpo.verifiers.nli import NliVerifier
 from tests import tiny
 from tests.scripted_chat import data_of, judge_at, scripted_chat
 
@@ -29,7 +29,7 @@ def entailment(monkeypatch):
         def score(self, answers):
             return [ScoredAnswer(it.steps, [float(step in it.evidence) for step in it.steps]) for it in answers]
 
-    monkeypatch.setattr(score_cache, "open_verifier", Literal)
+    monkeypatch.setattr(NliVerifier, "open", Literal)
 
 
 def labelled(tmp_path, rows, verifier="nli"):

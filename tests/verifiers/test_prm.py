@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer
 
 from factual_dpo.errors import UserError
-from factual_dpo.verifiers.scoring import open_verifier, score_answers
 from factual_dpo.verifiers.settings import VerifierSettings
 from tests import tiny
+from tests.parts import open_verifier, score_answers
 
 ARCHITECTURES = {"qwen": "qwen2", "math_shepherd": "llama", "rlhflow": "llama", "token_classifier": "qwen2"}
 NAMES = {"math_shepherd": "math-shepherd-prm", "rlhflow": "RLHFlow-prm"}

@@ -3,24 +3,21 @@ import json
 import pytest
 import torch
 
-from factual_dpo.labelling.score_cache import score_with_cache
-from factual_dpo.verifiers.outcomes import outcome_of
 from factual_dpo.verifiers.reader import _TextToTextReader
-from factual_dpo.verifiers.rules import Threshold
 from factual_dpo.verifiers.settings import VerifierSettings
 from factual_dpo.verifiers.steps import overlapping_pieces
 from tests import tiny
+from tests.parts import grade
 from tests.scripted_chat import data_of, scripted_chat
 from tests.tiny_nli import save_text_to_text
 
 PASSAGE = "The lighthouse was built in 1753 by the Harbour Guild. It is 40 metres tall, and its lamp burns whale oil."
 ASKED = {"prompt": f"{PASSAGE}\n\nWhen was the lighthouse built?", "evidence": PASSAGE}
-HALF = Threshold("min", 0.5)
 
 
 def outcomes(settings, row, responses):
-    found = score_with_cache(settings, [row | {"response": response} for response in responses])
-    return dict(zip(responses, (outcome_of(each, HALF) for each in found), strict=True))
+    found = grade(settings, [row | {"response": response} for response in responses])
+    return dict(zip(responses, (each.outcome for each in found), strict=True))
 
 
 def test_a_response_must_give_the_readers_answer():
@@ -55,7 +52,7 @@ def test_a_failed_reading_scores_nothing_and_is_asked_again(reply):
     replies = iter([reply, json.dumps({"answer": "1753"})])
     with scripted_chat(lambda _: next(replies)) as (url, _):
         settings = VerifierSettings(kind="reader", model="m", base_url=url, retries=0)
-        assert [outcomes(settings, ASKED, ["1753"])["1753"] for _ in range(2)] == [None, "right"]
+        assert [outcomes(settings, ASKED, ["1753"])["1753"] for _ in range(2)] == ["unscored", "right"]
 
 
 def test_batches_equal_one_question_at_a_time(tmp_path):
@@ -83,5 +80,5 @@ def test_the_default_model_reads_past_its_window_and_finds_silence():
     asked = {"prompt": "When was the lighthouse built?", "evidence": long}
     assert outcomes(settings, asked, ["In 1753.", "In 1820."]) == {"In 1753.": "right", "In 1820.": "hallucinated"}
     rows = [ASKED, {"prompt": "Who won the football cup of 1998?", "evidence": PASSAGE}]
-    answered, silent = score_with_cache(settings, [row | {"response": "I don't know."} for row in rows])
+    answered, silent = grade(settings, [row | {"response": "I don't know."} for row in rows])
     assert answered.right_answer == "1753" and answered.step_scores[0] < 0.5 < silent.step_scores[0]

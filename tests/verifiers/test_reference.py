@@ -1,8 +1,8 @@
 import pytest
 
 from factual_dpo.errors import UserError
-from factual_dpo.verifiers.scoring import open_verifier, score_answers
 from factual_dpo.verifiers.settings import verifier_settings
+from tests.parts import open_verifier, score_answers
 
 PASSAGE = "In 2004 heavy rain from Hurricane Ivan made the river flood, and did great damage to the old village below."
 
@@ -56,7 +56,7 @@ def test_what_cannot_be_scored_says_why(response, gold, words):
 @pytest.mark.parametrize(
     ("choice", "words"),
     [
-        ("nil", "`verifier`.*'nli'"),
+        ("nil", "no verifier `nil`. Did you mean `nli`"),
         ("prm", "needs a `model`"),
         ({"kind": "nli", "modle": "x"}, "Did you mean `model`"),
         ({"kind": "nli", "match": "f1"}, "takes no `match`"),

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from factual_dpo.answers.options import GradingOptions
 from factual_dpo.errors import UserError
-from factual_dpo.verifiers.rules import RULES, Threshold, aggregate, log_product, read_threshold, write_threshold
+from factual_dpo.verifiers.rules import RULES, Rule, aggregate, log_product
 
 
 def test_the_six_rules():
@@ -41,9 +42,9 @@ def test_bad_input(scores, rule, message):
 
 def test_the_threshold_file(tmp_path):
     file = tmp_path / "threshold.json"
-    write_threshold(file, Threshold("min", 0.25))
-    assert read_threshold(file) == read_threshold(tmp_path) == ("min", 0.25)
-    for text, message in [('{"rule": "min"}', "a number as `threshold`"), ('{"format_version": 2}', "Upgrade")]:
+    Rule("min", 0.25).write(file)
+    assert Rule.read(file) == GradingOptions(threshold_file=tmp_path).label_rule() == ("min", 0.25)
+    for text, message in [('{"rule": "min"}', "a number as `threshold`"), ('{"format_version": 99}', "Upgrade")]:
         file.write_text(text)
         with pytest.raises(UserError, match=message):
-            read_threshold(file)
+            Rule.read(file)

@@ -120,12 +120,14 @@ class _Case:
         is_whole, declined = self.claims is None, self.declined or scored.declined
         steps = scored.steps if is_whole else self.answer.steps
         answerable = scored.answerable if self.answerable is None else float(self.answerable)
+        is_answerable = None if answerable is None else answerable >= 0.5
         judged = replace(
             blank,
             steps=steps,
             declined=declined,
-            answerable=None if answerable is None else answerable >= 0.5,
-            right_answer=(self.gold or scored.right_answer) if answerable != 0 else None,
+            answerable=is_answerable,
+            # A reader names its best guess even where it finds the evidence silent.
+            right_answer=None if is_answerable is False else self.gold or scored.right_answer,
             completeness=scored.completeness,
             factuality_score=scored.factuality_score if self.score is None else None,
             has_exact_spans=is_whole,

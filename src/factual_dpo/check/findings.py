@@ -57,11 +57,6 @@ class Findings:
         return Table("Outcomes", ["Answers", *(outcome.capitalize() for outcome in OUTCOMES)], rows)
 
 
-def expected(answer: Judged) -> str | None:
-    """A reader names its best guess even where it finds the evidence silent."""
-    return None if answer.answerable is False else answer.right_answer
-
-
 def _cell(figure: dict[str, Any]) -> Cell:
     interval = "{:.1f} to {:.1f}".format(*(100 * end for end in figure["interval"])) if figure["interval"] else ""
     return Cell(f"{figure['value']:.1%}", interval)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from factual_dpo.answers.judged import Judged
-from factual_dpo.check.findings import Findings, expected
+from factual_dpo.check.findings import Findings
 from factual_dpo.report.marked_text import Answer, Asked
 from factual_dpo.report.page import render
 
@@ -42,7 +42,7 @@ def _example(answer: Judged, file: str) -> Example:
     row = question.extra | {"question": question.asked, "answerable": answer.answerable}
     return Example(
         question.where.rpartition(file)[2].lstrip(",: ").capitalize(),
-        Asked.of(row if question.gold else row | {"answer": expected(answer)}),
+        Asked.of(row if question.gold else row | {"answer": answer.right_answer}),
         Answer.of(answer.text, answer.outcome, answer.failed_sentences),
         "Gold answer" if question.gold else "The verifier's answer",
     )

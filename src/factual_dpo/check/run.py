@@ -6,7 +6,7 @@ from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.judged import describe_counts
 from factual_dpo.answers.question import read_questions, read_served, require_needed_column, warn_of_unshown_evidence
 from factual_dpo.answers.sampler import Sampler
-from factual_dpo.check.findings import Findings, expected
+from factual_dpo.check.findings import Findings
 from factual_dpo.check.options import CheckOptions
 from factual_dpo.check.page import render_check
 from factual_dpo.claim import claim
@@ -76,7 +76,7 @@ def _table_rows(source: Path, findings: Findings, *, with_response: bool) -> lis
                 "check_failed_sentences": "\n".join(each.text[start:end] for start, end in each.failed_sentences),
                 "check_completeness": each.completeness,
                 "check_answerable": each.answerable,
-                "check_expected": expected(each),
+                "check_expected": each.right_answer,
                 "check_error": each.error,
             }
         )

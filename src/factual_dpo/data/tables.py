@@ -10,7 +10,6 @@ from typing import Any, TextIO, cast
 from factual_dpo import storage
 from factual_dpo.data.cells import is_blank
 from factual_dpo.data.columns import check_mapped, renamed
-from factual_dpo.data.columns import missing_column as missing_column
 from factual_dpo.data.csv_rows import csv_rows, write_csv
 from factual_dpo.data.json_rows import json_rows
 from factual_dpo.data.limits import check_width
