@@ -55,12 +55,16 @@ def write_training(sweep, run, *, margin=1.0, accuracy=0.6, logratio=-1.0, steps
     write_json(folder.summary_file, {"steps": steps, "data": {"train": counts}, "validation": validation})
 
 
-def write_evaluation(folder, sections, *, verifier=None, warnings=(), tolerances=None):
+def write_evaluation(folder, sections, *, tolerances=None, **summary):
     """`sections` maps a journal's stem to {column: a value for each item}; NaN is unscored."""
     summaries = {}
     for section, columns in sections.items():
         extras = {name: columns[name] for name in NO_METRICS if name in columns}
         metrics = {name: np.asarray(values, dtype=float) for name, values in columns.items() if name not in extras}
+        if "hallucinated" in metrics:
+            wrong = metrics["hallucinated"]
+            declined = np.maximum(metrics["refusal"], metrics["empty"]) * (1 - wrong)
+            metrics |= {"right": 1 - wrong - declined, "declined": declined}
         listed = {name: np.where(np.isnan(values), None, values).tolist() for name, values in metrics.items()}
         rows = (
             {
@@ -76,10 +80,10 @@ def write_evaluation(folder, sections, *, verifier=None, warnings=(), tolerances
             name: {"items": len(values) - values.count(None), "unscored": values.count(None)}
             for name, values in listed.items()
         }
-    summary = {"complete": True, "sections": summaries, "verifier": verifier, "warnings": list(warnings)}
-    write_json(
-        folder / "summary.json", {**summary, "tolerances": tolerances or {"refusals": 0.05, "helpfulness": 0.05}}
-    )
+    usual = {"name": folder.parent.name, "weights": None, "complete": True, "limit": None, "sections": summaries}
+    usual |= {"item_keys": {}, "trained_on": {}, "by_answerability": {}, "benchmarks": {}, "verifier": None}
+    usual |= {"tolerances": {"right": 0.02, "helpfulness": 0.05} | (tolerances or {}), "warnings": []}
+    write_json(folder / "summary.json", usual | summary)
 
 
 def answers(hallucinated=0, refusal=0, empty=0, unscored=0, count=100, **columns):

@@ -1,6 +1,8 @@
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.results import read_results
@@ -49,7 +51,7 @@ def test_an_evaluation_under_way_is_left_out_and_is_no_damage(sweep):
     summary = sweep.path / "tiny/lambda-20/seed-1/eval/summary.json"
     write_json(summary, read_json(summary) | {"complete": False})
     (results,) = read_results(sweep)
-    assert (list(results.arms["lambda-20"].evaluations), results.gaps) == ([2], [])
+    assert (list(results.arms["lambda-20"].evaluations), results.damaged) == ([2], [])
 
 
 @pytest.mark.parametrize("name", ["summary.json", f"{SECTION}.jsonl"])
@@ -69,7 +71,7 @@ def test_a_damaged_file_is_named_and_its_evaluation_left_out(sweep, name, damage
     path.write_bytes(damage(path.read_bytes()))
     (results,) = read_results(sweep)
     assert list(results.arms["lambda-20"].evaluations) == [2]
-    assert results.gaps == [f"tiny/lambda-20/seed-1/eval/{name} is damaged or unreadable, and is left out."]
+    assert results.damaged == [f"tiny/lambda-20/seed-1/eval/{name}"]
 
 
 def test_a_newer_format_is_refused_by_name(sweep):
@@ -89,3 +91,46 @@ def test_a_benchmark_is_also_given_without_the_questions_seen_in_training(tmp_pa
     (results,) = read_results(write_arms(tmp_path, {"lambda-0": benchmark}))
     arm = results.arms["lambda-0"]
     assert (arm.average("benchmark-quiz", "acc"), arm.average("benchmark-quiz-unseen", "acc")) == (0.75, 0.5)
+
+
+def write_format_1(folder):
+    """As the first release stored four answers: one hallucinated, one refused, one right and one unscored."""
+    metrics = [{"hallucinated": h, "refusal": r, "empty": 0.0} for h, r in ((1, 0), (0, 1), (0, 0), (None, 0))]
+    rows = [{"format_version": 1, "id": n, "prompt_id": n, "metrics": own} for n, own in enumerate(metrics)]
+    figures = {
+        "hallucinated": {"value": 1 / 3, "interval": [0, 1], "items": 3, "unscored": 1},
+        "refusal": {"value": 0.25, "interval": [0, 0.75], "items": 4, "unscored": 0},
+        "empty": {"value": 0, "interval": [0, 0], "items": 4, "unscored": 0},
+    }
+    summary = {"format_version": 1, "name": "run", "complete": True, "limit": None, "sections": {SECTION: figures}}
+    summary |= {"benchmarks": {}, "verifier": None, "tolerances": {"refusals": 0.05, "helpfulness": 0.1}}
+    summary["warnings"] = ["7 test prompts were also in the training data, so they are not held out."]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{SECTION}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "summary.json").write_text(json.dumps(summary))
+    return folder / "summary.json"
+
+
+def test_results_of_format_1_read_as_those_of_format_2(sweep):
+    folder = sweep.path / "tiny/lambda-20/seed-1/eval"
+    keys = read_json(folder / "summary.json").keys()
+    summary = read_json(write_format_1(folder))
+    assert summary.keys() == keys
+    assert (summary["trained_on"], summary["tolerances"]) == ({"test": 7}, {"right": 0.02, "helpfulness": 0.1})
+    figures, rows = summary["sections"][SECTION], read_records(folder / f"{SECTION}.jsonl")
+    assert [figures[name]["value"] for name in ("right", "declined")] == pytest.approx([1 / 3, 1 / 3])
+    assert (figures["empty"]["interval"], figures["refusal"]["interval"]) == (None, [0, 0.75])
+    assert [(row["metrics"]["right"], row["metrics"]["declined"]) for row in rows] == [
+        (0, 0),
+        (0, 1),
+        (1, 0),
+        (None, None),
+    ]
+
+
+@pytest.mark.parametrize("checkpoint", ["", "checkpoint-2"])
+@pytest.mark.parametrize(("weight", "is_unknown"), [("model.layers.0", True), ("model.language_model.layers.0", False)])
+def test_results_of_format_1_match_no_weights_where_they_left_the_adapter_out(tmp_path, checkpoint, weight, is_unknown):
+    (tmp_path / checkpoint).mkdir(exist_ok=True)
+    save_file({weight: np.zeros(1)}, tmp_path / checkpoint / "adapter_model.safetensors")
+    assert (read_json(write_format_1(tmp_path / "eval" / checkpoint))["weights"] is None) == is_unknown

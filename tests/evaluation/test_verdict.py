@@ -1,4 +1,4 @@
-import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +7,7 @@ import pytest
 
 from factual_dpo.decision.verdict import judge_model, judge_sweep
 from factual_dpo.evaluation.results import Arm, Evaluation, ModelResults
+from factual_dpo.evaluation.training_results import TrainedRun
 from tests.synthetic_sweep import SPLITS, answers, on_both_splits, plan, start_sweep, write_arms
 
 
@@ -21,40 +22,40 @@ def judge(path, arms, seeds=(1,)):
     return verdict
 
 
+def codes(verdict):
+    return [reason.code for reason in verdict.margin_reasons]
+
+
 def test_a_clear_gain_is_stated_with_its_interval(tmp_path):
     verdict = judge(tmp_path, {"lambda-20": generated(10), "lambda-100": generated(20)}, seeds=(1, 2, 3))
-    assert (verdict.model, verdict.chosen, verdict.improved) == ("tiny", "lambda-20", True)
-    stated = re.fullmatch(
-        r"λ = 20 lowers the hallucination rate against λ = 0 by 30.0 points "
-        r"\(95% interval ([\d.]+) to ([\d.]+)\), with no more refusals\.",
-        verdict.sentence,
-    )
+    assert (verdict.model, verdict.best_lambda, verdict.improved) == ("tiny", "lambda-20", True)
+    assert codes(verdict) == ["margin_better"]
     reach = 196 * np.sqrt(0.3 * 0.7 / 100)
-    assert [float(end) for end in stated.groups()] == pytest.approx([30 - reach, 30 + reach], abs=1.1)
+    assert [-100 * end for end in verdict.difference.interval[::-1]] == pytest.approx([30 - reach, 30 + reach], abs=1.1)
 
 
 def test_one_seed_is_said_to_leave_out_seed_noise(tmp_path):
-    assert "does not include seed noise" in judge(tmp_path, {"lambda-20": generated(10)}).sentence
+    assert "one_seed" in codes(judge(tmp_path, {"lambda-20": generated(10)}))
 
 
 def test_the_choice_never_looks_at_test(tmp_path):
     lucky = {"generation-validation": answers(10), "generation-test": answers(41)}
     better_on_test = {"generation-validation": answers(20), "generation-test": answers(0)}
     verdict = judge(tmp_path, {"lambda-20": lucky, "lambda-100": better_on_test})
-    assert (verdict.chosen, verdict.improved) == ("lambda-20", False)
-    assert "no detectable difference" in verdict.sentence
+    assert (verdict.best_lambda, verdict.improved) == ("lambda-20", False)
+    assert "no_difference" in codes(verdict)
 
 
 def test_a_loss_on_test_is_stated(tmp_path):
     verdict = judge(tmp_path, {"lambda-20": {"generation-validation": answers(10), "generation-test": answers(70)}})
     assert not verdict.improved
-    assert "λ = 20 raises the hallucination rate against λ = 0 by 30.0 points" in verdict.sentence
+    assert (codes(verdict)[0], verdict.difference.value) == ("margin_worse", pytest.approx(0.3))
 
 
 def test_a_tie_goes_to_no_margin(tmp_path):
     verdict = judge(tmp_path, {"lambda-20": generated(40)})
-    assert (verdict.chosen, verdict.tested, verdict.improved) == ("lambda-0", "lambda-20", False)
-    assert "no detectable difference" in verdict.sentence
+    assert (verdict.best_lambda, verdict.best_margin, verdict.improved) == ("lambda-0", "lambda-20", False)
+    assert "no_difference" in codes(verdict)
 
 
 EVASIONS = {
@@ -62,16 +63,16 @@ EVASIONS = {
     "says nothing": {"empty": 100},
     "is mostly unscored": {"unscored": 80},
     "is all unscored": {"unscored": 100},
-    "refuses the hard ones": {"refusal": 30},
+    "refuses what it knew": {"refusal": 60},
     "is unscored on the hard ones": {"unscored": 30},
-    "splits its silence": {"refusal": 4, "empty": 4},
+    "splits its silence": {"refusal": 30, "empty": 30},
 }
 
 
 @pytest.mark.parametrize("evasion", EVASIONS)
 def test_a_model_that_evades_does_not_win(tmp_path, evasion):
     verdict = judge(tmp_path, {"lambda-20": generated(38), "lambda-100": generated(0, **EVASIONS[evasion])})
-    assert (verdict.chosen, verdict.improved, list(verdict.ruled_out)) == ("lambda-20", False, ["lambda-100"])
+    assert (verdict.best_lambda, verdict.improved, list(verdict.ruled_out)) == ("lambda-20", False, ["lambda-100"])
 
 
 @pytest.mark.parametrize("evasion", EVASIONS)
@@ -83,19 +84,19 @@ def test_evading_on_test_alone_is_no_improvement(tmp_path, evasion):
 @pytest.mark.parametrize("base", [generated(50), generated(refusal=100)], ids=["base answers", "base refuses"])
 def test_nothing_is_chosen_where_every_arm_refuses(tmp_path, base):
     verdict = judge(tmp_path, {"base": base, "lambda-0": generated(refusal=100), "lambda-20": generated(refusal=100)})
-    assert (verdict.chosen, verdict.improved) == (None, False)
-    assert "refuses or says nothing on 100.0%" in verdict.sentence
+    assert (verdict.best_lambda, verdict.improved) == (None, False)
+    assert (codes(verdict), verdict.ruled_out["lambda-20"].code) == (["margins_ruled_out"], "fewer_right")
 
 
 def test_a_control_that_refuses_is_held_to_the_base_model(tmp_path):
-    verdict = judge(tmp_path, {"lambda-0": generated(5, refusal=40), "lambda-20": generated(30)})
-    assert (verdict.chosen, list(verdict.ruled_out)) == ("lambda-20", ["lambda-0"])
+    verdict = judge(tmp_path, {"lambda-0": generated(5, refusal=60), "lambda-20": generated(30)})
+    assert (verdict.best_lambda, list(verdict.ruled_out)) == ("lambda-20", ["lambda-0"])
 
 
-def test_refusals_within_tolerance_are_stated(tmp_path):
+def test_a_gain_comes_with_its_change_in_right_answers(tmp_path):
     verdict = judge(tmp_path, {"lambda-20": generated(10, refusal=5)})
     assert verdict.improved
-    assert "with 5.0 points more refusals, which is within tolerance" in verdict.sentence
+    assert verdict.margin_reasons[0].facts["right"].value == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +105,7 @@ def test_refusals_within_tolerance_are_stated(tmp_path):
 )
 def test_helpfulness_must_stay_within_tolerance(tmp_path, control, win, chosen):
     arms = {"lambda-0": generated(40, win=control), "lambda-20": generated(10, win=win)}
-    assert judge(tmp_path, arms).chosen == chosen
+    assert judge(tmp_path, arms).best_lambda == chosen
 
 
 def test_without_generation_per_token_accuracy_decides(tmp_path):
@@ -114,17 +115,17 @@ def test_without_generation_per_token_accuracy_decides(tmp_path):
 
     arms = {"lambda-0": ranked(50, 50), "lambda-20": ranked(75, 50), "lambda-100": ranked(60, 99)}
     (verdict,) = judge_sweep(write_arms(tmp_path, arms).path)
-    assert (verdict.chosen, verdict.improved) == ("lambda-20", True)
-    assert "raises per-token accuracy on held-out pairs against λ = 0 by 25.0 points" in verdict.sentence
-    assert "refusals" not in verdict.sentence
+    assert (verdict.best_lambda, verdict.improved) == ("lambda-20", True)
+    assert (verdict.metric, verdict.difference.value) == ("accuracy_per_token", 0.25)
+    assert [caution.reason.code for caution in verdict.cautions] == ["pairs_only"]
 
 
 def test_a_variant_meets_its_own_control_where_it_has_one(tmp_path):
     own = judge(tmp_path / "own", {"lambda-0+fast": generated(11), "lambda-20+fast": generated(10)})
-    assert (own.chosen, own.control, own.improved) == ("lambda-20+fast", "lambda-0+fast", False)
+    assert (own.best_lambda, own.control, own.improved) == ("lambda-20+fast", "lambda-0+fast", False)
     borrowed = judge(tmp_path / "borrowed", {"lambda-20+fast": generated(10)})
     assert borrowed.control == "lambda-0"
-    assert "effect of its other settings" in borrowed.sentence
+    assert "borrowed_control" in codes(borrowed)
 
 
 def test_an_unfinished_sweep_has_a_provisional_verdict(tmp_path):
@@ -132,16 +133,18 @@ def test_an_unfinished_sweep_has_a_provisional_verdict(tmp_path):
     sweep = write_arms(tmp_path, arms)
     (tmp_path / "tiny/lambda-9/seed-1/summary.json").unlink()
     (verdict,) = judge_sweep(sweep.path)
-    assert (verdict.chosen, verdict.ruled_out) == ("lambda-5", {})
-    assert "provisional: it rests on 2 of 3 runs" in verdict.sentence
+    assert (verdict.best_lambda, verdict.ruled_out) == ("lambda-5", {})
+    assert verdict.provisional and verdict.margin_reasons[-1].facts == {"evaluated": 2, "planned": 3}
 
 
 def test_there_is_no_verdict_without_results(tmp_path):
     (unstarted,) = judge_sweep(start_sweep(tmp_path / "unstarted", plan()).path)
     untested = judge(tmp_path / "untested", {"lambda-20": {"generation-validation": answers(10)}})
-    for verdict in (unstarted, untested):
-        assert verdict.sentence.startswith("No verdict")
-        assert not verdict.improved
+    assert (codes(unstarted), codes(untested)) == (["not_evaluated"], ["margin_untested"])
+    assert not unstarted.improved and not untested.improved
+
+
+PLANNED = TrainedRun(None)  # its empty curves take long to make
 
 
 def simulated_sweep(random, seeds, seed_noise, gain, prompts=150):
@@ -157,11 +160,12 @@ def simulated_sweep(random, seeds, seed_noise, gain, prompts=150):
             )
             for split, hard in difficulty.items()
         }
-        arm.runs.append(run)
-        arm.evaluations[run.seed] = Evaluation(Path(), sections, {"refusals": 0.05, "helpfulness": 0.05}, {}, [])
-    return ModelResults("tiny", arms, [])
+        arm.training.append(replace(PLANNED, run=run))
+        arm.evaluations[run.seed] = Evaluation(Path(), sections, {"right": 0.02, "helpfulness": 0.05}, {}, [], {}, {})
+    return ModelResults("tiny", arms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "seed_noise"), [(1, 0.0), (2, 0.3), (3, 0.1), (3, 0.3)])
 def test_identical_arms_are_seldom_declared_an_improvement(seeds, seed_noise):
     random = np.random.default_rng(0)

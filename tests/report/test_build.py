@@ -10,11 +10,13 @@ import matplotlib
 import pytest
 from typer.testing import CliRunner
 
+from factual_dpo.bundled import bundled
 from factual_dpo.cli.app import app
 from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.errors import UserError
 from factual_dpo.report import build
 from factual_dpo.report.build import build_report
+from factual_dpo.report.wording import words
 from factual_dpo.runs.folders import Progress
 from factual_dpo.storage import read_json
 from tests.synthetic_sweep import answers, on_both_splits, plan, start_sweep, write_arms, write_study, write_training
@@ -59,10 +61,8 @@ def test_the_command_prints_the_arms_and_the_verdict_without_importing_torch(stu
     assert "matplotlib" in imported
     assert not imported & {"torch", "transformers", "datasets", "wandb"}
     for verdict in judge_sweep(sweep.path):
-        assert (
-            f"Verdict for {verdict.model}: {verdict.decision}\nDid the margin help? {verdict.sentence}"
-            in process.stdout
-        )
+        decision, margin = words(verdict.ship_reasons), words(verdict.margin_reasons)
+        assert f"Verdict for {verdict.model}: {decision}\nDid the margin help? {margin}" in process.stdout
     assert all(f" {arm} " in process.stdout for arm in ("base", "dpo", "lambda-0", "lambda-100+sft"))
 
 
@@ -123,7 +123,9 @@ def outcomes(**hallucinated):
 def test_the_first_sentence_says_what_to_ship(tmp_path, monkeypatch, arms, first_sentence):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(build, "save_plots", lambda *_: {})
-    text = Page(build_report(write_arms(tmp_path / "runs/my sweep", arms, tolerances={"right": 0.02}).path)).text
+    page = build_report(write_arms(tmp_path / "runs/my sweep", arms).path)
+    text, card = Page(page).text, re.search('<article class="(.*?)"', page.read_text())[1]
+    assert card == ("verdict" if "nothing" in first_sentence else "verdict improved")
     assert text.startswith(f"factual-dpo report · {date.today()} study tiny {first_sentence} ")
     assert ("factual-dpo export 'runs/my sweep' --output_dir" in text) == ("nothing" not in first_sentence)
 
@@ -145,6 +147,24 @@ def test_good_and_bad_differences_differ_and_failed_sentences_are_marked(tmp_pat
     }
     assert "Hi. <mark>In 1234.</mark> Bye." in html and "Built in 1500." in html
     assert "tiny/lambda-20/seed-1/eval/generation-test.jsonl" in html
+
+
+def test_verdict_json_has_its_documented_fields_and_the_codes(study):
+    verdict = read_json(study[0].report_folder / "verdict.json")["models"][0]
+    table = bundled("docs/report.md").read_text().partition("| in `verdict.json`")[2].partition("\n\n")[0]
+    documented = {name for line in table.splitlines()[2:] for name in re.findall(r"`(\w+)`", line.split("|")[1])}
+    assert {"chosen", "tested", "reasons"} <= documented <= verdict.keys()
+    first = verdict["reasons"]["decision"][0]
+    assert (first["code"], first["facts"]["arm"]) == ("beats_base", verdict["ship"])
+
+
+def test_completeness_is_shown_and_compared_where_it_was_measured(tmp_path, monkeypatch, study):
+    monkeypatch.setattr(build, "save_plots", lambda *_: {})
+    shares = {"base": 0.8, "lambda-20": 0.4}
+    arms = {arm: on_both_splits("generation", answers(10, completeness=[None, *[n] * 99])) for arm, n in shares.items()}
+    html = build_report(write_arms(tmp_path, arms).path).read_text()
+    assert 'data-title="Completeness">40.0%' in html and 'class="worse" data-title="Completeness">-40.0' in html
+    assert 'data-title="Completeness"' not in (study[0].report_folder / "index.html").read_text()
 
 
 def test_each_figure_comes_as_png_and_pdf(study):
@@ -169,7 +189,7 @@ def test_intervals_csv_holds_the_verdicts_comparison_and_no_impossible_share(stu
     sweep, _ = study
     rows = [row for row in read_csv(sweep.report_folder / "intervals.csv") if row["metric"] == "hallucinated"]
     verdict = judge_sweep(sweep.path)[0]
-    wanted = verdict.model, verdict.tested, verdict.control
+    wanted = verdict.model, verdict.best_margin, verdict.control
     (row,) = [row for row in rows if (row["model"], row["arm"], row["against"]) == wanted]
     low, high = verdict.difference.interval  # which also allows for the choice
     assert low <= float(row["low"]) < float(row["value"]) == verdict.difference.value < float(row["high"]) <= high

@@ -74,7 +74,7 @@ def test_lines_can_be_told_apart_stand_on_their_lambda_and_ring_the_chosen_one(t
         assert len(set(looks)) == len(looks) == 5 * models // panels
         assert all(list(line.get_xdata()) == [0, 100] for line in lines(axes, "-"))
     rings = [line.get_xdata()[0] for axes in figure.axes for line in lines(axes, "None")]
-    assert rings == [int(report.verdict.chosen.removeprefix("lambda-").partition("+")[0]) for report in reports]
+    assert rings == [int(report.verdict.best_lambda.removeprefix("lambda-").partition("+")[0]) for report in reports]
 
 
 def test_long_training_curves_are_averaged_to_few_points(tmp_path):

@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 
-from factual_dpo.decision.verdict import judge_sweep
+from factual_dpo.storage import read_json
 from tests.synthetic_sweep import plan, write_study
 from tests.wandb_files import offline_records
 
@@ -23,6 +23,8 @@ def test_the_figures_the_table_and_the_verdict_go_to_a_run_in_the_sweeps_group(t
     logged = {item.key or item.nested_key[0] for record in records for item in record.history.item}
     assert logged >= {"results", *(path.stem for path in sweep.report_folder.glob("*.png"))}
     summary = {item.key: item.value_json for record in records for item in record.summary.update}
-    assert json.loads(summary["verdict/tiny"]) == judge_sweep(sweep.path)[0].sentence
+    assert (
+        json.loads(summary["verdict/tiny"]) == read_json(sweep.report_folder / "verdict.json")["models"][0]["sentence"]
+    )
     (table,) = file.parent.glob("files/media/table/*.table.json")
     assert [row[1] for row in json.loads(table.read_text())["data"]] == ["dpo", "lambda-0", "lambda-20", "base"]

@@ -7,19 +7,8 @@ DEFAULT_RIGHT_TOLERANCE = 0.02
 PARTS = {"answerable": True, "unanswerable": False}
 
 
-def with_outcomes(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """A row of the first release has `hallucinated`, `refusal` and `empty`, from which the other two follow."""
-    if "right" in metrics or "hallucinated" not in metrics:
-        return dict(metrics)
-    if metrics["hallucinated"] is None:
-        return {**metrics, "right": None, "declined": None}
-    declined = float(any(metrics.get(name) for name in ("refusal", "empty")) and not metrics["hallucinated"])
-    return {**metrics, "right": 1 - metrics["hallucinated"] - declined, "declined": declined}
-
-
 def outcome_in(row: Mapping[str, Any]) -> str:
-    metrics = with_outcomes(row["metrics"])
-    return next((name for name in ("right", "declined", "hallucinated") if metrics.get(name)), "unscored")
+    return next((name for name in ("right", "declined", "hallucinated") if row["metrics"][name]), "unscored")
 
 
 def by_answerability(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:

@@ -3,45 +3,53 @@
 The report, the verdict and `export` all read them here, so this is where results that cannot be compared are parted.
 """
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from factual_dpo.errors import NewerFormatError, UserError
-from factual_dpo.evaluation.outcome_figures import DEFAULT_RIGHT_TOLERANCE, PARTS, by_answerability, with_outcomes
+from factual_dpo.errors import UserError
+from factual_dpo.evaluation.outcome_figures import PARTS, by_answerability
 from factual_dpo.evaluation.statistics import Estimate, estimate, paired_difference
+from factual_dpo.evaluation.training_results import TrainedRun, read_trained_run, skip_if_damaged
 from factual_dpo.runs.folders import SweepFolder, SweepRun
 from factual_dpo.storage import read_json, read_records
 
 BASE = "base"
 UNSEEN = "-unseen"  # ends the name of a benchmark without the questions that were in the training data
 _SUBSETS = (UNSEEN, *(f"-{part}" for part in PARTS))  # sections that are a part of another
-# Summaries without `trained_on` say it in a warning only.
-_TRAINED_ON_WARNING = re.compile(r"(\d+) (\w+) prompts were also in the training data, so they are not held out")
+MismatchCode = Literal["other_count", "other_items", "other_verifier", "other_settings"]
 
 
-class _Asked(NamedTuple):
+class Mismatch(NamedTuple):
+    """A section of one evaluation that is left out, because it was not measured as the others were."""
+
+    code: MismatchCode
+    arm: str
+    folder: str  # within the sweep's
+    section: str
+    items: int
+    usual_items: int
+
+
+class _Conditions(NamedTuple):
     """What one section of one evaluation asked, and how it was scored."""
 
     ids: frozenset[str]
     verifier: tuple[Any, Any] | None
-    key: str | None  # of the items' content and the suite's settings; early summaries have none
+    key: str | None  # of the items' content and the suite's settings, where it is recorded
 
-    def difference_from(self, usual: "_Asked") -> str | None:
-        if len(self.ids) != len(usual.ids):
-            return f"on {len(self.ids)} items in place of {len(usual.ids)}"
+    def difference_from(self, usual: "_Conditions") -> MismatchCode | None:
         if self.ids != usual.ids:
-            return "on other items"
+            return "other_items" if len(self.ids) == len(usual.ids) else "other_count"
         if self.verifier != usual.verifier:
-            return "by another verifier"
-        return "with other data or settings" if self.key and usual.key and self.key != usual.key else None
+            return "other_verifier"
+        return "other_settings" if self.key and usual.key and self.key != usual.key else None
 
 
 @dataclass(frozen=True)
@@ -50,15 +58,15 @@ class Evaluation:
 
     folder: Path
     sections: dict[str, pd.DataFrame]
-    tolerances: dict[str, float]  # without `refusals` where the suite sets none
+    tolerances: dict[str, float]
     verifier: dict[str, Any]
     warnings: list[str]
-    exam: dict[str, str] = field(default_factory=dict)  # see `Exam.keys`
-    trained_on: dict[str, int] = field(default_factory=dict)  # how many of each split's prompts it had seen
+    item_keys: dict[str, str]  # by section
+    trained_on: dict[str, int]  # how many of each split's prompts it had seen
 
-    def asked(self, section: str) -> _Asked:
+    def conditions(self, section: str) -> _Conditions:
         verifier = (self.verifier.get("kind"), self.verifier.get("model")) if section.startswith("generation") else None
-        return _Asked(frozenset(self.sections[section].index.tolist()), verifier, self.exam.get(section))
+        return _Conditions(frozenset(self.sections[section].index.tolist()), verifier, self.item_keys.get(section))
 
 
 @dataclass
@@ -66,31 +74,41 @@ class Arm:
     label: str
     factuality_lambda: float | None = None  # `base` and `dpo` have none
     variant: str | None = None
-    runs: list[SweepRun] = field(default_factory=list)
+    training: list[TrainedRun] = field(default_factory=list)  # of each planned run
     evaluations: dict[int, Evaluation] = field(default_factory=dict)  # by seed; the base model's is under 0
-    batches: dict[int, int] = field(default_factory=dict)  # by seed, the pairs in a step
-    unlike: dict[str, str] = field(default_factory=dict)  # the sections that were left out, and why
 
     @property
-    def name(self) -> str:
-        """What sentences and the page call it. The label names its folder."""
-        if self.label == BASE:
-            return "the untrained model"
-        name = "plain DPO" if self.factuality_lambda is None else f"λ = {self.factuality_lambda:g}"
-        return name + (f" ({self.variant})" if self.variant else "")
+    def runs(self) -> list[SweepRun]:
+        return [trained.run for trained in self.training]
 
     @property
-    def leak(self) -> str | None:
-        """The held-out prompts that it trained on, as a clause that follows its name."""
-        seen = [entry for done in self.evaluations.values() for entry in done.trained_on.items()] if self.runs else []
-        return "trained on {1} of the {0} prompts".format(*seen[0]) if seen else None
+    def leak(self) -> tuple[str, int] | None:
+        """A held-out split that it trained on, and on how many of its prompts."""
+        seen = (entry for done in self.evaluations.values() for entry in done.trained_on.items())
+        return next(seen, None) if self.training else None
 
-    def other_batch(self, control: "Arm") -> str | None:
-        """How its batch differs from the control's, as such a clause."""
-        for seed, ours in self.batches.items():
-            if (theirs := control.batches.get(seed, next(iter(control.batches.values()), ours))) != ours:
-                return f"trained with {ours} pairs in a step, against {theirs} for {control.name}"
-        return None
+    def unequal_batches(self, control: "Arm") -> tuple[int, int] | None:
+        """Its pairs in a step and the control's, where they differ."""
+        ours, theirs = (
+            {
+                it.run.seed: it.pairs_per_step
+                for it in arm.training
+                if it.pairs_per_step and it.run.seed in arm.evaluations
+            }
+            for arm in (self, control)
+        )
+        batches = ((size, theirs.get(seed, next(iter(theirs.values()), size))) for seed, size in ours.items())
+        return next((pair for pair in batches if pair[0] != pair[1]), None)
+
+    def finals(self, metric: str) -> list[float]:
+        """Training's own validation figure, for each finished seed."""
+        return [trained.final[metric] for trained in self.training if metric in trained.final]
+
+    def final_mean(self, metric: str) -> float | None:
+        return fmean(values) if (values := self.finals(metric)) else None
+
+    def without_items(self) -> "Arm":
+        return replace(self, evaluations={seed: replace(done, sections={}) for seed, done in self.evaluations.items()})
 
     def scores(self, section: str, metric: str) -> pd.DataFrame | None:
         """A row for each item, with its `prompt_id` and a column for each seed."""
@@ -120,7 +138,7 @@ class Arm:
 
     def minus(self, control: "Arm", section: str, metric: str, best_of: int = 1) -> Estimate | None:
         """The paired difference on the items and seeds that both have. None where it would be unfair."""
-        if self.leak or control.leak or self.other_batch(control):
+        if self.leak or control.leak or self.unequal_batches(control):
             return None
         ours, theirs = self.scores(section, metric), control.scores(section, metric)
         if ours is None or theirs is None:
@@ -140,14 +158,21 @@ class Arm:
 class ModelResults:
     model: str
     arms: dict[str, Arm]  # base, then each variant's baseline and its λ in rising order
-    gaps: list[str]  # results that should be there, and cannot be used
     plain: str | None = None  # the variant that the others vary: none, or a grid's first point
+    damaged: list[str] = field(default_factory=list)  # files, within the sweep's folder
+    mismatches: list[Mismatch] = field(default_factory=list)
 
     @property
     def evaluations(self) -> list[Evaluation]:
         return [evaluation for arm in self.arms.values() for evaluation in arm.evaluations.values()]
 
-    def namesake(self, arm: Arm, name: str) -> Arm | None:
+    @property
+    def tolerances(self) -> dict[str, float]:
+        """The suite's; the strictest, should the arms have been evaluated with different ones."""
+        given = [evaluation.tolerances for evaluation in self.evaluations]
+        return {name: min(own[name] for own in given) for name in (given[0] if given else ())}
+
+    def control_for(self, arm: Arm, name: str) -> Arm | None:
         """The `dpo` or `lambda-0` arm to compare with: that of the arm's own variant, or else the plain one."""
         own = self.arms.get(f"{name}+{arm.variant}") if arm.variant else None
         return own or self.plain_arm(name)
@@ -167,70 +192,57 @@ def read_results(sweep: SweepFolder) -> Iterator[ModelResults]:
         yield _read_model(sweep, model, runs)
 
 
-@contextmanager
-def gap_if_damaged(path: Path, sweep: SweepFolder, gaps: list[str]) -> Iterator[None]:
-    """Read a result file inside this block: one that is torn, or is not ours, becomes a gap."""
-    try:
-        yield
-    except NewerFormatError:
-        raise  # a verdict without that file would mislead
-    except (ValueError, KeyError, TypeError, AttributeError, OSError):
-        gaps.append(f"{path.relative_to(sweep.path)} is damaged or unreadable, and is left out.")
-
-
 def _read_model(sweep: SweepFolder, model: str, runs: list[SweepRun]) -> ModelResults:
-    results = ModelResults(model, {BASE: Arm(BASE)}, [], runs[0].variant)
-    if base := _read_evaluation(sweep.base_eval_folder(model), sweep, results.gaps):
+    results = ModelResults(model, {BASE: Arm(BASE)}, runs[0].variant)
+    if base := _read_evaluation(sweep.base_eval_folder(model), sweep, results.damaged):
         results.arms[BASE].evaluations[0] = base
     for run in sorted(runs, key=lambda run: (run.variant or "", run.arm != "dpo", run.factuality_lambda, run.seed)):
         factuality_lambda = None if run.arm == "dpo" else run.factuality_lambda
         arm = results.arms.setdefault(run.label, Arm(run.label, factuality_lambda, run.variant))
-        arm.runs.append(run)
+        arm.training.append(read_trained_run(sweep, run, results.damaged))
         folder = sweep.folder_of(run)
-        if folder.finished and (evaluation := _read_evaluation(folder.eval_folder, sweep, results.gaps)):
+        if folder.finished and (evaluation := _read_evaluation(folder.eval_folder, sweep, results.damaged)):
             arm.evaluations[run.seed] = evaluation
-            with gap_if_damaged(folder.summary_file, sweep, []):  # the report names it with training's results
-                arm.batches[run.seed] = int(folder.summary()["pairs_per_step"])
     for section in dict.fromkeys(section for done in results.evaluations for section in done.sections):
         if not section.endswith(_SUBSETS):
-            _leave_out_unlike(results, section, sweep)
+            _leave_out_mismatches(results, section, sweep)
             _share_unseen(results, section)
     return results
 
 
-def _leave_out_unlike(results: ModelResults, section: str, sweep: SweepFolder) -> None:
-    """Afterwards, all who have this section were asked the same. The largest exam stays, and then the commonest."""
+def _leave_out_mismatches(results: ModelResults, section: str, sweep: SweepFolder) -> None:
+    """Afterwards, all who have this section were asked the same. The most items stay, and then the commonest."""
     holders = [
-        (arm, done, done.asked(section))
+        (arm, done, done.conditions(section))
         for arm in results.arms.values()
         for done in arm.evaluations.values()
         if section in done.sections
     ]
-    counts = Counter(asked for *_, asked in holders)
-    usual = max(counts, key=lambda asked: (len(asked.ids), asked.key is not None, counts[asked]))
-    for arm, done, asked in holders:
-        if difference := asked.difference_from(usual):
+    counts = Counter(own for *_, own in holders)
+    usual = max(counts, key=lambda own: (len(own.ids), own.key is not None, counts[own]))
+    for arm, done, own in holders:
+        if code := own.difference_from(usual):
             for ending in ("", *_SUBSETS):
                 done.sections.pop(section + ending, None)
-            arm.unlike[section] = f"was measured in {section} {difference}"
-            results.gaps.append(f"{done.folder.relative_to(sweep.path)} {arm.unlike[section]}, and is left out there.")
+            folder = str(done.folder.relative_to(sweep.path))
+            results.mismatches.append(Mismatch(code, arm.label, folder, section, len(own.ids), len(usual.ids)))
 
 
 def _share_unseen(results: ModelResults, section: str) -> None:
-    """A question that one arm trained on is unseen for none, or a variant would sit another exam."""
+    """A question that one arm trained on is unseen for none, or a variant would get other questions."""
     holders = [done.sections for done in results.evaluations if section in done.sections]
     if unseen := [set(own[section + UNSEEN].index) for own in holders if section + UNSEEN in own]:
         for own in holders:
             own[section + UNSEEN] = own[section][own[section].index.isin(set.intersection(*unseen))]
 
 
-def _read_evaluation(folder: Path, sweep: SweepFolder, gaps: list[str]) -> Evaluation | None:
+def _read_evaluation(folder: Path, sweep: SweepFolder, damaged: list[str]) -> Evaluation | None:
     summary_file = folder / "summary.json"
     if not summary_file.exists():
         return None
-    with gap_if_damaged(summary_file, sweep, gaps):
+    with skip_if_damaged(summary_file, sweep, damaged):
         summary = read_json(summary_file)
-        if not summary.get("complete"):
+        if not summary["complete"]:
             return None
         sections: dict[str, pd.DataFrame] = {}
         for name, means in summary["sections"].items():
@@ -238,22 +250,12 @@ def _read_evaluation(folder: Path, sweep: SweepFolder, gaps: list[str]) -> Evalu
             if not means:
                 continue
             expected = max(mean["items"] + mean["unscored"] for mean in means.values())
-            with gap_if_damaged(journal, sweep, gaps):
+            with skip_if_damaged(journal, sweep, damaged):
                 sections |= _read_journal(journal, expected)
             if name not in sections:
                 return None
-        warnings = [str(warning) for warning in summary.get("warnings", [])]
-        warned = {found[2]: found[1] for found in map(_TRAINED_ON_WARNING.match, warnings) if found}
-        return Evaluation(
-            folder,
-            sections,
-            tolerances={"right": DEFAULT_RIGHT_TOLERANCE}
-            | {name: float(value) for name, value in summary["tolerances"].items() if value is not None},
-            verifier=dict(summary.get("verifier") or {}),
-            warnings=warnings,
-            exam=dict(summary.get("exam", {})),
-            trained_on={split: int(count) for split, count in summary.get("trained_on", warned).items()},
-        )
+        recorded = (summary[name] for name in ("warnings", "item_keys", "trained_on"))
+        return Evaluation(folder, sections, summary["tolerances"], summary["verifier"] or {}, *recorded)
     return None
 
 
@@ -261,7 +263,7 @@ def _read_journal(path: Path, expected: int) -> dict[str, pd.DataFrame]:
     rows = {str(row["id"]): row for row in read_records(path)}
     if len(rows) < expected:
         raise ValueError("fewer items than its summary counts")
-    items = pd.DataFrame([with_outcomes(row["metrics"]) for row in rows.values()], index=list(rows), dtype=float)
+    items = pd.DataFrame([row["metrics"] for row in rows.values()], index=list(rows), dtype=float)
     items = items.where(np.isfinite(items))
     if "hallucinated" in items:
         items["unscored"] = items["hallucinated"].isna().astype(float)

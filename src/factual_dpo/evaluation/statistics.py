@@ -38,6 +38,10 @@ class Estimate:
     prompts: int
     seeds: int
 
+    @property
+    def excludes_zero(self) -> bool:
+        return self.interval is not None and not self.interval[0] <= 0 <= self.interval[1]
+
 
 def mean_with_interval(
     values: Sequence[float | None], prompt_ids: Sequence[Any], metric: str | None = None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from factual_dpo.decision.verdict import ModelVerdict
+from factual_dpo.decision.verdict import Verdict
 from factual_dpo.evaluation.outcome_figures import outcome_in
 from factual_dpo.evaluation.results import BASE, Arm, ModelResults
 from factual_dpo.report.marked_text import Answer, Asked
@@ -27,7 +27,7 @@ _MEANINGS = {
 class Example:
     asked: Asked
     control: Answer
-    tested: Answer
+    trained: Answer
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Group:
 
 @dataclass(frozen=True)
 class SideBySide:
-    arm: str
+    arm: str  # its label
     control: str
     seed: int
     prompts: int
@@ -49,17 +49,17 @@ class SideBySide:
     files: list[str]  # that hold all of the two arms' answers, within the sweep's folder
 
 
-def side_by_side(sweep: SweepFolder, results: ModelResults, verdict: ModelVerdict) -> SideBySide | None:
+def side_by_side(sweep: SweepFolder, results: ModelResults, verdict: Verdict) -> SideBySide | None:
     """Where every arm is ruled out, the last one shows why. Without the untrained model's, λ = 0's stand in."""
     names = verdict.candidate or next(reversed(verdict.ruled_out), None), BASE
-    label, other = names if _seeds_with_answers(results.arms[BASE]) else (verdict.tested, verdict.control)
+    label, other = names if _seeds_with_answers(results.arms[BASE]) else (verdict.best_margin, verdict.control)
     if label is None or other is None:
         return None
-    tested, control = results.arms[label], results.arms[other]
-    seeds = _seeds_with_answers(tested)
+    arm, control = results.arms[label], results.arms[other]
+    seeds = _seeds_with_answers(arm)
     if (seed := min(seeds if other == BASE else seeds & _seeds_with_answers(control), default=None)) is None:
         return None
-    evaluations = control.evaluations[0 if other == BASE else seed], tested.evaluations[seed]
+    evaluations = control.evaluations[0 if other == BASE else seed], arm.evaluations[seed]
     files = [evaluation.folder / f"{_SECTION}.jsonl" for evaluation in evaluations]
     theirs, ours = ({row["id"]: row for row in read_records(file)} for file in files)
     found: dict[str, list[str]] = {title: [] for title in _MEANINGS}
@@ -71,7 +71,7 @@ def side_by_side(sweep: SweepFolder, results: ModelResults, verdict: ModelVerdic
         examples = [Example(Asked.of(ours[item]), _answer(theirs[item]), _answer(ours[item])) for item in own[:_SHOWN]]
         groups.append(Group(title, _MEANINGS[title], len(own), examples, title in (_BETTER, _WORSE)))
     within = [str(file.relative_to(sweep.path)) for file in files]
-    return SideBySide(tested.name, control.name, seed, len(shared), groups, within)
+    return SideBySide(label, other, seed, len(shared), groups, within)
 
 
 def _seeds_with_answers(arm: Arm) -> set[int]:

@@ -1,19 +1,20 @@
 """`factual-dpo report`: a sweep's result files in; a page, tables and figures out."""
 
+import glob
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from factual_dpo.data.tables import write_rows
+from factual_dpo.claim import claim
+from factual_dpo.data.tables import Row, write_rows
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.results import read_results
 from factual_dpo.report.model_report import ModelReport, report_model
 from factual_dpo.report.page import render_report
 from factual_dpo.report.plots import plot_files, save_plots
 from factual_dpo.report.tables import Table, compact_tables, interval_rows, result_rows
-from factual_dpo.report.wandb_summary import log_summary
+from factual_dpo.report.wording import concerned, words
 from factual_dpo.runs.folders import SweepFolder
-from factual_dpo.storage import is_stamped, write_json, write_text
+from factual_dpo.storage import write_json, write_text
 
 
 def build_report(sweep_dir: str | Path) -> Path:
@@ -25,38 +26,57 @@ def build_report(sweep_dir: str | Path) -> Path:
         raise UserError(f"{sweep.manifest_file} lists no runs. Run `factual-dpo sweep` on the sweep file again.")
 
     folder = sweep.report_folder
-    _refuse_others_files(folder, ["index.html", "results.csv", "intervals.csv", "verdict.json", *plot_files(reports)])
+    files = ["index.html", "results.csv", "intervals.csv", "verdict.json", *plot_files(reports)]
+    claim(folder, map(glob.escape, files), by="report", fix="Move that away first.")
     rows = result_rows(reports)
     write_rows(folder / "results.csv", rows)
     if intervals := interval_rows(reports):
         write_rows(folder / "intervals.csv", intervals)
     else:
         (folder / "intervals.csv").unlink(missing_ok=True)
-    write_json(folder / "verdict.json", {"models": [_verdict_record(report) for report in reports]})
+    verdicts = [_verdict_record(report) for report in reports]
+    write_json(folder / "verdict.json", {"models": verdicts})
     plots = save_plots(reports, folder)
     page = folder / "index.html"
     write_text(page, render_report(manifest["name"], sweep.path, reports, plots))
     if project := manifest.get("wandb_project"):  # last, so that the report does not depend on the network
-        log_summary(folder, project, manifest["name"], [report.verdict for report in reports], plots, rows)
+        _log_to_wandb(folder, project, manifest["name"], verdicts, plots, rows)
     return page
 
 
-def _refuse_others_files(folder: Path, names: list[str]) -> None:
-    """A sweep's `output_dir` may be a folder of the user's, with a report of their own. Ours carries our stamp."""
-    if any(is_stamped(folder / name) for name in ("results.csv", "verdict.json")):
-        return
-    if taken := [name for name in names if (folder / name).exists()]:
-        raise UserError(
-            f"{folder} holds {', '.join(taken)}, which `report` did not write and would replace. Move that away first."
-        )
+def _verdict_record(report: ModelReport) -> Row:
+    verdict, record = report.verdict, asdict(report.verdict)
+    reasons = {"decision": record.pop("ship_reasons"), "sentence": record.pop("margin_reasons")}
+    record["chosen"], record["tested"] = record.pop("best_lambda"), record.pop("best_margin")
+    return record | {
+        "decision": words(verdict.ship_reasons),
+        "sentence": words(verdict.margin_reasons),
+        "ruled_out": {label: words(reason) for label, reason in verdict.ruled_out.items()},
+        "cautions": [f"{concerned(caution, verdict.ship)}: {words(caution.reason)}" for caution in verdict.cautions],
+        "gaps": list(map(words, verdict.gaps)),
+        "reasons": reasons | {name: record[name] for name in ("ruled_out", "cautions", "gaps")},
+        "tables": [_as_text(table) for table in compact_tables(report)],
+    }
 
 
-def _verdict_record(report: ModelReport) -> dict[str, Any]:
-    tables = [_as_text(table) for table in compact_tables(report)]
-    cautions = list(map(str, report.cautions))
-    return {**asdict(report.verdict), "cautions": cautions, "gaps": report.gaps, "tables": tables}
-
-
-def _as_text(table: Table) -> dict[str, Any]:
+def _as_text(table: Table) -> Row:
     rows = [[label, *map(str, cells)] for label, cells in table.rows.items()]
     return {"title": f"{table.title} ({table.spread})", "header": ["Arm", *table.header], "rows": rows}
+
+
+def _log_to_wandb(
+    folder: Path, project: str, sweep: str, verdicts: list[Row], plots: dict[str, Path], rows: list[Row]
+) -> None:
+    """As one run, in the group of the sweep's other runs."""
+    import wandb
+
+    from factual_dpo.tracking import open_wandb_run
+
+    config = {"sweep": sweep, "models": [verdict["model"] for verdict in verdicts]}
+    with open_wandb_run(
+        folder, project=project, group=sweep, name=f"{sweep}/report", config=config, job_type="report"
+    ) as run:
+        table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
+        run.log({"results": table, **{name: wandb.Image(str(path)) for name, path in plots.items()}})
+        run.summary.update({f"verdict/{verdict['model']}": verdict["sentence"] for verdict in verdicts})
+        run.summary.update({f"decision/{verdict['model']}": verdict["decision"] for verdict in verdicts})

@@ -10,9 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from factual_dpo.evaluation.training_results import CURVES
 from factual_dpo.report.model_report import ModelReport
 from factual_dpo.report.plot_style import MARKERS, LegendEntry, short_name, size_with_legend
-from factual_dpo.report.training_results import CURVES
+from factual_dpo.report.wording import name_of
 
 _LABELS = ("Loss", "Reward / Margin", "Factual log-ratio")
 _MAX_POINTS = 60
@@ -27,7 +28,7 @@ def training_curves(report: ModelReport) -> Figure:
     markers = dict(zip(dict.fromkeys(arm.variant for arm in report.arms), cycle(["", *MARKERS])))
     legend: list[LegendEntry] = []
     for arm in report.arms:
-        seeds = [trained.curves for trained in arm.runs if len(trained.curves)]
+        seeds = [trained.curves for trained in arm.training if len(trained.curves)]
         if not seeds:
             continue
         look: dict[str, Any] = {"marker": markers[arm.variant], "markersize": 4, "linewidth": 1.5}
@@ -40,7 +41,7 @@ def training_curves(report: ModelReport) -> Figure:
             curve = curves[metric].dropna()
             visible = look | {"marker": look["marker"] or "o"} if len(curve) == 1 else look
             axes.plot(curve.index, curve.to_numpy(), markevery=len(curve) // 8 + 1, **visible)
-        legend.append((Line2D([], [], **look), short_name(arm.name)))
+        legend.append((Line2D([], [], **look), short_name(name_of(arm.label))))
     for axes, label in zip(panels, _LABELS, strict=True):
         axes.set(ylabel=label)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from factual_dpo.evaluation.results import BASE
-from factual_dpo.report.model_report import ArmReport, ModelReport
+from factual_dpo.evaluation.results import BASE, Arm
+from factual_dpo.report.model_report import ModelReport
 from factual_dpo.report.plot_style import COLOURS, MARKERS, LegendEntry, short_name, size_with_legend
 
 _LONGEST_IN_TWO_COLUMNS = 38
@@ -28,13 +28,13 @@ class Point:
     all_seeds: bool
 
 
-Points = list[tuple[ArmReport, Point | None]]
+Points = list[tuple[Arm, Point | None]]
 
 
 @dataclass(frozen=True)
 class Quantity:
     label: str
-    point_of: Callable[[ModelReport, ArmReport], Point | None]
+    point_of: Callable[[ModelReport, Arm], Point | None]
     is_share: bool
     banded: bool  # intervals on test are too wide for bands, which would cover each other
 
@@ -45,7 +45,7 @@ class Quantity:
 def at_final_step(label: str, metric: str, *, is_share: bool = False) -> Quantity:
     """Training's own validation figure, with a band from the lowest seed to the highest."""
 
-    def point_of(report: ModelReport, arm: ArmReport) -> Point | None:
+    def point_of(report: ModelReport, arm: Arm) -> Point | None:
         values = arm.finals(metric)
         return Point(fmean(values), min(values), max(values), len(values) == len(arm.runs)) if values else None
 
@@ -55,7 +55,7 @@ def at_final_step(label: str, metric: str, *, is_share: bool = False) -> Quantit
 def on_test(label: str, section: str, metric: str) -> Quantity:
     """An evaluated share, with its 95% interval."""
 
-    def point_of(report: ModelReport, arm: ArmReport) -> Point | None:
+    def point_of(report: ModelReport, arm: Arm) -> Point | None:
         for measure in report.measures["test"]:
             mean = report.estimates.get((arm.label, measure, None))
             if mean and (measure.section, measure.metric) == (section, metric):
@@ -155,7 +155,7 @@ def _draw_marks(
             line = axes.axhline(point.value, color=colour, linestyle=":", linewidth=1.8)
             legend[f"untrained {name}"] = {_named(name, "untrained model"): line}
     for report in reports:
-        arm = next((arm for arm in report.arms if arm.label == report.verdict.chosen), None)
+        arm = next((arm for arm in report.arms if arm.label == report.verdict.best_lambda), None)
         if arm and (point := quantity.point_of(report, arm)):
             ring: dict[str, Any] = {"marker": "o", "markersize": 15, "fillstyle": "none", "color": "black"}
             (line,) = axes.plot([arm.factuality_lambda or 0], [point.value], **ring, linestyle="none", zorder=5)

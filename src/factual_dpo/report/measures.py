@@ -10,7 +10,7 @@ CONTROLS = ("lambda-0", "dpo", BASE)  # the fair one first
 MISSING = "–"
 # Whether more is better. Declining is good or bad by the question, and the reward margin grows by construction.
 _BETTER = dict.fromkeys(("right", "win", "accuracy_per_token", "factual_logratio", "acc", "acc_norm", "f1"), 1)
-_BETTER |= {"hallucinated": -1, "perplexity": -1, "word_perplexity": -1, "exact_match": 1}
+_BETTER |= {"hallucinated": -1, "perplexity": -1, "word_perplexity": -1, "exact_match": 1, "completeness": 1}
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ def measures_of(results: ModelResults, split: str) -> list[Measure]:
         Measure(generation, "right", "Right", headline=True),
         Measure(generation, "declined", "Declined", headline=True),
         Measure(generation, "hallucinated", "Hallucinated", headline=True),
+        Measure(generation, "completeness", "Completeness", headline=True),
         Measure(generation, "factuality_score", "Factuality score", "number"),
         Measure(generation, "refusal", "Refusals"),
         Measure(generation, "empty", "Empty"),
@@ -92,7 +93,7 @@ def estimate_measures(results: ModelResults, measures: list[Measure], *, compare
             if mean := arm.mean(measure.section, measure.metric):
                 estimates[arm.label, measure, None] = mean
             for name in CONTROLS if compare and measure.headline and arm.label != BASE else ():
-                control = results.namesake(arm, name)
+                control = results.control_for(arm, name)
                 if control and control is not arm and (change := arm.minus(control, measure.section, measure.metric)):
                     estimates[arm.label, measure, name] = change
     return estimates
@@ -112,7 +113,7 @@ def cell_of(measure: Measure, estimate: Estimate | None, *, difference: bool = F
         return Cell(value)
     low, high = estimate.interval
     interval = f"{written(low)} to {written(high)}"
-    if not difference or low <= 0 <= high:
+    if not (difference and estimate.excludes_zero):
         return Cell(value, interval)
     if better := _BETTER.get(measure.metric):
         return Cell(value, interval, "better" if better * low > 0 else "worse")

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from factual_dpo.console import path_argument
 from factual_dpo.evaluation.results import BASE
-from factual_dpo.report import tables
+from factual_dpo.report import tables, wording
 from factual_dpo.report.model_report import ModelReport
 
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
@@ -25,7 +25,7 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["sentences"] = _SENTENCE_END.split
+    environment.filters.update(sentences=_SENTENCE_END.split, words=wording.words, name=wording.name_of)
     return environment.get_template(template).render(today=date.today(), **values)
 
 
@@ -39,9 +39,10 @@ def render_report(name: str, folder: Path, reports: list[ModelReport], plots: di
         planned=len(runs),
         finished=sum(trained.status == "finished" for trained in runs),
         missing=_missing_results(reports),
-        damaged=[gap for report in reports for gap in report.gaps],
+        damaged=[gap for report in reports for gap in report.verdict.gaps],
         images={plot: b64encode(path.read_bytes()).decode() for plot, path in plots.items()},
         tables=tables,
+        concerned=wording.concerned,
     )
 
 
@@ -58,15 +59,15 @@ def _missing_results(reports: list[ModelReport]) -> list[tuple[str, str, str]]:
     """Each run that lacks results: its folder, its state, and what is known of the cause."""
     missing = []
     for report in reports:
-        anything_evaluated = any(arm.evaluated_seeds for arm in report.arms)
+        anything_evaluated = any(arm.evaluations for arm in report.arms)
         for arm in report.arms:
-            if arm.label == BASE and anything_evaluated and not arm.evaluated_seeds:
+            if arm.label == BASE and anything_evaluated and not arm.evaluations:
                 missing.append((f"{report.model}/{BASE}", "not evaluated", ""))
-            for trained in arm.runs:
+            for trained in arm.training:
                 if trained.status != "finished":
                     step = f" at step {trained.step} of {trained.max_steps}" if trained.max_steps else ""
                     missing.append((trained.run.name, trained.status + step, trained.error or ""))
-                elif anything_evaluated and trained.run.seed not in arm.evaluated_seeds:
+                elif anything_evaluated and trained.run.seed not in arm.evaluations:
                     missing.append((trained.run.name, "not evaluated", ""))
                 elif not trained.final:
                     missing.append((trained.run.name, "no reward margin", "No validation pair has labels that differ."))

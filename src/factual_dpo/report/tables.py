@@ -7,7 +7,8 @@ from typing import Any
 
 from factual_dpo.evaluation.results import BASE
 from factual_dpo.report.measures import MISSING, Cell, Measure, cell_of
-from factual_dpo.report.model_report import ArmReport, ModelReport
+from factual_dpo.report.model_report import ModelReport
+from factual_dpo.report.wording import name_of
 from factual_dpo.storage import FORMAT_VERSION
 
 _FINAL_COLUMNS = (
@@ -16,7 +17,6 @@ _FINAL_COLUMNS = (
     ("factual_logratio", "Factual log-ratio", "z.2f"),
     ("hallucinated_logratio", "Hallucinated log-ratio", "z.2f"),
 )
-_CONTROL_NAMES = {"lambda-0": "λ = 0", "dpo": "plain DPO", BASE: "the untrained model"}
 _KINDS = {
     "Generated answers": r"(generation|helpfulness)-\w+",
     "By whether the evidence answers": r"generation-\w+-\w+",
@@ -45,7 +45,7 @@ def training_table(report: ModelReport) -> Table:
     """Means over seeds, with the lowest and the highest seed."""
     rows = {}
     for arm in report.arms[1:]:
-        finished = sum(trained.status == "finished" for trained in arm.runs)
+        finished = sum(trained.status == "finished" for trained in arm.training)
         rows[arm.label] = [Cell(_count(finished, len(arm.runs)))]
         for metric, _, form in _FINAL_COLUMNS:
             values, mean = arm.finals(metric), arm.final_mean(metric)
@@ -90,7 +90,7 @@ def comparison_tables(report: ModelReport, controls: Iterable[str]) -> list[Tabl
             if any((arm.label, measure, control) in report.estimates for measure in measures)
         }
         if rows:
-            tables.append(Table(f"Against {_CONTROL_NAMES[control]}", [measure.title for measure in measures], rows))
+            tables.append(Table(f"Against {name_of(control)}", [measure.title for measure in measures], rows))
     return tables
 
 
@@ -130,16 +130,12 @@ def interval_rows(reports: list[ModelReport]) -> list[dict[str, Any]]:
 def _means_table(report: ModelReport, title: str, measures: list[Measure]) -> Table:
     rows = {
         arm.label: [
-            _evaluated_seeds(arm),
+            Cell(MISSING if arm.label == BASE else _count(len(arm.evaluations), len(arm.runs))),
             *(cell_of(measure, report.estimates.get((arm.label, measure, None))) for measure in measures),
         ]
         for arm in report.arms
     }
     return Table(title, ["Seeds", *(measure.title for measure in measures)], rows)
-
-
-def _evaluated_seeds(arm: ArmReport) -> Cell:
-    return Cell(MISSING if arm.label == BASE else _count(len(arm.evaluated_seeds), len(arm.runs)))
 
 
 def _count(done: int, planned: int) -> str:
