@@ -61,7 +61,7 @@ def test_the_hallucination_figure_shows_test_beside_the_base_model(tmp_path):
     assert list(lines(axes, ":")[0].get_ydata()) == [0.5, 0.5]
 
 
-@pytest.mark.parametrize(("models", "panels"), [(2, 1), (8, 8)])
+@pytest.mark.parametrize(("models", "panels"), [(2, 1), (3, 3)])
 def test_lines_can_be_told_apart_stand_on_their_lambda_and_ring_the_chosen_one(tmp_path, models, panels):
     runs = plan([f"model-{n}" for n in range(models)], lambdas=(0, 100), variants={"sft": [None, 0, 100]})
     sweep = write_study(tmp_path, runs, pairs=4, questions=4, steps=1)

@@ -93,8 +93,9 @@ def _choose(
     else:
         right = arm.minus(base, section, "right") if criterion is HALLUCINATION else None
         reasons = [_against_base(results, arm, criterion, change, right)]
-        figures: dict[Code, tuple[str, Estimate | None]] = {"test_result": (metric, change)}
-        for code, (name, difference) in (figures | {"right_answers": ("right", right)}).items():
+        figures: list[tuple[Code, str, Estimate | None]] = [("test_result", metric, change)]
+        figures.append(("right_answers", "right", right))
+        for code, name, difference in figures:
             before, after = base.average(section, name), arm.average(section, name)
             reasons += [because(code, metric=name, ours=after, theirs=before, change=difference)] if difference else []
     verdict.candidate, verdict.against_base, verdict.beats_base = arm.label, change, reasons[0].code == "beats_base"
