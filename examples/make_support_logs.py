@@ -9,11 +9,11 @@ import random
 import sys
 from itertools import product
 
-from factual_dpo.data.prompts import conversation_of, with_prompt
-from factual_dpo.data.tables import write_rows
-from factual_dpo.models.ref import ModelRef
 from factual_dpo.answers.question import Question
 from factual_dpo.answers.sampler import Sampler, SamplerSettings
+from factual_dpo.data.prompts import with_prompt
+from factual_dpo.data.tables import write_rows
+from factual_dpo.models.ref import ModelRef
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BRANDS = ("Alder", "Birch", "Cedar", "Delta", "Ember", "Fjord", "Grove", "Harbor")

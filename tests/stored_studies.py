@@ -1,5 +1,6 @@
 """Copies of the studies in stored/, which earlier commits wrote. Its README says what each holds."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -30,6 +31,8 @@ def stored(tmp_path, monkeypatch):
 def stored_fadb8be(tmp_path, monkeypatch):
     """Three finished runs and lambda-40 stopped after two steps of five, and the other commands' output."""
     folder = copy_study(FADB8BE, tmp_path, monkeypatch)
+    for suite in ("suite.yaml", "improve-suite.yaml"):  # the user's own, after the changelog's upgrade step
+        (folder / suite).write_text(re.sub(r"  refusals: .*", "", (folder / suite).read_text()))
     monkeypatch.setenv("FACTUAL_DPO_CACHE", str(folder / "cache"))
     return folder
 

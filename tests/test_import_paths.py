@@ -4,6 +4,7 @@ import pytest
 
 from factual_dpo.errors import UserError
 from factual_dpo.import_paths import load, source_key
+from tests.own_code import own_folder as own_folder
 
 FILES = {
     "own_code.py": (
@@ -19,16 +20,12 @@ FILES = {
 
 
 @pytest.fixture
-def edit(tmp_path, monkeypatch):
+def edit(own_folder, tmp_path, monkeypatch):
     (tmp_path / "own_kit").mkdir()
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
-    yield lambda name, old, new: (tmp_path / name).write_text(FILES[name].replace(old, new))
-    for name in [name for name in sys.modules if name.startswith("own_")]:
-        del sys.modules[name]
-    sys.modules["factual_dpo.import_paths"]._loaded.clear()
+    return lambda name, old, new: (tmp_path / name).write_text(FILES[name].replace(old, new))
 
 
 @pytest.mark.parametrize(

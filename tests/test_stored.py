@@ -93,9 +93,11 @@ def test_the_first_sweep_opens(stored):
 
 
 @pytest.mark.parametrize(
-    ("folder", "expected"), [("sweep", ["finished"] * 3 + ["stopped"]), ("improved", ["finished"] * 4)]
+    ("folder", "expected", "ship"),
+    # Only `tolerances.refusals`, which is gone, kept the second from shipping an arm.
+    [("sweep", ["finished"] * 3 + ["stopped"], None), ("improved", ["finished"] * 4, "lambda-0")],
 )
-def test_a_report_over_the_stored_one_has_its_figures_and_its_decision(stored_fadb8be, folder, expected):
+def test_a_report_over_the_stored_one_has_its_figures_and_its_decision(stored_fadb8be, folder, expected, ship):
     assert states(folder) == expected
     report = Path(folder, "report")
     tables = {name: figures_of(report / name) for name in ("results.csv", "intervals.csv")}
@@ -104,7 +106,7 @@ def test_a_report_over_the_stored_one_has_its_figures_and_its_decision(stored_fa
     assert (report / "index.html").exists()
     for name, figures in tables.items():
         assert figures_of(report / name) == pytest.approx(figures, nan_ok=True)
-    assert json_of(report / "verdict.json")["models"][0]["ship"] == verdict["ship"]
+    assert json_of(report / "verdict.json")["models"][0]["ship"] == (ship or verdict["ship"])
 
 
 def test_a_run_is_exported(each_stored):
@@ -118,15 +120,18 @@ def test_a_second_round_is_exported_as_whole_weights(stored_fadb8be):
     assert {name.split(".")[-2] for name in base if not base[name].equal(merged[name])} == {"q_proj", "v_proj"}
 
 
-def test_a_run_is_measured_in_place_unless_it_is_cut_short(each_stored):
+def test_one_run_is_measured_apart_from_older_results_and_a_whole_sweep_in_place(each_stored):
     results = Path("sweep/model/lambda-0/seed-0/eval")
-    before = [row["metrics"]["margin"] for row in rows_of(results / "pairs-test.jsonl")]
+
+    def margins(folder):
+        return [row["metrics"]["margin"] for row in rows_of(folder / "pairs-test.jsonl")]
+
+    before, files = margins(results), written(f"{results}/*.json*")
     factual_dpo.evaluate(results.parent)
-    assert not (results / "apart").exists()
-    factual_dpo.evaluate(results.parent, limit=1)
-    assert (results / "apart/summary.json").exists()
-    after = [row["metrics"]["margin"] for row in rows_of(results / "pairs-test.jsonl")]
-    assert after == pytest.approx(before, abs=1e-4)
+    assert written(f"{results}/*.json*") == files and margins(results / "apart") == pytest.approx(before, abs=1e-4)
+    factual_dpo.evaluate("sweep")
+    assert json_of(results / "summary.json")["format_version"] == 2
+    assert margins(results) == pytest.approx(before, abs=1e-4)
 
 
 def test_the_rounds_of_improve_are_measured_again(stored_fadb8be):
@@ -147,6 +152,7 @@ def test_the_stopped_run_resumes_to_the_weights_of_an_uninterrupted_one(each_sto
     assert_same(saved_weights(folder, "lora_B"), saved_weights("afresh", "lora_B"))
 
 
+@pytest.mark.slow
 def test_the_same_sweep_ends_as_fadb8be_ended_it_and_trains_no_finished_run(stored_fadb8be):
     finished = [f"sweep/model/{arm}/seed-0" for arm in ("dpo", "lambda-0", "lambda-20")]
     before, resumed = trained(*finished), stopped_run()
@@ -169,6 +175,7 @@ def test_a_new_key_that_changes_training_is_another_setting(stored):
         factual_dpo.run_sweep(first_sweep_file(overrides={"factuality_mask": True}), dry_run=True)
 
 
+@pytest.mark.slow
 def test_the_same_improve_command_trains_and_samples_nothing(stored_fadb8be):
     def paid_for():
         return trained("improved/model/*/seed-0") | written("improved/improve/round-*/*.jsonl")

@@ -23,6 +23,7 @@ from factual_dpo.store import content_key
 
 _IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+")
 _WHOLE_MODULE = "*"
+_NEVER_RUN = ("if __name__", "if TYPE_CHECKING")  # on import
 _loaded: dict[str, str] = {}  # the text of each module, as this process has run it
 
 
@@ -113,7 +114,7 @@ def _statements(module: str, text: str) -> list[tuple[str, set[str], list[tuple[
                 alone = copy.copy(node)
                 alone.names = [alias]
                 found.append((ast.unparse(alone), {name} - {_WHOLE_MODULE}, list(_uses(alone, module))))
-        elif not (source.startswith("if __name__") or (isinstance(node, ast.Expr) and source[:1] in "'\"")):
+        elif not (source.startswith(_NEVER_RUN) or (isinstance(node, ast.Expr) and source[:1] in "'\"")):
             found.append((source, _bound_by(node), list(_uses(node, module))))
     return found
 

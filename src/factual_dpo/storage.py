@@ -110,11 +110,6 @@ def read_records(path: Path, damaged: dict[str, Any] | None = None) -> list[dict
         return [_parse(line, path, f"{path}, line {number}", damaged) for number, line in lines]
 
 
-def is_stamped(path: Path) -> bool:
-    """Whether we wrote this file, and so may replace it. It need not be readable."""
-    return path.is_file() and b'"format_version"' in path.read_bytes()
-
-
 def in_current_format(record: dict[str, Any], path: Path, where: str | None = None) -> dict[str, Any]:
     """Every stored record is read through here: an older one is upgraded, and a newer one refused."""
     check_format_version(record, where or str(path))
@@ -166,13 +161,12 @@ def _line(record: Mapping[str, Any]) -> bytes:
 
 def _parse(raw: bytes, path: Path, where: str, damaged: dict[str, Any] | None) -> dict[str, Any]:
     try:
-        record = json.loads(raw)
-    except ValueError as error:
+        if not isinstance(record := json.loads(raw), dict):
+            raise ValueError("it holds no JSON object")
+        return in_current_format(record, path, where)
+    except NewerFormatError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:  # the last three from an upgrade
         if damaged is not None:
             return damaged
         raise UserError(f"{where} is damaged ({error}). Restore it, or delete it to have it made again.") from None
-    if not isinstance(record, dict):
-        if damaged is not None:
-            return damaged
-        raise UserError(f"{where} is not a file of factual-dpo's: it holds no JSON object.")
-    return in_current_format(record, path, where)

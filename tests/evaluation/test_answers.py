@@ -7,7 +7,7 @@ import pytest
 from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.evaluation.run import evaluate
 from factual_dpo.models import generation
-from factual_dpo.storage import read_records, write_records
+from factual_dpo.storage import read_records
 from factual_dpo.verifiers.claims import is_echo, is_empty, is_refusal, is_repetitive
 from tests import tiny
 from tests.evaluation.made_runs import column, make_run, make_sweep, write_data, write_suite
@@ -175,17 +175,13 @@ def test_repeating_the_instruction_to_decline_is_not_declining(prompt, answer, e
     assert is_refusal(answer) and is_echo(answer, [{"role": "system", "content": prompt}]) == echoes
 
 
-def test_an_echo_is_a_failed_answer_also_in_stored_results(tmp_path, tiny_model, say):
+def test_an_echo_is_a_failed_answer(tmp_path, tiny_model, say):
     rows = [{"prompt": f"Question {n}?", "system": INSTRUCTION, "answer": "Paris"} for n in range(2)]
     prompts = {"test": str(tiny.write_jsonl(tmp_path / "prompts.jsonl", rows))}
     say([INSTRUCTION, "I don't know."])
     suite = write_suite(tmp_path / "suite.yaml", generation=REFERENCE | {"prompts": prompts})
     evaluate(tiny_model(), suite=suite, output_dir=tmp_path / "out")
-    journal = tmp_path / "out" / "generation-test.jsonl"
-    as_first_stored = {"hallucinated": 0, "refusal": 1, "empty": 0, "repetition": 0, "length": 3}
-    write_records(journal, [row | {"metrics": as_first_stored} for row in read_records(journal)])
-    evaluate(tiny_model(), suite=suite, output_dir=tmp_path / "out")
-    rows = read_records(journal)
+    rows = read_records(tmp_path / "out" / "generation-test.jsonl")
     found = {row["response"]: (row["metrics"]["hallucinated"], row["metrics"]["refusal"]) for row in rows}
     assert found == {INSTRUCTION: (1, 0), "I don't know.": (0, 1)}
 

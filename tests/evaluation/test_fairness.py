@@ -5,11 +5,13 @@ import shutil
 
 import pytest
 
+from factual_dpo.decision.reasons import because
 from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.run import evaluate
 from factual_dpo.export.run import export
 from factual_dpo.report.build import build_report
+from factual_dpo.report.wording import words
 from factual_dpo.runs.folders import SweepRun
 from factual_dpo.storage import read_json, read_records, write_json
 from tests import tiny
@@ -79,7 +81,7 @@ def test_one_run_on_another_suite_stays_out_of_the_report(sweep, tmp_path, capsy
 
     evaluate(sweep.path, suite=suite)
     assert [row["id"] for row in read_records(run.eval_folder / "pairs-test.jsonl")] == apart
-    assert judge_sweep(sweep.path)[0].chosen
+    assert judge_sweep(sweep.path)[0].best_lambda
 
 
 def test_results_that_were_stored_on_other_items_give_no_choice_until_eval_has_run_as_advised(sweep, tmp_path):
@@ -99,7 +101,7 @@ def test_results_that_were_stored_on_other_items_give_no_choice_until_eval_has_r
     ("sections", "verifier", "reason"),
     [
         (generated(0, count=2), None, "on 2 items in place of 100"),
-        (generated(0), {"kind": "judge", "model": "lenient"}, "by another verifier"),
+        (generated(0), {"kind": "judge", "model": "lenient", "made_training_labels": False}, "by another verifier"),
         (on_both_splits("pairs", {"accuracy_per_token": [1] * 100}), None, "was not measured in generation-validation"),
     ],
 )
@@ -107,15 +109,15 @@ def test_an_arm_that_sat_another_exam_is_named_and_nothing_is_chosen(tmp_path, s
     sweep = write_arms(tmp_path, USUAL)
     write_evaluation(run_folder(sweep, "lambda-20").eval_folder, sections, verifier=verifier)
     (verdict,) = judge_sweep(sweep.path)
-    assert (verdict.chosen, list(verdict.ruled_out)) == (None, ["lambda-20"])
-    assert reason in verdict.sentence
+    assert (verdict.best_lambda, list(verdict.ruled_out)) == (None, ["lambda-20"])
+    assert reason in words(verdict.margin_reasons)
 
 
 def test_an_arm_does_not_win_because_its_worst_answers_are_unscored(tmp_path):
     control = answers(20)
     hidden = control | {"hallucinated": [*[float("nan")] * 4, *control["hallucinated"][4:]]}
     arms = {"lambda-0": on_both_splits("generation", control), "lambda-20": on_both_splits("generation", hidden)}
-    assert judge(tmp_path, arms).chosen == "lambda-0"
+    assert judge(tmp_path, arms).best_lambda == "lambda-0"
 
 
 def test_an_arm_with_another_batch_is_ruled_out_by_name(tmp_path):
@@ -124,8 +126,8 @@ def test_an_arm_with_another_batch_is_ruled_out_by_name(tmp_path):
         folder = sweep.folder_of(run)
         write_json(folder.summary_file, folder.summary() | {"pairs_per_step": 16 if run.arm == "lambda-40" else 8})
     (verdict,) = judge_sweep(sweep.path)
-    assert verdict.ruled_out == {"lambda-40": "trained with 16 pairs in a step, against 8 for λ = 0"}
-    assert (verdict.chosen, verdict.tested) == ("lambda-20", "lambda-20")
+    assert verdict.ruled_out == {"lambda-40": because("other_batch", ours=16, theirs=8, other="lambda-0")}
+    assert (verdict.best_lambda, verdict.best_margin) == ("lambda-20", "lambda-20")
 
 
 def test_a_variant_that_trained_on_held_out_prompts_is_ruled_out_by_name(sweep, tmp_path, tiny_model):
@@ -134,20 +136,22 @@ def test_a_variant_that_trained_on_held_out_prompts_is_ruled_out_by_name(sweep, 
     tiny.write_jsonl(leaky / "train.jsonl", tiny.make_pairs(8) + shouted)
     add_variant(sweep, tiny_model(), leaky, "more")
     evaluate(sweep.path)
-    assert judge_sweep(sweep.path)[0].ruled_out == {"lambda-20+more": "trained on 3 of the test prompts"}
+    assert judge_sweep(sweep.path)[0].ruled_out == {"lambda-20+more": because("leak", split="test", prompts=3)}
     build_report(sweep.path)
     rows = (sweep.report_folder / "intervals.csv").read_text().replace('"', "").splitlines()
     against = {tuple(row.split(",")[1:5:3]) for row in rows}
     assert ("lambda-20", "lambda-0") in against and ("lambda-20+more", "lambda-0") not in against
 
 
-def test_a_leak_that_the_first_release_only_warned_of_rules_out_too(tmp_path):
+def test_a_leak_in_the_plain_arms_is_for_eval_to_mend(tmp_path):
     sweep = write_arms(tmp_path, USUAL)
-    warning = "7 test prompts were also in the training data, so they are not held out."
-    write_evaluation(run_folder(sweep, "lambda-20").eval_folder, generated(0), warnings=[warning])
+    write_evaluation(run_folder(sweep, "lambda-20").eval_folder, generated(0), trained_on={"test": 7})
     (verdict,) = judge_sweep(sweep.path)
-    assert (verdict.chosen, verdict.ruled_out) == ("lambda-0", {"lambda-20": "trained on 7 of the test prompts"})
-    assert "which leaves the training prompts out" in verdict.sentence
+    assert (verdict.best_lambda, verdict.ruled_out) == (
+        "lambda-0",
+        {"lambda-20": because("leak", split="test", prompts=7)},
+    )
+    assert "which leaves the training prompts out" in words(verdict.margin_reasons)
 
 
 def test_prompts_that_every_arm_trained_on_are_left_out_for_all(tmp_path, tiny_model, data):
@@ -171,9 +175,9 @@ def test_a_variants_own_length_limit_does_not_change_its_exam(sweep, tiny_model,
 def test_the_verdict_on_a_few_equal_items_is_wide(tmp_path, count):
     same = on_both_splits("pairs", {"accuracy_per_token": [1] * count})
     (verdict,) = judge_sweep(write_arms(tmp_path, dict.fromkeys(USUAL, same)).path)
-    low, high = map(float, re.search(r"interval (\S+) to ([^\s)]+)", verdict.sentence).groups())
+    low, high = map(float, re.search(r"interval (\S+) to ([^\s)]+)", words(verdict.margin_reasons)).groups())
     assert low < -30 and high > 30
-    assert f"only {count} test prompts" in verdict.sentence
+    assert f"only {count} test prompts" in words(verdict.margin_reasons)
 
 
 def test_two_lucky_items_are_no_improvement(tmp_path):

@@ -109,7 +109,9 @@ def test_a_model_that_also_takes_images_keeps_its_class(qwen3_5, data, tmp_path)
 
     # An earlier release's results, which are the base model's.
     summary = json.loads((file := run / "eval" / "summary.json").read_text())
-    file.write_text(json.dumps({key: value for key, value in summary.items() if key != "weights"}))
+    file.write_text(
+        json.dumps({key: value for key, value in summary.items() if key != "weights"} | {"format_version": 1})
+    )
     with pytest.raises(UserError, match="are of other weights"):
         export(run, output_dir=tmp_path / "stale")
 

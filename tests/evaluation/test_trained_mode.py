@@ -37,6 +37,7 @@ def prompts_of(tmp_path, monkeypatch):
 
     def prompts_of(folder):
         scored.clear(), asked.clear()
+        monkeypatch.setenv("FACTUAL_DPO_CACHE", f"{folder}-cache")  # or a copy would get its source's replies
         evaluate(folder, suite=suite, output_dir=f"{folder}-eval")
         assert scored and asked
         return tiny.make_tokenizer("qwen3").batch_decode(scored + asked)

@@ -111,16 +111,16 @@ def test_sweep_and_eval_work_when_the_report_names_them(write, tmp_path, tiny_mo
     assert build_report(tmp_path / "out").exists()
 
     sweep = make_sweep(tmp_path / "unmeasured", tiny_model(), write_data(tmp_path / "data"))
-    assert "use factual-dpo eval" in judge_sweep(sweep.path)[0].sentence
+    assert judge_sweep(sweep.path)[0].margin_reasons[0].code == "not_evaluated"
     evaluate(sweep.path)
-    assert judge_sweep(sweep.path)[0].chosen
+    assert judge_sweep(sweep.path)[0].best_lambda
 
 
 @pytest.mark.parametrize("name", ["index.html", "results.csv", "hallucination_rate.png"])
 def test_report_keeps_a_users_own_report(tmp_path, name):
     sweep = start_sweep(tmp_path, plan())
     write_text(own := sweep.report_folder / name, "mine")
-    with pytest.raises(UserError, match=f"holds {name}, which `report` did not write"):
+    with pytest.raises(UserError, match=f"`report` did not write .*{name}"):
         build_report(sweep.path)
     assert own.rename(sweep.report_folder / "mine.txt").read_text() == "mine"
     build_report(sweep.path)

@@ -9,7 +9,9 @@ from typing import Any
 
 from factual_dpo.claim import writer_of
 from factual_dpo.console import notice, say
+from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.errors import UserError
+from factual_dpo.evaluation.results import BASE
 from factual_dpo.evaluation.stored_runs import StoredRuns, refuse_changed, run_of, token_keys
 from factual_dpo.evaluation.targets import eval_folder_of
 from factual_dpo.export.merging import DTYPES, UncheckedMerge, write_merge
@@ -18,6 +20,7 @@ from factual_dpo.models.files import ADAPTER_CONFIG, Origin, adapter_config, is_
 from factual_dpo.models.origin import refuse_unsaved_weights
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.recipe import Recipe
+from factual_dpo.report import wording
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import atomic, read_json, write_json, write_text
 
@@ -66,14 +69,11 @@ def export(
 
 def _choose(sweep: SweepFolder, arm: str | None) -> list[tuple[str, Path, str | None]]:
     """For each model that has something to ship: its subfolder, its run's folder, and the verdict in words."""
-    from factual_dpo.decision.verdict import judge_sweep
-    from factual_dpo.evaluation.results import BASE
-
     verdicts, refusals = judge_sweep(sweep.path), []
     choices: list[tuple[str, Path, str | None]] = []
     for verdict in verdicts:
         finished = [run for run in sweep.runs() if run.model == verdict.model and sweep.folder_of(run).finished]
-        words = f"{verdict.decision} {verdict.sentence}".strip()
+        words = wording.words(verdict.ship_reasons + verdict.margin_reasons)
         if runs := [run for run in finished if run.label == (arm or verdict.ship)]:
             run = min(runs, key=lambda run: run.seed)  # the best seed would be picked for its luck
             words = words if run.label == verdict.ship else f"{arm} was asked for by name. The verdict was: {words}"
@@ -86,7 +86,7 @@ def _choose(sweep: SweepFolder, arm: str | None) -> list[tuple[str, Path, str | 
             raise UserError(f"{verdict.model} has no finished arm `{arm}`. {way_out.replace(' anyway', '')}")
         if verdict.ship != BASE:
             raise UserError(f"No λ is chosen for {verdict.model}. {words} {way_out}")
-        refusals.append(f"{verdict.model} is not exported. {verdict.decision} {way_out}")
+        refusals.append(f"{verdict.model} is not exported. {wording.words(verdict.ship_reasons)} {way_out}")
     if not choices:
         raise UserError("\n".join(refusals))
     for refusal in refusals:

@@ -11,9 +11,9 @@ from tqdm.auto import tqdm
 
 from factual_dpo.answers.question import one_row_an_answer
 from factual_dpo.data.cells import as_flag, as_number, is_blank, shown
+from factual_dpo.data.columns import missing_column
 from factual_dpo.data.prompts import PROMPT_COLUMNS
 from factual_dpo.data.splits import prompt_key
-from factual_dpo.data.columns import missing_column
 from factual_dpo.data.tables import iter_rows
 from factual_dpo.errors import UserError
 from factual_dpo.verifiers.reference import matches_math

@@ -27,7 +27,9 @@ def _without_refusals(record: Record) -> Record:
 
 BY_FILE: dict[str, Callable[[Record, Path], Record]] = {"improve/job.json": _job, "improve/suite.yaml": _suite}
 
-_OF_A_RUN = "checkpoint-*[0-9] .part* eval ref *_templates *.json* *.yaml *.safetensors *.bin *.md *.model *.txt *.jinja"
+_OF_A_RUN = (
+    "checkpoint-*[0-9] .part* eval ref *_templates *.json* *.yaml *.safetensors *.bin *.md *.model *.txt *.jinja"
+)
 # A command, one of its JSON files with a key that only that file has, and all that the command wrote beside it.
 _RESULTS = [
     ("train", "identity.json", "settings", _OF_A_RUN),
