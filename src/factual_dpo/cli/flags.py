@@ -69,12 +69,11 @@ def as_arguments(options: Mapping[str, Any], names: Mapping[str, str] | None = N
 
 def _parameter(name: str, flag: str, field: FieldInfo, panel: str | None = None) -> inspect.Parameter:
     """An unset flag is None, and the record then has the default."""
-    kinds = field.annotation, *get_args(field.annotation)
+    kinds = [field.annotation] if isinstance(field.default, list) else [field.annotation, *get_args(field.annotation)]
     kind: Any = list[str] if name == "columns" else next((it for it in (bool, int, float, Path) if it in kinds), str)
     default = ",".join(map(str, field.default)) if isinstance(field.default, list) else field.default
-    shown = not field.is_required() and default not in (None, "auto") and default is not False and str(default)
-    annotation = Annotated[
-        kind | None, typer.Option(flag, help=field.description, show_default=shown, rich_help_panel=panel)
-    ]
+    has_default = not field.is_required() and default not in (None, "auto") and default is not False
+    text = f"{field.description} Default: {default}" if has_default else field.description
+    annotation = Annotated[kind | None, typer.Option(flag, help=text, rich_help_panel=panel)]
     unset = inspect.Parameter.empty if field.is_required() and not panel else None
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=unset, annotation=annotation)
