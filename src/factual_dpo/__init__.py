@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from factual_dpo.labelling.label import label_pairs as label_pairs
     from factual_dpo.labelling.pairs import build_pairs as build_pairs
     from factual_dpo.labelling.score import score_file as score_file
+    from factual_dpo.losses import Compared as Compared
     from factual_dpo.recipes.trainer_config import FactualDPOConfig as FactualDPOConfig
     from factual_dpo.report.build import build_report as build_report
     from factual_dpo.sweep.run import run_sweep as run_sweep
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "Compared": "losses",
     "FactualDPOConfig": "recipes.trainer_config",
     "FactualDPOTrainer": "training.trainer",
     "UserError": "errors",

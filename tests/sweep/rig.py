@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from factual_dpo.storage import write_json, write_text
+from factual_dpo.storage import write_text
 from factual_dpo.sweep import commands
 from factual_dpo.sweep.devices import Slot
 from factual_dpo.sweep.layout import planned_recipe_file
@@ -61,14 +61,12 @@ def run(sweep, slots=CPU):
 
 def finish_with_stand_in(file):
     """Leaves the identity that real training would, on one process."""
-    from factual_dpo.runs.identity import run_identity
+    from factual_dpo.runs.identity import Identity
     from factual_dpo.sweep.run import run_sweep
 
     result = run_sweep(file)
     for entry in check_recipes(read_sweep(file)):
-        identity = run_identity(entry.recipe, entry.inputs)
-        identity["settings"]["pairs in a step, on all devices"] = entry.batch(1)
-        write_json(entry.folder.identity_file, identity)
+        Identity.of(entry.recipe, entry.inputs, entry.batch(1)).write(entry.folder.identity_file)
     return result
 
 

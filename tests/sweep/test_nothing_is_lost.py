@@ -12,7 +12,8 @@ from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.run import evaluate
 from factual_dpo.report.build import build_report
-from factual_dpo.storage import locked, write_json, write_text
+from factual_dpo.runs.folders import SweepFolder
+from factual_dpo.storage import locked, write_text
 from factual_dpo.sweep.plan import read_sweep
 from factual_dpo.sweep.run import run_sweep
 from factual_dpo.sweep.status import sweep_status
@@ -60,7 +61,7 @@ def test_each_way_out_of_changed_settings_works(write, tmp_path):
 def test_data_that_lies_where_the_sweep_writes_is_refused(write, tmp_path, place):
     data = tmp_path / "out" / place.format(model=read_sweep(write()).runs[0].model)
     write_text(data, "mine")
-    with pytest.raises(UserError, match=f"The sweep reads {data}, and would write there"):
+    with pytest.raises(UserError, match=f"{data} is read here"):
         run_sweep(write(overrides={"dataset_name": str(data)}))
     assert files_under(tmp_path / "out") == {data: b"mine"}
 
@@ -68,7 +69,7 @@ def test_data_that_lies_where_the_sweep_writes_is_refused(write, tmp_path, place
 def test_a_sweep_file_called_sweep_json_is_not_replaced_by_the_list_of_runs(write, tmp_path):
     file = write(output_dir=str(tmp_path)).rename(tmp_path / "sweep.json")
     before = files_under(tmp_path)
-    with pytest.raises(UserError, match="would write there"):
+    with pytest.raises(UserError, match="is read here"):
         run_sweep(file)
     assert files_under(tmp_path) == before
 
@@ -104,7 +105,7 @@ def test_status_works_when_eval_finds_no_finished_run_and_neither_it_nor_sync_wr
 
 
 def test_sweep_and_eval_work_when_the_report_names_them(write, tmp_path, tiny_model):
-    write_json(tmp_path / "out/sweep.json", {"name": "out", "runs": []})
+    SweepFolder(tmp_path / "out").record("out", [])
     with pytest.raises(UserError, match="Run `factual-dpo sweep` on the sweep file again"):
         build_report(tmp_path / "out")
     run_sweep(write(lambdas=[0]))

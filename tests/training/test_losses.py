@@ -7,9 +7,8 @@ from trl import DPOConfig
 
 from factual_dpo import FactualDPOConfig
 from factual_dpo.errors import UserError
-from factual_dpo.recipes import checks
+from factual_dpo.losses import LOSSES, Terms
 from factual_dpo.recipes.recipe import LossKeys
-from factual_dpo.training.losses import DIVERGENCES, LOSSES, Compared
 from tests import tiny
 from tests.training.trainers import SETTINGS, assert_same, oracle, ours, update
 
@@ -21,8 +20,7 @@ SQUARED = {"learning_rate": 0.002}  # these losses are a hundred times as steep
 
 def test_every_loss_of_trls_is_here_but_the_two_that_sort_a_batch():
     named = set(re.findall(r"'(\w+)'", DPOConfig.__dataclass_fields__["loss_type"].metadata["help"]))
-    assert named - {"aot", "aot_unpaired"} == {*BY_THE_MARGIN, *OTHERS} == {*LOSSES, "sft"} == set(checks.LOSSES)
-    assert set(DIVERGENCES) == set(checks.DIVERGENCES)
+    assert named - {"aot", "aot_unpaired"} == {*BY_THE_MARGIN, *OTHERS} == set(LOSSES)
 
 
 @pytest.mark.parametrize(
@@ -57,16 +55,15 @@ def test_each_loss_equals_trls(tiny_model, tmp_path, settings):
     [*(("loss_type", name) for name in OTHERS), ("f_divergence_type", "js_divergence")],
 )
 def test_lambda_is_refused_by_name_where_the_loss_reads_more_than_the_margin(tmp_path, key, value):
-    with pytest.raises(UserError, match=f"`{key}: {value}` does not depend on the margin alone"):
+    with pytest.raises(UserError, match=f"`{key}: {value}` .*`factuality_lambda`"):
         FactualDPOConfig(tmp_path, factuality_lambda=1.0, **SETTINGS | {key: value})
 
 
 def test_huge_log_ratios_stay_finite(tmp_path):
     keys = LossKeys.of(FactualDPOConfig(tmp_path, factuality_lambda=100.0, **SETTINGS))
     chosen = torch.tensor([1e4, -1e4], requires_grad=True)
-    losses = LOSSES["sigmoid"](
-        Compared(torch.stack([chosen, -chosen.detach()], 1), torch.ones(2, 2), torch.ones(2), keys)
-    )
+    logratios = torch.stack([chosen, -chosen.detach()], 1)
+    losses = LOSSES["sigmoid"].function(Terms(logratios, torch.ones(2, 2), torch.ones(2), 0.1, 100.0, keys))
     assert losses.tolist() == pytest.approx([0, 2010])
     assert torch.autograd.grad(losses.sum(), chosen)[0].tolist() == pytest.approx([0, -0.1])
 

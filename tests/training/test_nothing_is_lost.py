@@ -1,5 +1,6 @@
 """Training keeps what it reads, resumes exactly or not at all, and gives advice that works."""
 
+import json
 import re
 import shlex
 import shutil
@@ -82,9 +83,11 @@ def cut_short(file):
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
 
 
-def as_the_first_release_saved(folder):
-    for record in folder.glob("checkpoint-*/resume.json"):
+def as_format_1_began(folder):
+    for record in (*folder.glob("checkpoint-*/resume.json"), *folder.glob("checkpoint-*/origin.json")):
         record.unlink()
+    identity = folder / "identity.json"
+    identity.write_text(json.dumps(json.loads(identity.read_text()) | {"format_version": 1}))
 
 
 # What is read is kept
@@ -108,7 +111,7 @@ def test_no_input_is_removed_or_written_over(finished, tmp_path):
         ("resume_from_checkpoint", run / "checkpoint-1"),
         ("dataset_name", tiny.write_jsonl(run / "eval/pairs.jsonl", tiny.make_pairs(9))),
         ("dataset_name", run),
-        ("cache_dir", run / "eval/cache"),
+        ("cache_dir", run / "eval"),
     ]:
         refused(finished | OVERWRITE | {key: source}, "could be lost. Choose another `output_dir`", run)
     elsewhere = {"model_name_or_path": model, "output_dir": tmp_path / "other", "max_steps": 1}
@@ -136,15 +139,15 @@ def test_inputs_are_checked_before_anything_is_discarded(finished, tmp_path):
 def test_a_file_beside_the_data_is_kept(trained, tmp_path, name):
     data = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.make_pairs(30))
     tiny.write_jsonl(tmp_path / name, [{"mine": True}])
-    refused(trained | OVERWRITE | {"dataset_name": data, "output_dir": tmp_path}, "no run of ours", tmp_path)
+    refused(trained | OVERWRITE | {"dataset_name": data, "output_dir": tmp_path}, "`train` did not write", tmp_path)
 
 
 def test_the_recipe_file_is_kept(killed, tmp_path):
     mine, own = tmp_path / "mine/recipe.yaml", tmp_path / "run/recipe.yaml"
     write_recipe(mine, killed | {"output_dir": str(mine.parent)})
-    refused({}, "recipe.yaml, that no run of ours made", mine.parent, mine)
+    refused({}, "recipe.yaml.* Choose another `output_dir`", mine.parent, mine)
     own.write_text(text := "# a note\n" + own.read_text())
-    refused(OVERWRITE | {"output_dir": own.parent, "beta": 0.2}, "The recipe .* could be lost", own.parent, own)
+    refused(OVERWRITE | {"output_dir": own.parent, "beta": 0.2}, "recipe.yaml .* could be lost", own.parent, own)
     train_recipe(own, output_dir=own.parent)
     assert own.read_text() == text
 
@@ -159,18 +162,15 @@ def test_starting_again_leaves_nothing_of_the_old_model(finished, tmp_path):
 def test_the_trainer_does_not_write_over_its_model(tiny_model, tmp_path):
     model = shutil.copytree(tiny_model(), tmp_path / "checkpoint-2")
     for output_dir in (tmp_path, model):
-        with pytest.raises(UserError, match=r"The model .* could be lost"):
+        with pytest.raises(UserError, match="could be lost"):
             ours(str(model), output_dir, peft=None, save_strategy="steps").train()
 
 
 # A resume is exact
 
 
-@pytest.mark.parametrize("first_release", [False, True])
 @pytest.mark.parametrize("name", ["optimizer.pt", "adapter_model.safetensors", "trainer_state.json", "rng_state.pth"])
-def test_a_damaged_checkpoint_is_named_and_passed_over(killed, tmp_path, ends_as_unbroken, capsys, name, first_release):
-    if first_release:
-        as_the_first_release_saved(tmp_path / "run")
+def test_a_damaged_checkpoint_is_named_and_passed_over(killed, tmp_path, ends_as_unbroken, capsys, name):
     cut_short(tmp_path / "run/checkpoint-2" / name)
     ends_as_unbroken(killed)
     assert f"checkpoint-2/{name} is damaged. The run goes on from checkpoint-1" in capsys.readouterr().err
@@ -195,26 +195,27 @@ def test_a_run_outlives_its_identity_file(killed, tmp_path, ends_as_unbroken, ca
     assert ("identity.json is damaged" in capsys.readouterr().err) == (lose is cut_short)
 
 
-def test_a_first_release_checkpoint_needs_its_runs_identity(killed, tmp_path, ends_as_unbroken):
-    run = tmp_path / "run"
-    as_the_first_release_saved(run)
+def test_a_checkpoint_without_a_record_resumes_only_by_its_runs_identity(killed, tmp_path, ends_as_unbroken):
+    as_format_1_began(run := tmp_path / "run")
     named = {"resume_from_checkpoint": run / "checkpoint-1", "output_dir": tmp_path / "other"}
+    refused(killed | named, "resume.json is missing", run)
+    refused(killed | {"beta": 0.2}, "beta: was 0.1, now 0.2", run)
+    cut_short((torn := shutil.copytree(run, tmp_path / "torn")) / "identity.json")
+    refused(killed | {"output_dir": torn}, "no whole checkpoint", torn)
+    (run / "checkpoint-2/scheduler.pt").unlink()  # transformers would go on with a new optimizer
+    ends_as_unbroken(killed)
     refused(killed | named | {"beta": 0.2}, "beta: was 0.1, now 0.2", run)
-    ends_as_unbroken(killed | named)
-    cut_short(run / "identity.json")
-    refused(killed, r"Restore .*identity\.json", run)
-    ends_as_unbroken(killed | OVERWRITE)
 
 
-def test_a_first_release_checkpoint_is_refused_where_other_tokens_count_now(trained, tmp_path):
-    """That release also scored the user's turns within an answer."""
+def test_a_checkpoint_without_a_record_is_refused_where_other_tokens_count_now(trained, tmp_path):
+    """Its release also scored the user's turns within an answer."""
     turns = [{"role": "user", "content": "Are you sure?"}, {"role": "assistant", "content": "Yes."}]
     rows = [row | {"chosen": row["chosen"] + turns} for row in chat(tiny.make_pairs(11))]
     data = {"dataset_name": tiny.write_jsonl(tmp_path / "turns.jsonl", rows), "validation_size": 0, "test_size": 0}
     settings = trained | data | {"output_dir": tmp_path / "run"}
     stop_after_one_step(settings)
     assert stop_after_one_step(settings).progress().step == 2
-    as_the_first_release_saved(tmp_path / "run")
+    as_format_1_began(tmp_path / "run")
     refused(settings, "An earlier release saved .*checkpoint-2.*another `output_dir`", tmp_path / "run")
     assert train_recipe(**settings | {"output_dir": tmp_path / "other"})["steps"] == 3
 

@@ -6,7 +6,7 @@ from peft import get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, set_seed
 
 from factual_dpo.errors import UserError
-from factual_dpo.training.reference_cache import ReferenceCache
+from factual_dpo.training.reference import ReferenceCache
 from tests import tiny
 from tests.training.trainers import assert_same, chat, lora, ours, weights
 
@@ -86,8 +86,8 @@ def test_jobs_may_write_at_once(tmp_path):
     [thread.start() for thread in jobs]
     [thread.join() for thread in jobs]
     read = np.zeros_like(logps)
-    for found in cache.tokens(keys):
-        read[found.answers] = found.logps.reshape(-1, 2)
+    for answers, found in cache.tokens(keys):
+        read[answers] = found.reshape(-1, 2)
     np.testing.assert_array_equal(read, logps)
 
 

@@ -6,7 +6,7 @@ import pytest
 from factual_dpo.errors import UserError
 from factual_dpo.runs.folders import RunFolder
 from factual_dpo.training.run import train_recipe
-from factual_dpo.training.steps import draw_steps_of_kin
+from factual_dpo.training.steps import draw_clustered_steps
 from tests import tiny
 from tests.training.jobs import job, saved_weights
 from tests.training.trainers import ours
@@ -16,7 +16,7 @@ from tests.training.trainers import ours
 def test_drawing_by_kin_takes_each_row_once_in_full_steps(seed):
     draw = np.random.default_rng(seed)
     sizes, rows_per_step = draw.integers(1, 12, draw.integers(1, 8)), int(draw.integers(1, 6))
-    steps = draw_steps_of_kin(np.split(np.arange(sizes.sum()), sizes.cumsum()[:-1]), rows_per_step, seed)
+    steps = draw_clustered_steps(np.split(np.arange(sizes.sum()), sizes.cumsum()[:-1]), rows_per_step, seed)
     assert sorted(np.concatenate(steps)) == list(range(sizes.sum()))
     assert {len(step) for step in steps[:-1]} <= {rows_per_step} and 0 < len(steps[-1]) <= rows_per_step
 
@@ -56,7 +56,7 @@ def test_early_stopping_keeps_the_best_weights(overfitting, tmp_path):
 
 @pytest.mark.parametrize("last_saved", [2, 3])
 def test_a_resumed_run_stops_where_it_would_have(overfitting, tmp_path, monkeypatch, last_saved):
-    from factual_dpo.training.early_stopping import EarlyStopping
+    from factual_dpo.training.callbacks import EarlyStopping
 
     def cut_off(self, args, state, *_, **__):
         if state.global_step == last_saved:

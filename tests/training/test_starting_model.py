@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 from peft import PeftModel, get_peft_model
@@ -10,11 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from factual_dpo.errors import UserError
-from factual_dpo.training.reference_cache import answer_keys
-from factual_dpo.training.reference_key import reference_fingerprint
-from factual_dpo.training.steps import GroupTable
+from factual_dpo.training.reference import reference_fingerprint
 from tests import tiny
-from tests.evaluation.made_runs import plain_logp
 from tests.training.trainers import assert_same, chat, lora, ours, update, weights
 
 LN_2 = pytest.approx(math.log(2), abs=1e-5)
@@ -188,16 +184,3 @@ def test_an_adapter_continued_on_another_loading_of_its_base_is_noted(tiny_model
     assert "other `model_init_kwargs`" not in capsys.readouterr().err
     ours(str(tmp_path / "first"), tmp_path / "other", peft=None)
     assert "other `model_init_kwargs`" in capsys.readouterr().err
-
-
-def test_a_cache_that_an_adapter_poisoned_is_not_used(tiny_model, base, sft, tmp_path, private_cache, capsys):
-    """The first release filed the log-probs of a `load_adapter` model under its base's key, one sum an answer."""
-    plain = ours(tiny_model(), tmp_path)
-    table, adapted = GroupTable(plain.train_dataset), injected(base(), sft)
-    groups = table.groups(np.arange(len(table)))
-    sums = [plain_logp(adapted, it.prompt_ids.tolist(), answer.tolist()) for it in groups for answer in it.answer_ids]
-    (folder := private_cache / "reference" / plain._fingerprint).mkdir(parents=True)
-    np.savez(folder / "old.npz", format_version=1, keys=answer_keys(table), logps=np.float32(sums))
-    assert first_loss(plain) == LN_2
-    assert "not this model's" in capsys.readouterr().err
-    assert first_loss(ours(tiny_model(), tmp_path)) == LN_2

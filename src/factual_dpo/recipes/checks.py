@@ -4,17 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from factual_dpo.errors import did_you_mean
+from factual_dpo.errors import UserError
+from factual_dpo.losses import DIVERGENCES, LOSSES, loss_named
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.recipes.unsupported import FOREIGN_KEYS, not_supported, unsupported_values
-
-# λ shifts the margin between two answers' log-ratios, so it means something only to losses that read nothing else.
-MARGIN_LOSSES = ("sigmoid", "hinge", "robust", "exo_pair", "discopop", "udpo")
-PER_TOKEN_MARGIN_LOSSES = ("ipo", "sigmoid_norm")
-LOG_RATIO_LOSSES = ("nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down")
-LOSSES = (*MARGIN_LOSSES, *PER_TOKEN_MARGIN_LOSSES, *LOG_RATIO_LOSSES, "sft")
-SMOOTHED_LOSSES = ("robust", "exo_pair", "udpo")
-DIVERGENCES = ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence")
 
 _RANGES: list[tuple[str, Callable[[float], bool], str]] = [  # every other number must only be finite
     (
@@ -66,30 +59,34 @@ def recipe_faults(recipe: Recipe) -> Iterator[str]:
 def _loss_faults(values: Mapping[str, Any]) -> Iterator[str]:
     names = [values["loss_type"]] if isinstance(values["loss_type"], str) else list(values["loss_type"])
     weights, divergence = values["loss_weights"], values["f_divergence_type"]
+    losses = {}
     for name in names:
         if name in ("aot", "aot_unpaired"):
             yield not_supported(f"loss_type: {name}", "it sorts a whole batch, so it is no sum over packs")
-        elif name not in LOSSES:
-            yield f"`loss_type` cannot be `{name}`.{did_you_mean(name, LOSSES)} Choose from {', '.join(LOSSES)}."
+            continue
+        try:
+            losses[name] = loss_named(name)
+        except UserError as fault:
+            yield str(fault)
     if not names:
         yield "`loss_type` is empty. Name a loss, such as `sigmoid`."
     if weights is not None and len(weights) != len(names):
         yield "`loss_weights` needs one weight for each `loss_type`."
     elif weights and not (all(0 <= weight < math.inf for weight in weights) and any(weights)):
         yield f"`loss_weights` must be numbers from 0 up, and not all 0, not {list(weights)}."
-    elif values["factuality_lambda"] > 0:
+    elif values["factuality_lambda"] > 0 and losses.keys() == set(names):
         used = [name for name, weight in zip(names, weights or [1] * len(names), strict=True) if weight]
-        obstacles = [f"loss_type: {name}" for name in used if name in (*PER_TOKEN_MARGIN_LOSSES, *LOG_RATIO_LOSSES)]
-        obstacles += ["loss_type: sft"] if set(used) == {"sft"} else []
-        obstacles += [f"f_divergence_type: {divergence}"] if divergence in DIVERGENCES[1:] else []
+        why = "does not depend on the margin alone, so `factuality_lambda` cannot apply to it"
+        obstacles = [f"`loss_type: {name}` {why}" for name in used if losses[name].takes_lambda is False]
+        if all(losses[name].takes_lambda is None for name in used):
+            obstacles += [f"`loss_type: {name}` ignores `factuality_lambda`" for name in used]
+        obstacles += [f"`f_divergence_type: {divergence}` {why}"] if divergence != "reverse_kl" else []
+        able = ", ".join(name for name, loss in LOSSES.items() if loss.takes_lambda)
         for obstacle in obstacles:
-            yield (
-                f"`{obstacle}` does not depend on the margin alone, so `factuality_lambda` cannot apply to it. Set "
-                f"`factuality_lambda: 0`, or use one of {', '.join(MARGIN_LOSSES)}, with the default divergence."
-            )
+            yield f"{obstacle}. Set `factuality_lambda: 0`, or use one of {able}, with the default divergence."
     if divergence not in DIVERGENCES:
         yield f"`f_divergence_type` cannot be `{divergence}`. Choose from {', '.join(DIVERGENCES)}."
-    elif divergence != "reverse_kl" and (others := [name for name in names if name in LOG_RATIO_LOSSES]):
+    elif divergence != "reverse_kl" and (others := [name for name in losses if not losses[name].takes_divergence]):
         yield f"`f_divergence_type: {divergence}` does not apply to `loss_type: {others[0]}`. Leave one of them out."
     if "exo_pair" in names and not values["label_smoothing"]:
         yield "`loss_type: exo_pair` needs a `label_smoothing` above 0, such as 0.001."

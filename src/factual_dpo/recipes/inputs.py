@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from factual_dpo.data.splits import load_splits
 from factual_dpo.data.token_cache import span_columns, splits_hash, training_columns
 from factual_dpo.data.tokens import TokenizedGroups, tokenize_groups
-from factual_dpo.models.files import fetch_model, load_config, load_tokenizer
 from factual_dpo.recipes.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -26,19 +25,15 @@ class Inputs:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._model = recipe.model.model_name_or_path
-        self._hub: dict[str, Any] = {
-            "revision": recipe.model.model_revision,
-            "trust_remote_code": recipe.model.trust_remote_code,
-        }
+        self._model = recipe.model.ref()
 
     @cached_property
     def model_config(self) -> Any:
-        return load_config(self._model, _CALLED, **self._hub)
+        return self._model.config(_CALLED)
 
     @cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self._model, _CALLED, **self._hub)
+        return self._model.tokenizer(_CALLED)
 
     @cached_property
     def splits(self) -> dict[str, "Dataset"]:
@@ -81,4 +76,4 @@ class Inputs:
     def fetch(self) -> None:
         """Check and download all that the run needs, for a job that has no network."""
         _ = self.model_config, self.tokenizer, self.splits
-        fetch_model(self._model, self._recipe.model.model_revision)
+        self._model.fetch()

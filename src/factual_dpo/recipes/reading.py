@@ -26,7 +26,7 @@ from factual_dpo.recipes.checks import recipe_faults, value_faults
 from factual_dpo.recipes.recipe import OWN_KEYS, Recipe, option
 from factual_dpo.recipes.trainer_config import TRL_DEFAULTS, FactualDPOConfig
 from factual_dpo.recipes.unsupported import FOREIGN_KEYS, RENAMED_KEYS
-from factual_dpo.storage import check_format_version
+from factual_dpo.storage import check_format_version, in_current_format
 
 # TRL's parser knows no mappings, and takes several words only for a list.
 _AS_FLAGS = {"dataset_name": list[str] | None, "dataset_columns": str | None, "wandb_config": str | None}
@@ -100,9 +100,8 @@ def read_recipe(path: str | Path | None, overrides: Mapping[str, Any] | None = N
 
 
 def stored_recipe(path: Path) -> Recipe:
-    """A run's own copy. It is not checked again: a later release's checks do not undo a finished run."""
-    stored = read_yaml(path)
-    check_format_version(stored, str(path))
+    """A run's own copy. It is not checked again, since the checks would import a loss that it names."""
+    stored = in_current_format(read_yaml(path), path)
     return _tidied(default_values() | {key: value for key, value in stored.items() if key in FIELDS})
 
 

@@ -6,8 +6,9 @@ A key with an `option` is declared here. The others take their default and help 
 import re
 from collections.abc import Mapping
 from dataclasses import Field, asdict, dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -15,6 +16,9 @@ from factual_dpo.models.files import lasting_options
 from factual_dpo.models.origin import four_bit_of
 from factual_dpo.models.ref import ModelRef, measured_in
 from factual_dpo.storage import FORMAT_VERSION, write_text
+
+if TYPE_CHECKING:
+    from factual_dpo.losses import Loss
 
 
 def option(default: Any, description: str) -> Any:
@@ -121,6 +125,23 @@ class LossKeys:
         if isinstance(config.loss_type, str):
             values["loss_type"] = [config.loss_type]
         return cls(**values)
+
+    @property
+    def weighted(self) -> list[tuple[str, float]]:
+        """The losses that count, each with its weight."""
+        weights = self.loss_weights or [1.0] * len(self.loss_type)
+        return [(name, weight) for name, weight in zip(self.loss_type, weights, strict=True) if weight]
+
+    @cached_property
+    def losses(self) -> dict[str, "Loss"]:
+        """It imports the user's own, so it is never asked of a stored recipe."""
+        from factual_dpo.losses import loss_named
+
+        return {name: loss_named(name) for name in self.loss_type}
+
+    @property
+    def source_keys(self) -> dict[str, str]:
+        return {f"the source of {name}": loss.source_key for name, loss in self.losses.items() if loss.source_key}
 
 
 @dataclass(frozen=True, kw_only=True)

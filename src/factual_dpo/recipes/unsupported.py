@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from factual_dpo.errors import UserError
+from factual_dpo.errors import UserError, refuse_faults
 
 _FIXED_REFERENCE = "the reference is the starting model, computed once"
 _NO_CAST = "it would round the weights being trained"
@@ -31,6 +31,28 @@ REFUSED = {
     "use_liger_kernel": "Liger's kernels are not tested on the prefix tree",
 }
 
+# Methods of TRL's and transformers' trainers, present and removed, that our loop never calls; by what to do instead.
+NEVER_CALLED = {
+    "Write the loss as a function of `factual_dpo.Compared`, and set `loss_type=['package.module:function']`": (
+        "compute_loss _compute_loss compute_loss_func _compute_loss_liger dpo_loss concatenated_forward "
+        "get_batch_loss_metrics get_batch_logps"
+    ),
+    "Set `bf16` or `fp16`, or wrap `training_step`": "compute_loss_context_manager autocast_smart_context_manager",
+    "Override `evaluate`, or add a callback": "prediction_step get_test_dataloader generate_from_model_and_ref",
+    "Pass the reference as `ref_model`": (
+        "compute_ref_log_probs compute_reference_log_probs _precompute_ref_logps null_ref_context"
+    ),
+    "Change the rows or the chat template before you make the trainer": (
+        "_set_signature_columns_if_needed _remove_unused_columns _get_collator_with_removed_columns _prepare_input "
+        "_prepare_inputs tokenize_row process_row concatenated_inputs"
+    ),
+    "Order the rows yourself, and set `train_sampling_strategy='sequential'`": (
+        "_get_dataloader _get_train_sampler _get_eval_sampler"
+    ),
+    "Override `create_optimizer` and `create_scheduler`, or pass `optimizers`": "create_optimizer_and_scheduler",
+    "Use DDP or FSDP2": "_prepare_context_parallel_inputs _sync_replicated_trainable_parameters get_cp_size get_tp_size",
+    "Set `max_tokens_per_pack`": "_update_auto_batch_size",
+}
 
 # Keys of earlier releases of TRL and transformers that have only changed their name.
 RENAMED_KEYS = {
@@ -77,6 +99,15 @@ def unsupported_values(values: Mapping[str, Any], defaults: Mapping[str, Any]) -
         yield not_supported(f"hub_strategy: {values['hub_strategy']}", "use `every_save` or `end`")
     if values["optim"] in ("lomo", "adalomo"):
         yield not_supported(f"optim: {values['optim']}", "it cannot add up the gradients of a step's packs")
+
+
+def refuse_overrides(defined: Mapping[str, Any], owner: str) -> None:
+    refuse_faults(
+        f"{owner} sets `{name}`, which this trainer never calls, so it would change nothing. {instead}."
+        for instead, names in NEVER_CALLED.items()
+        for name in names.split()
+        if defined.get(name) is not None
+    )
 
 
 def refuse_unsupported_set_up(args: Any, peft_config: Any) -> None:

@@ -109,13 +109,16 @@ class SweepFolder:
     def manifest(self) -> dict[str, Any]:
         if not self.manifest_file.exists():
             raise UserError(f"{self.path} has no sweep.json, so it is not a sweep. Give a sweep's `output_dir`.")
-        return read_json(self.manifest_file)
+        if "runs" not in (manifest := read_json(self.manifest_file, damaged={})):
+            raise UserError(f"{self.manifest_file} is damaged or no sweep's. Move it away, and run the sweep again.")
+        return manifest
 
     def runs(self) -> list[SweepRun]:
         """Every planned run, started or not."""
         return [SweepRun(**entry) for entry in self.manifest()["runs"]]
 
     def record(self, name: str, runs: list[SweepRun], **settings: Any) -> None:
+        settings = {"grid": {}, "twins": {}, "about": {}} | settings
         write_json(self.manifest_file, {"name": name, **settings, "runs": [asdict(run) for run in runs]})
 
     def folder_of(self, run: SweepRun) -> RunFolder:

@@ -9,13 +9,14 @@ from factual_dpo.console import notice
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.recipes.recipe import write_recipe
 from factual_dpo.runs.folders import RunFolder, SweepFolder
-from factual_dpo.storage import atomic, is_locked, locked, read_json, write_json
+from factual_dpo.runs.identity import Identity
+from factual_dpo.storage import atomic, is_locked, locked, write_json
 
 Twins = dict[str, dict[str, Any]]  # by a copy's name: `same_as`, the run that trains; and its own `arm` and `keys`
 
 
 def twins_of(sweep: SweepFolder) -> Twins:
-    return sweep.manifest().get("twins", {})
+    return sweep.manifest()["twins"]
 
 
 def copy_twins(sweep: SweepFolder) -> None:
@@ -35,8 +36,9 @@ def _copy(source: RunFolder, copy: RunFolder, twin: Mapping[str, Any]) -> None:
             shutil.copyfile(file, scratch)
     flipping = {"label_flipping": twin["keys"]["label_flipping"]}
     write_recipe(copy.recipe_file, read_yaml(source.recipe_file) | twin["keys"])
-    identity = read_json(source.identity_file)
-    write_json(copy.identity_file, identity | {"settings": identity["settings"] | flipping})
+    identity = Identity.read(source.identity_file)
+    identity.settings.update(flipping)
+    identity.write(copy.identity_file)
     write_json(copy.summary_file, source.summary() | flipping | {"arm": twin["arm"], "same_as": twin["same_as"]})
 
 

@@ -1,28 +1,33 @@
 """Each run's recipe: checked, compared with what its folder already holds, and written out."""
 
+import glob
+import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from factual_dpo.claim import claim
 from factual_dpo.console import notice
 from factual_dpo.data.yaml_files import read_yaml
-from factual_dpo.errors import NewerFormatError, UserError
+from factual_dpo.errors import UserError
 from factual_dpo.recipes.inputs import Inputs
-from factual_dpo.recipes.recipe import Recipe, write_recipe
+from factual_dpo.recipes.recipe import LossKeys, Recipe, write_recipe
 from factual_dpo.runs.folders import RunFolder, SweepRun, checkpoints_in
-from factual_dpo.runs.twins import Twins, twins_of
-from factual_dpo.storage import cache_folder, read_json
+from factual_dpo.runs.identity import STEP_SIZE, Damaged, Identity
+from factual_dpo.runs.twins import Twins
+from factual_dpo.storage import cache_folder
 from factual_dpo.store import content_key
 from factual_dpo.sweep.attempts import read_progress
-from factual_dpo.sweep.baseline import as_plain_dpo
 from factual_dpo.sweep.layout import planned_recipe_file
 from factual_dpo.sweep.plan import Sweep
 from factual_dpo.tracking import project_name
 
 _MOST_CONFLICTS_SHOWN = 3
-_BATCH = "pairs in a step, on all devices"  # in a run's identity
-_BATCH_KEYS = ("pairs_per_step", "per_device_train_batch_size", "gradient_accumulation_steps")
+_ELSEWHERE = "Move it away, or use another `output_dir`."
+_BLIND_TO_LABELS = {"factuality_mask": False, "sft_answers": "chosen"}
+_PLAIN_SCORES = {"ld_alpha": None, "f_divergence_type": "reverse_kl"}
+_CHOICE_OF_LOSS = {"loss_type", "loss_weights", "label_smoothing", "sft_answers", *_PLAIN_SCORES}
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ def check_recipes(sweep: Sweep) -> list[PlannedRun]:
         overrides = sweep.overrides_for(run)
         try:
             recipe = read_recipe(sweep.recipes[run.model], overrides)
-            if run.arm == "dpo" and (plain := as_plain_dpo(recipe.loss, sweep.variant_keys(run))):
+            if run.arm == "dpo" and (plain := _as_plain_dpo(recipe.loss, sweep.variant_keys(run))):
                 overrides |= plain
                 recipe = read_recipe(sweep.recipes[run.model], overrides)
         except UserError as error:
@@ -88,7 +93,7 @@ def refuse_changed_runs(planned: Sequence[PlannedRun], processes: int = 1) -> No
         shown = ["\n    ".join([f"  {name}:", *lines]) for name, lines in conflicts.items()][:_MOST_CONFLICTS_SHOWN]
         shown += [f"  and {more} more"] if (more := len(conflicts) - len(shown)) else []
         way_out = "Undo the change, make it a variant, use another `output_dir`, or delete those runs' folders."
-        if any(line.startswith(_BATCH) for lines in conflicts.values() for line in lines):
+        if any(line.startswith(STEP_SIZE) for lines in conflicts.values() for line in lines):
             way_out += " Without `pairs_per_step`, the batch grows with the processes of `launch` and `slurm.gpus`."
         raise UserError(
             "\n".join(["These runs were trained with other settings or data:", *shown])
@@ -97,68 +102,58 @@ def refuse_changed_runs(planned: Sequence[PlannedRun], processes: int = 1) -> No
 
 
 def _changes(entry: PlannedRun, batch: int, gets_company: bool) -> list[str]:
-    from factual_dpo.runs.identity import differences, run_identity
-
-    if not (stored := _stored_identity(entry.folder)):
+    folder = entry.folder
+    if not (folder.finished or (folder.identity_file.exists() and checkpoints_in(folder.path))):
         return []
-    current = run_identity(entry.recipe, entry.inputs)
-    if entry.folder.finished and stored["settings"].get(_BATCH) == batch:
-        for key in _BATCH_KEYS:  # other factors of the same batch
-            del current["settings"][key]
-    elif gets_company:  # a finished sweep can be reported on any machine
-        current["settings"][_BATCH] = batch
-    return differences(stored, current)
-
-
-def _stored_identity(folder: RunFolder) -> dict[str, Any] | None:
-    """None where the folder holds no work that it would vouch for."""
-    file = folder.identity_file
-    if not (folder.finished or (file.exists() and checkpoints_in(folder.path))):
-        return None
     try:
-        stored = read_json(file)
-        if isinstance(stored.get("settings"), dict) and {"data", "model_files"} <= set(stored.get("content") or ()):
-            return stored
-    except NewerFormatError:
-        raise
-    except (UserError, FileNotFoundError):
-        pass
-    raise UserError(
-        f"{file} is {'damaged' if file.exists() else 'missing'}, so this run cannot be checked. Restore it, or "
-        f"delete the folder {folder.path} to have the run trained again."
-    )
+        stored = Identity.read(folder.identity_file)
+    except Damaged as fault:
+        raise UserError(
+            f"{fault} So this run cannot be checked. Restore the file, or delete the folder {folder.path} to have the "
+            "run trained again."
+        ) from None
+    # A finished sweep can be reported on any machine, so there only the keys of the batch have to agree.
+    counts = gets_company or stored.settings.get(STEP_SIZE) == batch
+    return stored.diff(Identity.of(entry.recipe, entry.inputs, batch if counts else None))
 
 
 def refuse_writing_over(
-    sweep: Sweep, planned: Sequence[PlannedRun], read: Iterable[Path], also_written: Iterable[Path] = ()
+    sweep: Sweep,
+    planned: Sequence[PlannedRun],
+    read: Iterable[Path],
+    also_written: Iterable[Path] = (),
+    *,
+    by: str = "sweep",
 ) -> None:
-    """No input may lie where the sweep writes, and a sweep.json that is there has to be a sweep's."""
-    written = [sweep.folder.manifest_file, sweep.folder.report_folder]
-    written += [
-        path for entry in planned if not entry.folder.finished for path in (entry.folder.path, entry.recipe_file)
-    ]
-    places = {path.resolve() for path in written}
-    own_places = {path.resolve() for path in also_written}
-    for path in (read := list(read)):
-        if own_places & set(path.resolve().parents):
-            raise UserError(f"{path} lies where this command writes. Give a copy of it, or use another `output_dir`.")
+    """No input may lie where the sweep writes, and a sweep.json there has to be this command's. Writes nothing."""
+    folder, read = sweep.folder, list(read)
+
+    def keep(inputs: Iterable[Path], written: Iterable[Path]) -> None:
+        """Only the inputs: who may write in those places is for their own stages to ask."""
+        patterns = [glob.escape(os.path.relpath(path, folder.path)) for path in written]
+        apart = [path for path in inputs if not folder.path.is_relative_to(path.resolve())]
+        claim(folder.path, patterns, apart, by=by, fix=_ELSEWHERE, named=True, dry_run=True)
+
+    keep(read, map(Path.resolve, also_written))
     names = {name for entry in planned for name in (entry.recipe.model.model_name_or_path, *entry.recipe.data.names)}
-    for path in [*read, *sweep.recipes.values(), *(Path(name).expanduser() for name in names)]:
-        if path.exists() and places & {path.resolve(), *path.resolve().parents}:
-            raise UserError(f"The sweep reads {path}, and would write there. Move it, or use another `output_dir`.")
-    if (file := sweep.folder.manifest_file).exists():
-        try:
-            sweep.folder.runs()
-        except NewerFormatError:
-            raise
-        except (UserError, KeyError, TypeError):
-            raise UserError(f"{file} is damaged or no sweep's. Move it away, or use another `output_dir`.") from None
+    read += [*sweep.recipes.values(), *(Path(name).expanduser() for name in names)]
+    todo = [entry for entry in planned if not entry.folder.finished]
+    keep(read, [folder.report_folder, *(path for entry in todo for path in (entry.folder.path, entry.recipe_file))])
+    claim(folder.path, [folder.manifest_file.name], read, by=by, fix=_ELSEWHERE, dry_run=True)
+    if folder.manifest_file.exists():
+        folder.manifest()  # a damaged one is refused before anything starts
 
 
 def write_plan(
-    sweep: Sweep, planned: Sequence[PlannedRun], *, leave: Collection[str] = (), twins: Twins | None = None
+    sweep: Sweep,
+    planned: Sequence[PlannedRun],
+    *,
+    leave: Collection[str] = (),
+    twins: Twins | None = None,
+    by: str = "sweep",
 ) -> None:
     """Write sweep.json, and the recipe of each unfinished run but those named in `leave`, which others are using."""
+    claim(sweep.folder.path, [sweep.folder.manifest_file.name], by=by, fix=_ELSEWHERE)
     for entry in planned:
         if not entry.folder.finished and entry.run.name not in leave:
             write_recipe(entry.recipe_file, entry.written)
@@ -173,11 +168,8 @@ def write_plan(
     settings |= {"grid": sweep.grid_values(), "twins": twins or {}, "about": sweep.about}
     if sweep.folder.manifest_file.exists():
         before, manifest = sweep.folder.runs(), sweep.folder.manifest()
-        waiting = {name: twin for name, twin in twins_of(sweep.folder).items() if not _is_finished(sweep, name)}
-        if (
-            before == sweep.runs
-            and settings.items() <= ({"grid": {}, "about": {}} | manifest | {"twins": waiting}).items()
-        ):
+        waiting = {name: twin for name, twin in manifest["twins"].items() if not _is_finished(sweep, name)}
+        if before == sweep.runs and settings.items() <= (manifest | {"twins": waiting}).items():
             return  # its age tells whether the report is out of date
         if dropped := set(before) - set(sweep.runs):
             notice(
@@ -207,3 +199,22 @@ def needing_reference(
         if entry.folder.finished or entry.run.name in queued or read_progress(entry.folder).step
     }
     return [entry for entry in one_for_each_input(todo) if entry.inputs not in provided]
+
+
+def _as_plain_dpo(loss: LossKeys, variant_keys: Collection[str]) -> dict[str, Any]:
+    """The keys that make the `dpo` arm DPO. What a variant sets is in the arm's name, as in `dpo+hinge`, and stays."""
+    plain: dict[str, Any] = dict(_BLIND_TO_LABELS)
+    if _CHOICE_OF_LOSS.isdisjoint(variant_keys):
+        plain |= _PLAIN_SCORES
+        if set(loss.loss_type) - {"sft"} != {"sigmoid"}:
+            plain |= _with_sigmoid(loss) | {"label_smoothing": 0.0}
+    return {key: value for key, value in plain.items() if key not in variant_keys and getattr(loss, key) != value}
+
+
+def _with_sigmoid(loss: LossKeys) -> dict[str, Any]:
+    """An `sft` term beside a preference loss is a regulariser, so the baseline keeps it, at the same strength."""
+    total = sum(weight for _, weight in loss.weighted)
+    sft = sum(weight for name, weight in loss.weighted if name == "sft")
+    if 0 < sft < total:
+        return {"loss_type": ["sigmoid", "sft"], "loss_weights": [total - sft, sft]}
+    return {"loss_type": ["sigmoid"], "loss_weights": None}

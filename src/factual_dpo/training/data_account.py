@@ -13,7 +13,7 @@ from factual_dpo.console import notice, print_table, printable
 from factual_dpo.data.groups import LABEL_COMBINATIONS
 from factual_dpo.data.tokens import TokenizedGroups, token_groups
 from factual_dpo.errors import UserError
-from factual_dpo.recipes.checks import SMOOTHED_LOSSES
+from factual_dpo.losses import LOSSES
 from factual_dpo.recipes.recipe import LossKeys
 from factual_dpo.training.objective import counted_tokens, token_weights
 
@@ -92,10 +92,9 @@ def first_example(groups: TokenizedGroups, keys: LossKeys, tokenizer: Any) -> Te
 def _warn_of_idle_keys(report: Mapping[str, Any], keys: LossKeys) -> None:
     if keys.factuality_mask and not report["answers_with_spans"]:
         notice("warning: `factuality_mask` changes nothing, because no training answer has false spans.")
-    if keys.label_smoothing and set(keys.loss_type).isdisjoint(SMOOTHED_LOSSES):
-        notice(
-            f"warning: `label_smoothing` changes nothing here. As in TRL, only {', '.join(SMOOTHED_LOSSES)} read it."
-        )
+    smoothed = [name for name, loss in LOSSES.items() if loss.takes_smoothing]
+    if keys.label_smoothing and set(keys.loss_type).isdisjoint(smoothed):
+        notice(f"warning: `label_smoothing` changes nothing here. As in TRL, only {', '.join(smoothed)} read it.")
     false_firsts = report["labels"]["1,1"] + (0 if keys.label_flipping else report["labels"]["1,0"])
     if "sft" in keys.loss_type and keys.sft_answers == "chosen" and false_firsts:
         notice(

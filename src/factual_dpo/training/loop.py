@@ -2,7 +2,6 @@
 
 import math
 import shutil
-from collections.abc import Container
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -13,12 +12,12 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from trl import DPOTrainer
 
 from factual_dpo.console import notice
-from factual_dpo.data.token_cache import UNLIKE_TRL
 from factual_dpo.errors import UserError
 from factual_dpo.logprobs.attention import steer_sdpa
 from factual_dpo.models.files import Origin
-from factual_dpo.runs.folders import RESUME_RECORD, STAGING, RunFolder
-from factual_dpo.runs.start import START_AFRESH, refuse_writing_over
+from factual_dpo.runs.folders import STAGING
+from factual_dpo.runs.identity import Damaged, Identity
+from factual_dpo.runs.start import START_AFRESH, refuse_writing_over_model
 from factual_dpo.storage import naming_failed_write
 from factual_dpo.training import resume
 from factual_dpo.training.checkpoints import on_main_rank, publish_checkpoint
@@ -31,8 +30,8 @@ class NotFinite(UserError):
     def __init__(self, what: str, step: int) -> None:
         super().__init__(
             f"The {what} of step {step} is NaN or infinite. Training stopped before that step changed any weight, and "
-            "earlier checkpoints are kept. Lower `learning_rate`, or use bf16 or float32 in place of fp16. Either "
-            "makes a new run, so give it another `output_dir`."
+            "earlier checkpoints are kept. Lower `learning_rate`, use bf16 or float32 in place of fp16, or mend a loss "
+            "of your own. Each makes a new run, so give it another `output_dir`."
         )
 
 
@@ -45,8 +44,8 @@ class StepLoop(DPOTrainer):
     _staging = False
     _weights_changed = False
     _fingerprint: str  # of the reference model
-    _token_remarks: Container[str] = ()  # of the training rows
-    _facts: dict[str, Any] | None = None
+    _loss_sources: dict[str, str]
+    _known_identity: Identity | None = None
     _vouched_for: str | None = None
 
     def __init__(self, model: Any, args: Any, ref_model: Any = None, **options: Any) -> None:
@@ -63,7 +62,7 @@ class StepLoop(DPOTrainer):
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         for model in (self.model, self.ref_model):
             if source := getattr(model, "name_or_path", None):
-                refuse_writing_over(self.args.output_dir, "The model", source)
+                refuse_writing_over_model(self.args.output_dir, source)
         checkpoint = None
         if resume_from_checkpoint:
             checkpoint = on_main_rank(self.args, lambda: self._resume_point(resume_from_checkpoint))
@@ -73,12 +72,13 @@ class StepLoop(DPOTrainer):
         try:
             return super().train(checkpoint, *args, **kwargs)
         finally:
-            self._facts = self._vouched_for = None  # either may change before the next call
+            self._known_identity = self._vouched_for = None  # either may change before the next call
 
-    def _training_facts(self) -> dict[str, Any]:
-        if self._facts is None:
-            self._facts = resume.training_facts(self.args, self.model, self.train_dataset, self._fingerprint)
-        return self._facts
+    def _identity(self) -> Identity:
+        if self._known_identity is None:
+            content = {"the starting model": self._fingerprint, **self._loss_sources}
+            self._known_identity = resume.training_identity(self.args, self.model, self.train_dataset, content)
+        return self._known_identity
 
     def _resume_point(self, wanted: str | Path | bool) -> str:
         """The named checkpoint, or for True the last whole one, if going on from it is exact."""
@@ -91,24 +91,14 @@ class StepLoop(DPOTrainer):
             self.args.resume_from_checkpoint = str(checkpoint)
             try:
                 resume.check_whole(checkpoint)
-            except resume.Damaged as fault:
+            except Damaged as fault:
                 raise UserError(f"{fault} Name a whole checkpoint-N folder. {START_AFRESH}") from None
-        resume.check_continues(checkpoint, self._training_facts(), self.model, sharded=self.is_fsdp_enabled)
+        resume.check_continues(checkpoint, self._identity(), self.model, sharded=self.is_fsdp_enabled)
         if self.args.load_best_model_at_end and (best := resume.best_checkpoint_beside(checkpoint)):
             try:
                 resume.check_whole(best)
-            except resume.Damaged as fault:
+            except Damaged as fault:
                 raise UserError(f"{fault} `load_best_model_at_end` needs it, so restore it. {START_AFRESH}") from None
-        of_first_release = not (checkpoint / RESUME_RECORD).exists()
-        if of_first_release and UNLIKE_TRL in self._token_remarks:
-            raise UserError(
-                f"An earlier release saved {checkpoint}, and scored other tokens of some of these conversations, so "
-                f"the run cannot go on as it began. {START_AFRESH}"
-            )
-        if of_first_release and not RunFolder(checkpoint.parent).identity_file.exists():
-            notice(
-                f"{checkpoint} has no record of its settings and data. The resume is exact only if they are the same."
-            )
         self._vouched_for = str(checkpoint)
         return self._vouched_for
 
@@ -189,7 +179,7 @@ class StepLoop(DPOTrainer):
             self.state.best_model_checkpoint = str(Path(self.args.output_dir) / Path(best).name)
         self.accelerator.wait_for_everyone()
         weights = resume.trained_weights_hash(self.model)
-        publish_checkpoint(self.args, self.state, lambda it: resume.seal(it, self._training_facts(), weights))
+        publish_checkpoint(self.args, self.state, lambda it: resume.seal(it, self._identity(), weights))
         self.accelerator.wait_for_everyone()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

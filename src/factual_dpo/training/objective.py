@@ -10,8 +10,8 @@ from torch import Tensor
 from factual_dpo.data.groups import HALLUCINATED_FROM, Comparison
 from factual_dpo.data.tokens import Kind, TokenGroup
 from factual_dpo.logprobs.pack import TensorBundle
+from factual_dpo.losses import Terms
 from factual_dpo.recipes.recipe import LossKeys
-from factual_dpo.training.losses import LOSSES, Compared
 
 
 def counted_tokens(group: TokenGroup, comparison: Comparison, keys: LossKeys) -> tuple[np.ndarray, np.ndarray]:
@@ -80,15 +80,14 @@ class Comparisons(TensorBundle):
         keys, kind = self.keys, logps.dtype
         logratios = self.sums(logps - reference, self.weights)[chosen]
         delta_h = (self.labels[:, 1] - self.labels[:, 0]).nan_to_num()[chosen].to(kind)
-        compared = Compared(logratios, self.lengths[chosen], delta_h, keys)
+        terms = Terms(logratios, self.lengths[chosen], delta_h, keys.beta, keys.factuality_lambda, keys)
         preference = sft = logratios[:0].sum()  # in the graph, since a filler's backward pass must run too
-        for name, weight in zip(keys.loss_type, keys.loss_weights or [1.0] * len(keys.loss_type), strict=True):
-            if weight and name == "sft":
-                sft = (
-                    sft - weight * (self.sums(logps, self.counted)[chosen, 0] * self.sft_shares[chosen].to(kind)).sum()
-                )
-            elif weight:
-                preference = preference + weight * (LOSSES[name](compared) * self.shares[chosen].to(kind)).sum()
+        for name, weight in keys.weighted:
+            if function := keys.losses[name].function:
+                preference = preference + weight * (function(terms) * self.shares[chosen].to(kind)).sum()
+            else:
+                firsts = self.sums(logps, self.counted)[chosen, 0]
+                sft = sft - weight * (firsts * self.sft_shares[chosen].to(kind)).sum()
         return preference, sft
 
     def loss(self, logps: Tensor, reference: Tensor, chosen: Tensor | slice = slice(None)) -> Tensor:

@@ -1,30 +1,137 @@
-"""The reference pass: the starting model's log-probs, computed only for the answers that no earlier run has cached."""
+"""The reference: the starting model's log-probs, cached by its weights and each answer's tokens, and computed once."""
 
+import json
 import time
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
+import xxhash
 from accelerate.utils import broadcast_object_list
+from numpy.typing import NDArray
+from peft import PeftModel
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from tqdm.auto import tqdm
 from trl.trainer.utils import use_adapter
 
 from factual_dpo.console import notice
-from factual_dpo.data.tokens import Kind
 from factual_dpo.errors import UserError
+from factual_dpo.logprobs.families import causal_lm_of
 from factual_dpo.logprobs.head import LOGP
 from factual_dpo.logprobs.packer import Packer
 from factual_dpo.logprobs.tree import Indices
-from factual_dpo.training.reference_cache import Found, Keys, ReferenceCache, answer_keys
-from factual_dpo.training.reference_key import REFERENCE_ADAPTER
-from factual_dpo.training.steps import GroupTable, sequences_of, units_of
+from factual_dpo.models.origin import plain_name
+from factual_dpo.storage import FORMAT_VERSION, atomic, check_format_version
+from factual_dpo.training.steps import GroupTable, ranges, sequences_of, units_of
 
+REFERENCE_ADAPTER = "ref"  # TRL's frozen copy of an adapter that training continues
+
+# Parts of a model's config that no log-prob depends on.
+_BOOKKEEPING = {"_name_or_path", "transformers_version", "architectures", "use_cache", "dtype"}
+_BOOKKEEPING |= {"pad_token_id", "bos_token_id", "eos_token_id"}
+_ADAPTER_BOOKKEEPING = {"base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping"}
+_ADAPTED_LAYERS = (BaseTunerLayer, AuxiliaryTrainingWrapper)
+_LAYER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+Keys = NDArray[np.uint64]
 _SECONDS_BETWEEN_WRITES = 60  # what a killed pass loses at most
-_PROBES_A_FILE = 4
+
+
+def reference_fingerprint(model: Any, *, precision: str) -> str:
+    """It changes exactly when the log-probs can: with the weights themselves, and every adapter that acts on them.
+
+    A `PeftModel` is the one being trained: it counts with its starting adapter. Any other model counts as it stands.
+    """
+    config = {key: value for key, value in causal_lm_of(model).config.to_dict().items() if key not in _BOOKKEEPING}
+    settings = {"config": config, "precision": precision}
+    adapters = getattr(model, "peft_config", {})
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, _ADAPTED_LAYERS)}
+    if isinstance(model, PeftModel):
+        weights = {
+            plain_name(name): tensor
+            for name, tensor in causal_lm_of(model).state_dict().items()
+            if not adapters.keys() & set(name.split("."))
+        }
+        if starting := _starting_adapter(model):
+            weights |= starting
+            scales = {
+                name: layer.scaling.get(REFERENCE_ADAPTER)
+                for name, layer in layers.items()
+                if isinstance(layer, LoraLayer)
+            }
+            settings["adapter"] = [_adapter_settings(adapters[REFERENCE_ADAPTER]), scales]
+    else:
+        weights = model.state_dict()
+        if layers:  # put on by transformers' `load_adapter`, or by PEFT's `inject_adapter_in_model`
+            states = {name: [getattr(layer, key, None) for key in _LAYER_STATE] for name, layer in layers.items()}
+            settings["adapter"] = [{name: _adapter_settings(own) for name, own in adapters.items()}, states]
+
+    digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
+    for name, tensor in sorted(weights.items()):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _starting_adapter(model: Any) -> dict[str, torch.Tensor]:
+    """Its weights; none for a fresh LoRA, whose B is zero, so that runs of every rank and seed share one reference."""
+    weights = {name: tensor for name, tensor in model.state_dict().items() if REFERENCE_ADAPTER in name.split(".")}
+    is_fresh = all(".lora_A." in name or (".lora_B." in name and not tensor.any()) for name, tensor in weights.items())
+    return {} if is_fresh else weights
+
+
+def _adapter_settings(config: Any) -> dict[str, Any]:
+    settings = {key: value for key, value in config.to_dict().items() if key not in _ADAPTER_BOOKKEEPING}
+    return {key: sorted(value) if isinstance(value, set) else value for key, value in settings.items()}
+
+
+def answer_keys(table: GroupTable) -> Keys:
+    """For each answer, a hash of its tokens and its prompt's."""
+    keys = []
+    for start in range(0, len(table), 4096):
+        for group in table.groups(np.arange(start, min(start + 4096, len(table)))):
+            seed = xxhash.xxh3_64_intdigest(group.prompt_ids.astype("<i4").data)
+            keys += [xxhash.xxh3_64_intdigest(ids.astype("<i4").data, seed) for ids in group.answer_ids]
+    return np.array(keys, dtype=np.uint64)
+
+
+class ReferenceCache:
+    """A folder for each model. Files are only added, each whole, so any number of jobs can read and write at once."""
+
+    def __init__(self, root: Path, model_key: str) -> None:
+        self._folder = root / "reference" / model_key / "tokens"
+
+    def tokens(self, keys: Keys) -> Iterator[tuple[Indices, NDArray[np.float32]]]:
+        """From each file: which of these answers it holds, and a log-prob for each of their tokens."""
+        for known, lengths, logps in self._files():
+            order, ends = np.argsort(known), lengths.cumsum()
+            places = order[np.searchsorted(known, keys, sorter=order).clip(max=len(known) - 1)]
+            answers = np.flatnonzero(known[places] == keys)
+            yield answers, logps[ranges((ends - lengths)[places[answers]], ends[places[answers]])]
+
+    def add(self, keys: Keys, lengths: Indices, logps: NDArray[np.float32]) -> None:
+        with atomic(self._folder / f"{xxhash.xxh3_64_hexdigest(keys.tobytes())}.npz") as scratch:
+            np.savez(scratch, format_version=FORMAT_VERSION, keys=keys, lengths=lengths, logps=logps)
+
+    def _files(self) -> Iterator[list[np.ndarray]]:
+        for file in sorted(self._folder.glob("[!.]*.npz")):
+            try:
+                with file.open("rb") as stream, np.load(stream) as stored:
+                    check_format_version({"format_version": int(stored["format_version"])}, str(file))
+                    arrays = [stored[name] for name in ("keys", "lengths", "logps")]
+            except (zipfile.BadZipFile, ValueError, KeyError, EOFError):
+                notice(f"{file} is damaged; its reference log-probs are computed again.")
+                file.unlink(missing_ok=True)
+            except FileNotFoundError:  # another job found it damaged first
+                continue
+            else:
+                yield arrays
 
 
 @dataclass
@@ -33,8 +140,6 @@ class Reference:
     packer: Packer
     open_model: Callable[[], AbstractContextManager[Any]]
     show_progress: bool
-    sums_suffice: bool  # whether the loss weighs all of an ordinary answer's tokens alike
-    rounding: float  # how far apart two passes of one model may put an answer's log-prob, relative to it
     computed: int = 0  # rows
     cached: int = 0
     seconds: float = 0.0
@@ -51,11 +156,9 @@ class Reference:
     def _find_or_compute(self, table: GroupTable) -> np.ndarray:
         # Rank 0 alone reads the cache, so that all ranks agree on what is missing.
         keys = answer_keys(table) if self.packer.rank == 0 else None
-        logps, known, sums = broadcast_object_list([None if keys is None else self._look_up(table, keys)])[0]
-        if sums or not known.all():
+        logps, known = broadcast_object_list([None if keys is None else self._look_up(table, keys)])[0]
+        if not known.all():
             with self.open_model() as model:
-                for found in sums:
-                    self._take_sums(model, table, found, logps, known)
                 missing = np.flatnonzero(~np.logical_and.reduceat(known, table.first_answers[:-1]))
                 for answers in self._compute(model, table, missing, logps, known):
                     if keys is not None:
@@ -65,27 +168,11 @@ class Reference:
         self.cached += len(table)
         return logps
 
-    def _look_up(self, table: GroupTable, keys: Keys) -> tuple[np.ndarray, np.ndarray, list[Found]]:
+    def _look_up(self, table: GroupTable, keys: Keys) -> tuple[np.ndarray, np.ndarray]:
         logps, known = np.zeros(table.first_tokens[-1], np.float32), np.zeros(len(keys), bool)
-        for found in self.cache.tokens(keys):
-            logps[table.tokens_of(found.answers)], known[found.answers] = found.logps, True
-        sums = []
-        for found in self.cache.sums(keys) if self.sums_suffice and not known.all() else ():
-            wanted = ~known[found.answers]
-            sums += [Found(found.answers[wanted], found.logps[wanted])] if wanted.any() else []
-        return logps, known, sums if sums and _all_tokens_alike(table) else []
-
-    def _take_sums(self, model: Any, table: GroupTable, found: Found, logps: np.ndarray, known: np.ndarray) -> None:
-        """The first release could file an adapter's log-probs under its base model, so each file is tried first."""
-        probes = np.unique(np.linspace(0, len(found.answers) - 1, _PROBES_A_FILE).astype(int))
-        answers = found.answers[probes]
-        again = np.add.reduceat(
-            self._score(model, table, answers), np.append(0, table.answer_lengths[answers].cumsum()[:-1])
-        )
-        if np.allclose(again, found.logps[probes], rtol=self.rounding, atol=0):
-            logps[table.first_tokens[found.answers]], known[found.answers] = found.logps, True  # only the sum counts
-        elif self.packer.rank == 0:
-            notice("Some cached reference log-probs are not this model's, and are computed again.")
+        for answers, found in self.cache.tokens(keys):
+            logps[table.tokens_of(answers)], known[answers] = found, True
+        return logps, known
 
     def _compute(
         self, model: Any, table: GroupTable, rows: Indices, logps: np.ndarray, known: np.ndarray
@@ -114,11 +201,6 @@ class Reference:
         if not np.isfinite(logps).all():
             raise UserError("The starting model gives NaN or infinite log-probs. Check its weights and `dtype`.")
         return logps
-
-
-def _all_tokens_alike(table: GroupTable) -> bool:
-    kinds = pc.list_flatten(pc.list_flatten(table.dataset.data.column("kinds")))
-    return pc.unique(kinds).to_pylist() == [Kind.TEXT]
 
 
 @contextmanager

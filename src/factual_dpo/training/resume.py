@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,17 @@ import pyarrow as pa
 import torch
 import xxhash
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from transformers.trainer import TRAINER_STATE_NAME
 
 from factual_dpo.console import notice
-from factual_dpo.errors import NewerFormatError, UserError
+from factual_dpo.errors import UserError
 from factual_dpo.recipes.reading import default_values
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.runs.folders import RESUME_RECORD, checkpoints_in
-from factual_dpo.runs.identity import changed_values
+from factual_dpo.runs.identity import Damaged, Identity, listed
 from factual_dpo.runs.start import START_AFRESH
-from factual_dpo.storage import read_json, write_json
+from factual_dpo.storage import read_json
 from factual_dpo.training.sharding import DDP_LAUNCH, FSDP_LAUNCH, has_4bit_weights, is_sharded, reshard, whole
 
 _OPTIMIZER, _SHARDED_OPTIMIZER = "optimizer.pt", "optimizer.bin"
@@ -31,11 +30,7 @@ _COUNTED_OTHERWISE |= {"accelerator_config", "average_tokens_across_devices", "d
 _ADAPTER_KEYS = ("r", "lora_alpha", "alpha_pattern", "rank_pattern", "use_rslora", "use_dora")
 
 
-class Damaged(UserError):
-    """A file is not as it was written. An earlier checkpoint can stand in."""
-
-
-def training_facts(args: Any, model: Any, tokenized: Any, reference_fingerprint: str) -> dict[str, Any]:
+def training_identity(args: Any, model: Any, tokenized: Any, content: Mapping[str, str]) -> Identity:
     """All that decides what the next step does to the weights, beside the checkpoint itself."""
     defaults = default_values()
     given = {key: value for key, value in args.to_dict().items() if key in defaults}
@@ -49,13 +44,13 @@ def training_facts(args: Any, model: Any, tokenized: Any, reference_fingerprint:
     if dropout := max([*dropouts, getattr(model.config, "attention_dropout", 0) or 0]):
         # Its masks are drawn on each device, a pack at a time.
         settings |= {"dropout": dropout, "devices": args.world_size, "max_tokens_per_pack": args.max_tokens_per_pack}
-    content = {"the training tokens and labels": _tokens_hash(tokenized), "the starting model": reference_fingerprint}
-    return json.loads(json.dumps({"settings": settings, "content": content}, default=str))
+    hashes = {"the training tokens and labels": _tokens_hash(tokenized), **content}
+    return Identity(json.loads(json.dumps(settings, default=str)), dict(hashes))
 
 
-def seal(checkpoint: Path, facts: Mapping[str, Any], trained_weights: str) -> None:
+def seal(checkpoint: Path, identity: Identity, trained_weights: str | None = None) -> None:
     files = {str(file.relative_to(checkpoint)): _file_hash(file) for file in checkpoint.rglob("*") if file.is_file()}
-    write_json(checkpoint / RESUME_RECORD, {**facts, "trained_weights": trained_weights, "files": files})
+    identity.write(checkpoint / RESUME_RECORD, trained_weights=trained_weights, files=files)
 
 
 def last_whole_checkpoint(folder: Path) -> Path:
@@ -73,26 +68,19 @@ def last_whole_checkpoint(folder: Path) -> Path:
 
 
 def check_whole(checkpoint: Path) -> None:
-    if (record := _record_of(checkpoint)) is not None:
-        intact = {
-            name: (checkpoint / name).is_file() and _file_hash(checkpoint / name) == written
-            for name, written in record["files"].items()
-        }
-    else:
-        intact = {str(file.relative_to(checkpoint)): _opens(file) for file in checkpoint.rglob("*") if file.is_file()}
-        needed = [TRAINER_STATE_NAME, "*model*.*[sn]"]  # safetensors, or bin
-        needed += ["scheduler.pt", "rng_state*.pth"] if _has_optimizer(checkpoint) else []
-        intact |= {pattern: False for pattern in needed if not any(checkpoint.glob(pattern))}
-    for name, is_intact in sorted(intact.items()):
-        exists = (checkpoint / name).exists()
+    Identity.read(checkpoint / RESUME_RECORD)
+    for name, written in sorted(read_json(checkpoint / RESUME_RECORD)["files"].items()):
+        if (file := checkpoint / name).is_file():
+            if _file_hash(file) != written:
+                raise Damaged(f"{file} is damaged.")
         # Whoever removes the optimizer's state means to keep the weights, so that is no case for going back.
-        if not is_intact and (exists or name not in (_OPTIMIZER, _SHARDED_OPTIMIZER)):
-            raise Damaged(f"{checkpoint / name} is {'damaged' if exists else 'missing'}.")
+        elif name not in (_OPTIMIZER, _SHARDED_OPTIMIZER):
+            raise Damaged(f"{file} is missing.")
 
 
-def check_continues(checkpoint: Path, facts: Mapping[str, Any], model: Any, *, sharded: bool) -> None:
+def check_continues(checkpoint: Path, identity: Identity, model: Any, *, sharded: bool) -> None:
     """Refuse a whole checkpoint from which this trainer would not take the steps that its own run would have."""
-    if not _has_optimizer(checkpoint):
+    if not any((checkpoint / name).exists() for name in (_OPTIMIZER, _SHARDED_OPTIMIZER)):
         raise UserError(
             f"{checkpoint} has no {_OPTIMIZER}: it was saved with `save_only_model`, or the file was removed. "
             f"Without the optimizer's state, the run cannot go on as it would have. {START_AFRESH}"
@@ -105,12 +93,8 @@ def check_continues(checkpoint: Path, facts: Mapping[str, Any], model: Any, *, s
         else:
             need = f"was saved under FSDP2. Resume it with {FSDP_LAUNCH}."
         raise UserError(f"{checkpoint} {need} {START_AFRESH}")
-    if (record := _record_of(checkpoint)) is not None:
-        changes = changed_values(record["settings"], facts["settings"])
-        changes += [f"{name} changed" for name, now in facts["content"].items() if record["content"][name] != now]
-        if changes:
-            listed = "".join(f"\n  {change}" for change in changes)
-            raise UserError(f"{checkpoint} is of a different run:{listed}\nUndo that to resume. {START_AFRESH}")
+    if changes := Identity.read(checkpoint / RESUME_RECORD).diff(identity):
+        raise UserError(f"{checkpoint} is of a different run:{listed(changes)}Undo that to resume. {START_AFRESH}")
 
 
 def load_checkpoint(checkpoint: Path, model: Any, as_transformers_does: Callable[[], None]) -> None:
@@ -128,7 +112,8 @@ def load_checkpoint(checkpoint: Path, model: Any, as_transformers_does: Callable
             model.load_state_dict(
                 type(model).from_pretrained(checkpoint, config=model.config, dtype=model.dtype).state_dict()
             )
-    saved = (_record_of(checkpoint) or {}).get("trained_weights")
+    record = checkpoint / RESUME_RECORD  # a hyperparameter search's checkpoints have none
+    saved = read_json(record)["trained_weights"] if record.exists() else None
     if saved is not None and saved != trained_weights_hash(model):
         raise UserError(f"The weights in {checkpoint} did not load into this model as they were saved. {START_AFRESH}")
 
@@ -147,35 +132,6 @@ def best_checkpoint_beside(checkpoint: Path) -> Path | None:
     """The best one so far. Its recorded path no longer holds once the folder has moved."""
     best = json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes()).get("best_model_checkpoint")
     return checkpoint.parent / Path(best).name if best else None
-
-
-def _has_optimizer(checkpoint: Path) -> bool:
-    return any((checkpoint / name).exists() for name in (_OPTIMIZER, _SHARDED_OPTIMIZER))
-
-
-def _record_of(checkpoint: Path) -> dict[str, Any] | None:
-    """None for a checkpoint of the first release."""
-    file = checkpoint / RESUME_RECORD
-    try:
-        return read_json(file) if file.exists() else None
-    except NewerFormatError:
-        raise
-    except UserError:
-        raise Damaged(f"{file} is damaged.") from None
-
-
-def _opens(file: Path) -> bool:
-    try:
-        if file.suffix == ".json":
-            json.loads(file.read_bytes())
-        elif file.suffix == ".safetensors":
-            safe_open(file, "pt")
-        elif file.suffix in (".pt", ".pth", ".bin"):
-            with zipfile.ZipFile(file) as archive:
-                return archive.testzip() is None
-    except (ValueError, OSError, SafetensorError, zipfile.BadZipFile):
-        return False
-    return True
 
 
 def _file_hash(file: Path) -> str:

@@ -16,7 +16,7 @@ from factual_dpo.models.loading import keep_4bit_as_trained, load_model, stored_
 from factual_dpo.models.origin import describe_base, four_bit_of, trained_base_weights
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.unsupported import refuse_unsupported_set_up
-from factual_dpo.training.reference_key import REFERENCE_ADAPTER
+from factual_dpo.training.reference import REFERENCE_ADAPTER
 
 _TRAINED_ADAPTER = "default"  # the only name that TRL knows
 _AS_PEFT_MODEL = "Pass `PeftModel.from_pretrained(base, folder, is_trainable=True)`, or the adapter's folder."

@@ -54,7 +54,7 @@ class GroupTable:
         )
         return np.split(rows, np.flatnonzero(np.diff(numbers)) + 1)
 
-    def with_like_prompts(self) -> list[Indices]:
+    def prompt_clusters(self) -> list[Indices]:
         """Sets of rows whose prompts share half of their tokens, beyond the opening that all prompts have."""
         prompts = self._prompts(np.arange(len(self)))
         order = prefix_order(prompts)
@@ -135,10 +135,10 @@ def draw_steps(row_count: int, rows_per_step: int, seed: int | None) -> list[Ind
     return [order[start : start + rows_per_step] for start in range(0, row_count, rows_per_step)]
 
 
-def draw_steps_of_kin(kin: Sequence[Indices], rows_per_step: int, seed: int) -> list[Indices]:
-    """Each set of rows fills whole steps of its own while it can. What is left of the sets fills the others."""
+def draw_clustered_steps(clusters: Sequence[Indices], rows_per_step: int, seed: int) -> list[Indices]:
+    """Each cluster of rows fills whole steps of its own while it can. What is left of them fills the others."""
     draw = np.random.default_rng(seed)
-    shuffled = [draw.permutation(kin[number]) for number in draw.permutation(len(kin))]
+    shuffled = [draw.permutation(clusters[number]) for number in draw.permutation(len(clusters))]
     parts = [np.split(rows, [len(rows) - len(rows) % rows_per_step]) for rows in shuffled]
     order = np.concatenate([whole for whole, _ in parts] + [left for _, left in parts])
     *steps, last = np.split(order, range(rows_per_step, len(order), rows_per_step))
@@ -154,7 +154,7 @@ class StepLoader:
     keys: LossKeys
     rows_per_step: int
     seed: int | None
-    kin: list[Indices] | None = None  # sets of rows to draw together
+    clusters: list[Indices] | None = None  # of rows to draw together
     is_over: Callable[[], bool] = bool  # transformers asks only after a step, even where a resume has none left
     epoch: int = 0
     skipped: int = 0
@@ -166,8 +166,8 @@ class StepLoader:
         if self.is_over():
             return iter(())
         seed = None if self.seed is None else self.seed + self.epoch
-        if self.kin and seed is not None:
-            batches = draw_steps_of_kin(self.kin, self.rows_per_step, seed)
+        if self.clusters and seed is not None:
+            batches = draw_clustered_steps(self.clusters, self.rows_per_step, seed)
         else:
             batches = draw_steps(len(self.dataset), self.rows_per_step, seed)
         return packed_ahead(self.dataset, batches[self.skipped :], self.packer, self.keys)

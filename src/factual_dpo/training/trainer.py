@@ -27,19 +27,17 @@ from factual_dpo.logprobs.head import LOGP
 from factual_dpo.logprobs.packer import PlacedPack
 from factual_dpo.recipes.recipe import LossKeys
 from factual_dpo.recipes.trainer_config import FactualDPOConfig, check_values
-from factual_dpo.recipes.unsupported import refuse, refuse_unsupported_set_up
+from factual_dpo.recipes.unsupported import refuse, refuse_overrides, refuse_unsupported_set_up
 from factual_dpo.storage import cache_folder
 from factual_dpo.training import set_up, starting_model
+from factual_dpo.training.callbacks import MetricsFile
 from factual_dpo.training.checkpoints import CheckpointTimer
 from factual_dpo.training.data_account import print_account, require_labels
 from factual_dpo.training.loop import NotFinite, StepLoop
 from factual_dpo.training.machine import peak_memory_gb
 from factual_dpo.training.metrics import Tally
 from factual_dpo.training.objective import Comparisons
-from factual_dpo.training.progress import MetricsFile
-from factual_dpo.training.reference import Reference, without_trained_adapter
-from factual_dpo.training.reference_cache import ReferenceCache
-from factual_dpo.training.reference_key import reference_fingerprint
+from factual_dpo.training.reference import Reference, ReferenceCache, reference_fingerprint, without_trained_adapter
 from factual_dpo.training.sharding import configure_fsdp, reshard
 from factual_dpo.training.steps import GroupTable, Step, StepLoader, packed_ahead
 
@@ -50,6 +48,8 @@ class FactualDPOTrainer(StepLoop):
     def __init__(
         self, model: Any, ref_model: Any = None, args: FactualDPOConfig | None = None, *more: Any, **options: Any
     ) -> None:
+        refuse_overrides(options, "An argument")
+        self._refuse_overrides()
         if args is None:
             args = FactualDPOConfig(f"{Path(model if isinstance(model, str) else model.name_or_path).name}-F-DPO")
         if not isinstance(args, FactualDPOConfig):
@@ -61,6 +61,7 @@ class FactualDPOTrainer(StepLoop):
         check_values(args)  # again, for options assigned since the config was made
         refuse_unsupported_set_up(args, given.get("peft_config"))
         self._keys = LossKeys.of(args)
+        self._loss_sources = self._keys.source_keys  # of the code that trains, whatever becomes of its file
         self._train_rows = given["train_dataset"] = _standard(given.get("train_dataset"))  # before any weights load
 
         args = set_up.resolved_arguments(args, model_by_name=isinstance(model, str))
@@ -97,16 +98,22 @@ class FactualDPOTrainer(StepLoop):
             reference_packer,
             self._starting_model,
             show_progress=args.process_index == 0 and not args.disable_tqdm,
-            sums_suffice=args.ld_alpha is None,
-            rounding=1e-5
-            if args.mixed_precision == "no" and self.model.dtype == torch.float32 and not args.tf32
-            else 2**-8,
         )
         self._tables: dict[int, GroupTable] = {}
         self._unlogged, self._unlogged_seconds = Tally(), 0.0
         self._decide_on_checkpointing()
         self.add_callback(MetricsFile())
         self.add_callback(CheckpointTimer())
+
+    def _refuse_overrides(self) -> None:
+        refuse_overrides(vars(self), "The trainer")
+        for kind in type(self).__mro__:
+            if kind not in FactualDPOTrainer.__mro__:
+                refuse_overrides(vars(kind), f"The class {kind.__name__}")
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._refuse_overrides()  # again, for what has been assigned since
+        return super().train(*args, **kwargs)
 
     def _decide_on_checkpointing(self) -> None:
         args, table = self.args, self._table(self.train_dataset)
@@ -145,9 +152,9 @@ class FactualDPOTrainer(StepLoop):
         seed = args.seed if args.data_seed is None else args.data_seed
         shuffled = args.train_sampling_strategy == "random"
         table = self._table(self.train_dataset)
-        kin = table.with_like_prompts() if args.group_by_prefix else None
+        clusters = table.prompt_clusters() if args.group_by_prefix else None
         return StepLoader(
-            table, self._packer, self._keys, args.pairs_per_step, seed if shuffled else None, kin, self._is_over
+            table, self._packer, self._keys, args.pairs_per_step, seed if shuffled else None, clusters, self._is_over
         )
 
     def _is_over(self) -> bool:
@@ -260,6 +267,7 @@ class FactualDPOTrainer(StepLoop):
         return torch.tensor(tally.loss, device=device)
 
     def evaluation_loop(self, dataloader: StepLoader, *_: Any, metric_key_prefix: str = "eval", **__: Any) -> Any:
+        self._refuse_overrides()
         table, packer, tally = dataloader.dataset, self._packer, Tally()
         self._shard_if_needed()
         reference = self._reference.logps(table)
