@@ -89,7 +89,7 @@ def test_yaml_as_people_write_it(tmp_path):
         ("num_train_epochs: 0", "`num_train_epochs` must be"),
         ("sft_answers: factual", "Add `sft` to `loss_type`"),
         ("deepspeed: zero3.json", "`deepspeed"),
-        ("format_version: 2", "format_version 2"),
+        ("format_version: 3", "format_version 3"),
     ],
 )
 def test_a_bad_key_is_named(tmp_path, line, message):

@@ -47,7 +47,7 @@ def test_a_run_leaves_its_files_and_a_second_lambda_needs_no_reference_pass(sett
     summary = train_recipe(**settings)
     folder = RunFolder(settings["output_dir"])
     assert "h_w,h_l = 1,0" in capsys.readouterr().out
-    assert folder.summary() == {"format_version": 1, **summary}
+    assert folder.summary() == {"format_version": 2, **summary}
     assert (summary["arm"], summary["path"], summary["steps"]) == ("lambda-5", "packed", 6)
     assert folder.metrics()[-1]["eval_loss"] == summary["validation"]["loss"]
     assert folder.progress().status == "finished"

@@ -53,7 +53,7 @@ def train_recipe(recipe_path: str | Path | None = None, **overrides: Any) -> dic
     # transformers makes the folder.
     with tempfile.TemporaryDirectory() as args.output_dir, _explaining_out_of_memory(recipe):
         data = _read_data(recipe, inputs, speak=args.process_index == 0)
-        _build_trainer(recipe, args, inputs.tokenizer, data)._fill_references()
+        build_trainer(recipe, args, inputs.tokenizer, data)._fill_references()
     return {}
 
 
@@ -77,7 +77,7 @@ def _train_in_folder(
         held.enter_context(_explaining_out_of_memory(recipe))
         data = _read_data(recipe, inputs, speak=is_main)
         del inputs.splits  # the text is not needed again, and can be gigabytes
-        trainer = _build_trainer(recipe, args, inputs.tokenizer, data)
+        trainer = build_trainer(recipe, args, inputs.tokenizer, data)
         if recipe.start.overwrite_output_dir:
             trainer._fill_references()  # the last check of the inputs, before anything is removed
         else:
@@ -152,7 +152,7 @@ def _wandb_run(recipe: Recipe, folder: RunFolder) -> Any:
     )
 
 
-def _build_trainer(
+def build_trainer(
     recipe: Recipe, args: FactualDPOConfig, tokenizer: Any, data: Mapping[str, TokenizedGroups]
 ) -> FactualDPOTrainer:
     model = library_config(recipe, ModelConfig)
