@@ -148,7 +148,7 @@ def test_faults_are_named_before_weights_load(settings, tmp_path, no_weights):
         ({"dataset_name": tiny.write_jsonl(tmp_path / "bad.jsonl", bad_label)}, r"bad.jsonl, line 3.*h_l"),
         ({"model_name_or_path": tmp_path / "no" / "model"}, "model_name_or_path"),
         ({"max_length": 3}, "max_length"),
-        ({"output_dir": settings["model_name_or_path"], "overwrite_output_dir": True}, "no run of ours"),
+        ({"output_dir": settings["model_name_or_path"], "overwrite_output_dir": True}, "could be lost"),
     ]:
         with pytest.raises(UserError, match=message):
             train_recipe(**settings | changes)

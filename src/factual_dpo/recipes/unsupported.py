@@ -50,7 +50,9 @@ NEVER_CALLED = {
         "_get_dataloader _get_train_sampler _get_eval_sampler"
     ),
     "Override `create_optimizer` and `create_scheduler`, or pass `optimizers`": "create_optimizer_and_scheduler",
-    "Use DDP or FSDP2": "_prepare_context_parallel_inputs _sync_replicated_trainable_parameters get_cp_size get_tp_size",
+    "Use DDP or FSDP2": (
+        "_prepare_context_parallel_inputs _sync_replicated_trainable_parameters get_cp_size get_tp_size"
+    ),
     "Set `max_tokens_per_pack`": "_update_auto_batch_size",
 }
 
