@@ -47,7 +47,7 @@ def test_a_run_leaves_its_files_and_a_second_lambda_needs_no_reference_pass(sett
     summary = train_recipe(**settings)
     folder = RunFolder(settings["output_dir"])
     assert "h_w,h_l = 1,0" in capsys.readouterr().out
-    assert folder.summary() == {"format_version": 1, **summary}
+    assert folder.summary() == {"format_version": 2, **summary}
     assert (summary["arm"], summary["path"], summary["steps"]) == ("lambda-5", "packed", 6)
     assert folder.metrics()[-1]["eval_loss"] == summary["validation"]["loss"]
     assert folder.progress().status == "finished"
@@ -148,7 +148,7 @@ def test_faults_are_named_before_weights_load(settings, tmp_path, no_weights):
         ({"dataset_name": tiny.write_jsonl(tmp_path / "bad.jsonl", bad_label)}, r"bad.jsonl, line 3.*h_l"),
         ({"model_name_or_path": tmp_path / "no" / "model"}, "model_name_or_path"),
         ({"max_length": 3}, "max_length"),
-        ({"output_dir": settings["model_name_or_path"], "overwrite_output_dir": True}, "no run of ours"),
+        ({"output_dir": settings["model_name_or_path"], "overwrite_output_dir": True}, "could be lost"),
     ]:
         with pytest.raises(UserError, match=message):
             train_recipe(**settings | changes)
