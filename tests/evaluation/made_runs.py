@@ -32,7 +32,7 @@ def make_run(folder, model, data, seed=0, lora=None, **keys):
 
     from factual_dpo.recipes.inputs import Inputs
     from factual_dpo.recipes.recipe import write_recipe
-    from factual_dpo.runs.identity import run_identity
+    from factual_dpo.runs.identity import Identity
 
     run, recipe = RunFolder(folder), _resolved_recipe(model, str(data)).with_keys(**keys)
     torch.manual_seed(seed)
@@ -44,7 +44,7 @@ def make_run(folder, model, data, seed=0, lora=None, **keys):
     adapted.save_pretrained(folder)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)
     write_recipe(run.recipe_file, recipe.flat())
-    write_json(run.identity_file, run_identity(recipe, Inputs(recipe)))
+    Identity.of(recipe, Inputs(recipe)).write(run.identity_file)
     write_json(run.summary_file, {})
     return run
 

@@ -70,9 +70,9 @@ def test_the_key_follows_what_is_active(base, sft):
 
 
 def test_a_plain_model_and_a_fresh_lora_keep_their_stored_key():
-    from tests.test_promises import HERE
+    from tests.stored_studies import STORED
 
-    stored = HERE / "stored" / "format-1"
+    stored = STORED / "format-1"
     (folder,) = (stored / "cache" / "reference").iterdir()
     model = AutoModelForCausalLM.from_pretrained(stored / "model")
     model.config.pad_token_id = 0

@@ -22,7 +22,7 @@ from factual_dpo.data.tables import Row
 from factual_dpo.data.tokens import RenderedRow, encoded_groups, rendered_row
 from factual_dpo.errors import UserError
 from factual_dpo.models.chat_template import TemplateFault
-from factual_dpo.models.files import load_tokenizer
+from factual_dpo.models.ref import ModelRef
 
 SAMPLE_SIZE = 2000
 _EXAMPLES = 3
@@ -135,7 +135,7 @@ def audit_pairs(
         raise UserError(f"`max_length` is {max_length}. Give a number of tokens, such as 2048.")
     stored = open_source(source, config, columns)
     names = stored_names(stored, split, source)
-    tally = Tally(load_tokenizer(model, trust_remote_code=False) if model else None)
+    tally = Tally(ModelRef(model).tokenizer() if model else None)
     rows = checked_rows(stored[names.pop("train")](), warn=tally.notices.append)
     for where, row in tqdm(rows, "Auditing", unit=" rows", disable=None):
         tally.add(where, row)

@@ -12,7 +12,7 @@ from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.inputs import Inputs
 from factual_dpo.recipes.recipe import Recipe, TokenKeys
 from factual_dpo.runs.folders import RunFolder, checkpoints_in
-from factual_dpo.storage import read_json
+from factual_dpo.runs.identity import Identity
 from factual_dpo.store import content_key
 
 
@@ -99,7 +99,7 @@ class StoredRuns:
 
 
 def _trained_on(run: RunFolder) -> dict[str, Any]:
-    return read_json(run.identity_file)["content"] if run.identity_file.exists() else {}
+    return Identity.read(run.identity_file).content if run.identity_file.exists() else {}
 
 
 def _places(stored: str, run: RunFolder) -> list[str]:

@@ -147,4 +147,4 @@ def sweep_of(job: Job, folder: JobFolder, files: JobFolder | None = None) -> Swe
         if round_of(run) > 1 and (record := folder.record_file(round_of(run))).exists():
             earlier = sweep.folder.path / run.model / read_json(record)["answered_by"] / f"seed-{run.seed}"
             starts[run] = {"model_name_or_path": str(earlier)}
-    return replace(sweep, runs=runs, keys_of_run=starts, about=job.about())
+    return replace(sweep, runs=runs, keys_of_run=starts, about=job.about(), command="improve")

@@ -52,7 +52,7 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
         (draft := JobFolder(Path(scratch))).write(job, splits)
         plan = sweep_of(job, folder, draft)
         planned = plan_rounds(plan, job.rounds)
-        planned_runs.refuse_writing_over(plan, planned, read, also_written=[folder.path])
+        planned_runs.refuse_writing_over(plan, planned, read)
         use_cpu = not has_gpu or all(entry.recipe.model.use_cpu for entry in planned)
         resources = cluster.run_resources(plan, use_cpu=use_cpu) if slurm else None
         launch = Launch.read(plan.launch) if plan.launch else None

@@ -1,4 +1,4 @@
-"""A model's files, short of loading its weights: where they are, their config and tokenizer, and their fingerprint."""
+"""A model's files, short of loading its weights: where they are, what they say of their origin, and their hashes."""
 
 import functools
 import hashlib
@@ -13,9 +13,10 @@ from typing import Any
 import xxhash
 from pydantic import BaseModel, ValidationError, field_validator
 
-from factual_dpo.errors import UserError, describe_invalid
-from factual_dpo.storage import check_format_version, read_json, write_json
+from factual_dpo.errors import UserError
+from factual_dpo.storage import read_json, write_json
 from factual_dpo.store import content_key
+from factual_dpo.upgrades import origin_of_run
 
 ADAPTER_CONFIG = "adapter_config.json"
 ORIGIN_FILE = "origin.json"
@@ -73,15 +74,13 @@ class Origin(BaseModel):
     def read(cls, folder: Path) -> "Origin":
         """Empty for weights that we did not save."""
         if not (file := folder / ORIGIN_FILE).exists():
-            return cls()
-        fix = "Restore it, or delete it to use the weights without their training settings."
-        with explained_loading(str(file), "the file", fix):
-            stored = json.loads(file.read_bytes())
-        check_format_version(stored if isinstance(stored, dict) else {}, str(file))
+            return cls(**origin_of_run(folder))
         try:
-            return cls.model_validate(stored)
-        except ValidationError as error:
-            raise UserError(f"{file} is damaged: {describe_invalid(error.errors()[0])} {fix}") from None
+            return cls.model_validate(read_json(file, damaged={}) or None)
+        except ValidationError:
+            raise UserError(
+                f"{file} is damaged. Restore it, or delete it to use the weights without their training settings."
+            ) from None
 
     def write(self, folder: Path) -> None:
         write_json(folder / ORIGIN_FILE, self.model_dump(exclude_defaults=True))
@@ -155,11 +154,9 @@ def _base_of(adapter: Path) -> str:
     fix = f"Set `base_model_name_or_path` in {adapter / ADAPTER_CONFIG} to the folder or Hub id of that model."
     if not (stated and isinstance(stated, str)):
         raise UserError(f"The adapter {adapter} does not name the model that it was trained on. {fix}")
-    stated, known = _expanded(stated), recorded
-    if not known and (adapter / "identity.json").exists():  # a run from before adapters recorded their origin
-        known = read_json(adapter / "identity.json").get("content", {}).get("model_files")
+    stated = _expanded(stated)
     places = [place for place in places_of(stated, adapter) if Path(place, "config.json").exists()]
-    if known and (same := next((place for place in places if folder_fingerprint(place) == known), None)):
+    if recorded and (same := next((place for place in places if folder_hash(place) == recorded), None)):
         return same
     if Path(stated).exists() or Path(stated).is_absolute():
         places = [stated] if Path(stated).exists() else []
@@ -190,25 +187,6 @@ def _hub_adapter(name: str, revision: str | None) -> Path | None:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
 
 
-def fetch_model(name: str, revision: str | None = None) -> None:
-    """Download a model, or an adapter and its base, ahead of a job that has no network."""
-    from huggingface_hub import constants, list_repo_files, snapshot_download
-
-    located = locate(name, revision)
-    name, revision = located.base, located.revision
-    if Path(name).is_dir():
-        return
-    with explained_loading(name):
-        try:
-            files = [] if constants.HF_HUB_OFFLINE else list_repo_files(name, revision=revision)
-        except Exception:  # the Hub is out of reach, or refuses: `snapshot_download` tries the cache, or says which
-            files = []
-        is_pickled = files and not any(file.endswith(".safetensors") for file in files)
-        weights = "pytorch_model*.bin" if is_pickled else "model*.safetensors"
-        patterns = [weights, "*.json", "*.txt", "*.model", "*.jinja", "*.py"]
-        snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-
-
 @contextmanager
 def explained_loading(
     name: str,
@@ -233,52 +211,16 @@ def explained_loading(
         raise UserError(f"Cannot load {called} `{name}`: {fix}") from None
 
 
-def load_config(name: str, called: str = "the model", *, revision: str | None = None, **options: Any) -> Any:
-    """For an adapter, that of its base."""
-    from transformers import AutoConfig
-
-    files = locate(name, revision)
-    with explained_loading(files.base, called):
-        return AutoConfig.from_pretrained(files.base, revision=files.revision, **options)
+def folder_hash(name: str | Path) -> str:
+    """Of this folder's own files, wherever it lies. A Hub id stands for itself."""
+    return content_key(file_hashes(Path(name))) if Path(name).is_dir() else str(name)
 
 
-def load_tokenizer(name: str, called: str = "the model", *, revision: str | None = None, **options: Any) -> Any:
-    """An adapter's own, which holds the tokens and the chat template that it trained with; else its base's."""
-    from transformers import AutoTokenizer
-
-    if not Path(name, "tokenizer_config.json").is_file():
-        files = locate(name, revision)
-        has_own = files.adapter and (files.adapter / "tokenizer_config.json").is_file()
-        name, revision = (str(files.adapter), None) if has_own else (files.base, files.revision)
-    with explained_loading(name, called):
-        return AutoTokenizer.from_pretrained(name, revision=revision, **options)
-
-
-def model_fingerprint(name: str | Path) -> str:
-    """A Hub id stands for itself. A folder's key changes with what it holds, or lies on, and not with where it lies."""
-    folder = Path(name)
-    if not is_adapter(folder):
-        return folder_fingerprint(name)
-    config = adapter_config(folder) | {"base_model_name_or_path": folder_fingerprint(_base_of(folder))}
-    return content_key(
-        config, [_file_hash(*_file_stamp(file)) for file in _files(folder) if file.name != ADAPTER_CONFIG]
-    )
-
-
-def folder_fingerprint(name: str | Path) -> str:
-    """Of this folder's files alone."""
-    if not Path(name).is_dir():
-        return str(name)
-    return content_key([_file_hash(*_file_stamp(file)) for file in _files(Path(name))])
-
-
-def _files(folder: Path) -> list[Path]:
-    return sorted({file for pattern in (*_MODEL_FILES, _CONFIG_FILES) for file in folder.glob(pattern)})
-
-
-def _file_stamp(file: Path) -> tuple[Path, int, int]:
-    """Changes whenever the file is written."""
-    return file.resolve(), file.stat().st_size, file.stat().st_ctime_ns
+def file_hashes(folder: Path, without: str = "") -> list[str]:
+    files = {
+        file for pattern in (*_MODEL_FILES, _CONFIG_FILES) for file in folder.glob(pattern) if file.name != without
+    }
+    return [_file_hash(file.resolve(), file.stat().st_size, file.stat().st_ctime_ns) for file in sorted(files)]
 
 
 @functools.cache  # all runs of a sweep ask for the same base model's files

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from factual_dpo.errors import UserError
-from factual_dpo.models.files import ORIGIN_FILE, Origin, adapter_shapes, folder_fingerprint
+from factual_dpo.models.files import ORIGIN_FILE, Origin, adapter_shapes, folder_hash
 
 _SAMPLED_VALUES = 16
 
@@ -32,7 +32,7 @@ def describe_base(model: Any) -> dict[str, Any]:
     return {
         "dtype": str(model.dtype).removeprefix("torch."),
         "four_bit": four_bit_of(getattr(model.config, "quantization_config", None)),
-        "base_files": folder_fingerprint(model.name_or_path) if is_local else None,
+        "base_files": folder_hash(model.name_or_path) if is_local else None,
         "trained_base_weights": trained_base_weights(model),
         "base_sample": {
             name: (len(weight), weight[0, :_SAMPLED_VALUES].tolist())

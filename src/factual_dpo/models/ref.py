@@ -6,8 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from factual_dpo.models import files as model_files
-from factual_dpo.models.files import ModelFiles, Origin, adapter_config, adapter_shapes, is_adapter
+from factual_dpo.models.files import (
+    ADAPTER_CONFIG,
+    ModelFiles,
+    Origin,
+    adapter_config,
+    adapter_shapes,
+    explained_loading,
+    file_hashes,
+    folder_hash,
+    is_adapter,
+    locate,
+)
 from factual_dpo.store import content_key
 
 
@@ -39,12 +49,15 @@ class ModelRef:
     @property
     def content(self) -> str:
         """Of the files behind `name`, and of an adapter's base, wherever they lie. A Hub id stands for itself."""
-        return model_files.model_fingerprint(self.name)
+        if not is_adapter(self.name):
+            return folder_hash(self.name)
+        config = adapter_config(Path(self.name)) | {"base_model_name_or_path": folder_hash(locate(self.name).base)}
+        return content_key(config, file_hashes(Path(self.name), without=ADAPTER_CONFIG))
 
     @cached_property
     def key(self) -> str:
         """Changes with the weights and with how they load, also at the same path, and not with where a folder lies."""
-        trained = self.trained and model_files.folder_fingerprint(self.trained)
+        trained = self.trained and folder_hash(self.trained)
         unusual = filter(None, (self.options, self.is_inside_wrapper))
         return content_key((self.content, self.revision or "main"), trained, self.dtype, self.four_bit, *unusual)
 
@@ -52,7 +65,7 @@ class ModelRef:
     def files(self) -> ModelFiles:
         if self.trained and not is_adapter(self.trained):
             return ModelFiles(str(self.trained), trust_remote_code=self.trust_remote_code)
-        start = model_files.locate(self.name, self.revision)
+        start = locate(self.name, self.revision)
         return replace(start, adapter=self.trained or start.adapter, trust_remote_code=self.trust_remote_code)
 
     @property
@@ -74,14 +87,27 @@ class ModelRef:
 
         own = holding_one(self.trained, Path(self.name)) or holding_one(self.base.files.adapter)
         source = ModelFiles(own) if own else self.base.files
-        with model_files.explained_loading(source.base, called):
+        with explained_loading(source.base, called):
             return AutoTokenizer.from_pretrained(
                 source.base, revision=source.revision, trust_remote_code=self.trust_remote_code
             )
 
     def fetch(self) -> None:
         """Download it, ahead of a job that has no network."""
-        model_files.fetch_model(self.name, self.revision)
+        from huggingface_hub import constants, list_repo_files, snapshot_download
+
+        name, revision = self.files.base, self.files.revision
+        if Path(name).is_dir():
+            return
+        with explained_loading(name):
+            try:
+                files = [] if constants.HF_HUB_OFFLINE else list_repo_files(name, revision=revision)
+            except Exception:  # the Hub is out of reach, or refuses: `snapshot_download` tries the cache, or says which
+                files = []
+            is_pickled = files and not any(file.endswith(".safetensors") for file in files)
+            weights = "pytorch_model*.bin" if is_pickled else "model*.safetensors"
+            patterns = [weights, "*.json", "*.txt", "*.model", "*.jinja", "*.py"]
+            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
 
     def load(self, model_class: Any = None) -> Any:
         """In eval mode, on one device: a causal LM, or else a classifier or the like of this class."""

@@ -47,7 +47,7 @@ def report_model(sweep: SweepFolder, results: ModelResults) -> ModelReport:
         estimates=estimates,
         answers=side_by_side(sweep, results, verdict),
         settings=settings_of(sweep, results),
-        rows=_rows(results, sweep.manifest().get("grid", {})),
+        rows=_rows(results, sweep.manifest()["grid"]),
     )
 
 

@@ -32,7 +32,7 @@ def settings_of(sweep: SweepFolder, results: ModelResults) -> dict[str, str]:
         names = recipe.get("dataset_name")
         found["Model"] = file_name(recipe.get("model_name_or_path"))
         found["Data"] = ", ".join(map(file_name, names if isinstance(names, list) else [names]))
-    found |= sweep.manifest().get("about", {})
+    found |= sweep.manifest()["about"]
     for split in ("validation", "test"):
         counts = [
             f"{max(len(done.sections.get(f'{kind}-{split}', ())) for done in results.evaluations):,} {unit}"

@@ -30,6 +30,7 @@ class Sweep:
     variants: dict[str, dict[str, Any]]  # the recipe keys of each; a point of the grid is one too
     keys_of_run: dict[SweepRun, dict[str, Any]] = field(default_factory=dict)  # what no sweep file can say
     about: dict[str, str] = field(default_factory=dict)  # how its data was made, in words for the report
+    command: str = "sweep"  # whose folder it is
 
     @property
     def name(self) -> str:

@@ -1,7 +1,6 @@
 """Each run's recipe: checked, compared with what its folder already holds, and written out."""
 
 import glob
-import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -117,43 +116,26 @@ def _changes(entry: PlannedRun, batch: int, gets_company: bool) -> list[str]:
     return stored.diff(Identity.of(entry.recipe, entry.inputs, batch if counts else None))
 
 
-def refuse_writing_over(
-    sweep: Sweep,
-    planned: Sequence[PlannedRun],
-    read: Iterable[Path],
-    also_written: Iterable[Path] = (),
-    *,
-    by: str = "sweep",
-) -> None:
+def refuse_writing_over(sweep: Sweep, planned: Sequence[PlannedRun], read: Iterable[Path]) -> None:
     """No input may lie where the sweep writes, and a sweep.json there has to be this command's. Writes nothing."""
-    folder, read = sweep.folder, list(read)
-
-    def keep(inputs: Iterable[Path], written: Iterable[Path]) -> None:
-        """Only the inputs: who may write in those places is for their own stages to ask."""
-        patterns = [glob.escape(os.path.relpath(path, folder.path)) for path in written]
-        apart = [path for path in inputs if not folder.path.is_relative_to(path.resolve())]
-        claim(folder.path, patterns, apart, by=by, fix=_ELSEWHERE, named=True, dry_run=True)
-
-    keep(read, map(Path.resolve, also_written))
+    folder, todo = sweep.folder, [entry for entry in planned if not entry.folder.finished]
     names = {name for entry in planned for name in (entry.recipe.model.model_name_or_path, *entry.recipe.data.names)}
-    read += [*sweep.recipes.values(), *(Path(name).expanduser() for name in names)]
-    todo = [entry for entry in planned if not entry.folder.finished]
-    keep(read, [folder.report_folder, *(path for entry in todo for path in (entry.folder.path, entry.recipe_file))])
-    claim(folder.path, [folder.manifest_file.name], read, by=by, fix=_ELSEWHERE, dry_run=True)
+    read = [*read, *sweep.recipes.values(), *(Path(name).expanduser() for name in names)]
+    claim(folder.path, [folder.manifest_file.name], read, by=sweep.command, fix=_ELSEWHERE, dry_run=True)
+    # Of these places, only that no input lies there. Who may write in them is for their own stages to ask.
+    places = [folder.report_folder, *(path for entry in todo for path in (entry.folder.path, entry.recipe_file))]
+    patterns = [glob.escape(str(path.relative_to(folder.path))) for path in places]
+    apart = [path for path in read if not folder.path.is_relative_to(path.resolve())]
+    claim(folder.path, patterns, apart, by=sweep.command, fix=_ELSEWHERE, named=True, dry_run=True)
     if folder.manifest_file.exists():
         folder.manifest()  # a damaged one is refused before anything starts
 
 
 def write_plan(
-    sweep: Sweep,
-    planned: Sequence[PlannedRun],
-    *,
-    leave: Collection[str] = (),
-    twins: Twins | None = None,
-    by: str = "sweep",
+    sweep: Sweep, planned: Sequence[PlannedRun], *, leave: Collection[str] = (), twins: Twins | None = None
 ) -> None:
     """Write sweep.json, and the recipe of each unfinished run but those named in `leave`, which others are using."""
-    claim(sweep.folder.path, [sweep.folder.manifest_file.name], by=by, fix=_ELSEWHERE)
+    claim(sweep.folder.path, [sweep.folder.manifest_file.name], by=sweep.command, fix=_ELSEWHERE)
     for entry in planned:
         if not entry.folder.finished and entry.run.name not in leave:
             write_recipe(entry.recipe_file, entry.written)

@@ -31,7 +31,7 @@ from factual_dpo.training.resume import seal
 from factual_dpo.training.set_up import pairs_per_step
 from factual_dpo.training.steps import GroupTable
 from factual_dpo.training.trainer import FactualDPOTrainer
-from factual_dpo.upgrades.runs import unsealed_checkpoints
+from factual_dpo.upgrades import unsealed_checkpoints
 
 _LIBRARIES = ("factual-dpo", "torch", "transformers", "trl", "peft", "accelerate")
 
@@ -81,10 +81,7 @@ def _train_in_folder(
         if recipe.start.overwrite_output_dir:
             trainer._fill_references()  # the last check of the inputs, before anything is removed
         else:
-            remarks = data["train"].report["remarks"]
-            on_main_rank(
-                args, lambda: [seal(it, trainer._identity()) for it in unsealed_checkpoints(folder.path, remarks)]
-            )
+            on_main_rank(args, lambda: _seal_old_checkpoints(folder, trainer, data["train"]))
         checkpoint = on_main_rank(args, lambda: start.begin(trainer._resume_point))
         if checkpoint and is_main:
             say(f"Resuming from {checkpoint}")
@@ -105,6 +102,11 @@ def _train_in_folder(
             say(f"Finished: {folder.path}")
         trainer.accelerator.wait_for_everyone()
         return summary
+
+
+def _seal_old_checkpoints(folder: RunFolder, trainer: FactualDPOTrainer, rows: TokenizedGroups) -> None:
+    for checkpoint in unsealed_checkpoints(folder.path, rows.report["remarks"]):
+        seal(checkpoint, trainer._identity())
 
 
 def _with_real_paths(recipe: Recipe) -> Recipe:
