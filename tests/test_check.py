@@ -17,6 +17,7 @@ from tests import tiny
 from tests.improve import loop
 from tests.parts import grade
 from tests.report.test_build import Page, read_csv
+from tests.scripted_chat import data_of, scripted_chat
 
 WRONG = "Hello! It was built in 1234. Is there anything else I can help you with?"
 
@@ -118,3 +119,11 @@ def test_a_missing_column_is_named_and_no_file_of_the_users_is_replaced(tmp_path
     with pytest.raises(UserError, match="did not write"):
         run_check(file, "--columns=response=Reply")
     assert (tmp_path / "out/answers.csv").read_text() == "mine"
+
+
+def test_a_logs_own_steps_do_not_stand_in_for_its_response(tmp_path):
+    row = {"question": "When?", "evidence": "In 14 days.", "response": "In 99 days.", "steps": ["search ran", "done"]}
+    with scripted_chat(lambda _: '{"score": 0}') as (url, requests):
+        flags = ["--verifier=judge", "--verifier_model=judge", f"--verifier_url={url}", f"--output_dir={tmp_path}/out"]
+        CliRunner().invoke(app, ["check", str(tiny.write_jsonl(tmp_path / "log.jsonl", [row])), *flags])
+    assert [data_of(request)["answer"] for request in requests] == ["In 99 days."]

@@ -44,3 +44,12 @@ def test_a_named_output_is_replaced_unless_it_lies_in_a_folder_that_is_read(tmp_
     claim(tmp_path, ["test.jsonl"], [tmp_path / "other.jsonl"], by="label", named=True)
     with pytest.raises(UserError, match="did not write"):
         claim(tmp_path, ["test.jsonl"], [tmp_path], by="label", named=True)
+
+
+def test_a_claim_lapses_with_its_results(tmp_path):
+    claim(tmp_path, ["check.json", "answers.csv"], by="check")
+    (tmp_path / "check.json").touch(), (tmp_path / "answers.csv").touch()
+    claim(tmp_path, ["check.json", "answers.csv"], by="check")
+    (tmp_path / "check.json").unlink()  # as `rm *` does, before the user saves an answers.csv of their own
+    with pytest.raises(UserError, match="did not write"):
+        claim(tmp_path, ["check.json", "answers.csv"], by="check")

@@ -20,6 +20,7 @@ def claim(
     reads: Iterable[str | Path | None] = (),
     *,
     by: str,
+    proof: str | None = None,
     fix: str = "Choose another `--output_dir`.",
     named: bool = False,
     dry_run: bool = False,
@@ -27,6 +28,7 @@ def claim(
     """Refuse, or record that the command `by` writes here. Check early with `dry_run`, and claim just before writing.
 
     `writes` are glob patterns within the folder. `reads` are files and folders.
+    The claim lapses once nothing matches `proof`, by default the first of them: the results have then been removed.
     A file that the user has `named` as the output may be anyone's, unless it lies in a folder that is read.
     """
     folder, writes = Path(folder).expanduser(), list(writes)
@@ -39,25 +41,27 @@ def claim(
                 raise UserError(f"This would replace the input {path}, which lies where this command writes. {fix}")
     if named and not any(folder.resolve().is_relative_to(path.resolve()) for path in inputs):
         return
-    writers = _writers(folder)
+    recorded = _recorded(folder)
+    writers = recorded or writers_in(folder)
     for path in present:
         if (writer := _writer(writers, folder, path)) != by:
             theirs = f" It is from `{writer}`." if writer else ""
             raise UserError(f"`{by}` did not write {path}, and would replace it.{theirs} {fix}")
-    if not dry_run and (new := {pattern: by for pattern in writes if writers.get(pattern) != by}):
-        entries = new if (folder / LEDGER).exists() else writers | new
-        append_records(folder / LEDGER, ({"writes": pattern, "by": writer} for pattern, writer in entries.items()))
+    if not dry_run and (new := [pattern for pattern in writes if recorded.get(pattern) != by]):
+        others = [(pattern, writer, pattern) for pattern, writer in writers.items() if not recorded and writer != by]
+        entries = [*others, *((pattern, by, proof or writes[0]) for pattern in new)]
+        append_records(folder / LEDGER, (dict(zip(("writes", "by", "proof"), entry, strict=True)) for entry in entries))
 
 
 def writer_of(path: Path) -> str | None:
     """The command that has claimed this file or folder, whether or not it exists yet."""
-    return _writer(_writers(path.parent), path.parent, path)
+    return _writer(_recorded(path.parent) or writers_in(path.parent), path.parent, path)
 
 
-def _writers(folder: Path) -> dict[str, str]:
-    if not (folder / LEDGER).exists():
-        return writers_in(folder)
-    return {entry["writes"]: entry["by"] for entry in read_records(folder / LEDGER, damaged={}) if "by" in entry}
+def _recorded(folder: Path) -> dict[str, str]:
+    entries = [entry for entry in read_records(folder / LEDGER, damaged={}) if entry]
+    holding = {proof for proof in {entry["proof"] for entry in entries} if any(folder.glob(proof))}
+    return {entry["writes"]: entry["by"] for entry in entries if entry["proof"] in holding}
 
 
 def _writer(writers: dict[str, str], folder: Path, path: Path) -> str | None:

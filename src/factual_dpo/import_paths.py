@@ -11,18 +11,23 @@ import importlib
 import importlib.util
 import inspect
 import re
+import subprocess
 import sys
+import textwrap
 import traceback
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+import psutil
 
 from factual_dpo.errors import UserError, did_you_mean
 from factual_dpo.store import content_key
 
 _IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+")
-_WHOLE_MODULE = "*"
+_WHOLE_MODULE, _SCRIPT = "*", "__main__"
 _NEVER_RUN = ("if __name__", "if TYPE_CHECKING")  # on import
 _loaded: dict[str, str] = {}  # the text of each module, as this process has run it
 
@@ -36,13 +41,9 @@ def load(path: str) -> Any:
     if not _IMPORT_PATH.fullmatch(path) or path.partition(":")[0].endswith(".py"):
         raise UserError(f"`{path}` is no import path. For the function `f` in my_code.py, write `my_code:f`.")
     module_name, _, name = path.partition(":")
-    if "" not in sys.path:
-        sys.path.append("")  # last, so that no file of the working folder hides a library
-    importlib.invalidate_caches()
     try:
-        module = importlib.import_module(module_name)
-        if not module_name.startswith(f"{__package__}."):
-            _reload_edited(path)
+        is_running = module_name == _SCRIPT or module_name.startswith(f"{__package__}.")
+        module = importlib.import_module(module_name) if is_running else _import_afresh(path)
     except Exception as error:
         is_missing = isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}.")
         advice = f" Put its file in the working folder, {Path.cwd()}, or on $PYTHONPATH." if is_missing else ""
@@ -58,12 +59,23 @@ def source_key(path: str) -> str:
     Another function in the same file does not count, so a study can grow without its finished runs changing.
     """
     function = load(path)
-    if statements := _used_statements(path):
-        return content_key(sorted(statements))
     try:
-        return content_key(inspect.getsource(function))  # a notebook's cell is no file
+        sources = _live_sources(function) if path.startswith(f"{_SCRIPT}:") else _used_statements(path)
     except (OSError, TypeError):
-        raise UserError(f"`{path}` has no source to tell one version of it from another. Put it in a file.") from None
+        sources = []
+    if not sources:
+        raise UserError(f"`{path}` has no source to tell one version of it from another. Put it in a file.")
+    return content_key(sorted(sources))
+
+
+def require_importable_by_jobs(path: str) -> None:
+    """Jobs are new processes in the working folder. They know nothing of this one's script, or of its `sys.path`."""
+    top = path.partition(":")[0].partition(".")[0]
+    if top == _SCRIPT or _found_by_a_new_process(top, Path.cwd()) != str(_file_of(top)):
+        raise UserError(
+            f"The processes that this starts could not import `{path}`. Put the function in a file in the working "
+            f"folder, {Path.cwd()}, or on $PYTHONPATH."
+        )
 
 
 def describe_exception(error: BaseException) -> str:
@@ -74,20 +86,66 @@ def describe_exception(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}{place}"
 
 
-def _reload_edited(path: str) -> None:
-    """Python keeps a module as it first read it, and that would then pass for the new source."""
+@functools.cache
+def _found_by_a_new_process(top: str, folder: Path) -> str:
+    script = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin, end='')"
+    return subprocess.run([sys.executable, "-c", script, top], cwd=folder, capture_output=True, text=True).stdout
+
+
+def _import_afresh(path: str) -> ModuleType:
+    """Python keeps a module as it first read it, and after an edit that would pass for the new source."""
+    if "" not in sys.path:
+        sys.path.append("")  # last, so that no file of the working folder hides a library
+    importlib.invalidate_caches()
+    root = path.partition(":")[0]
     texts = {module: _text_of(module) for module, _ in _used_statements(path)}
-    if any(_loaded.get(name, text) != text for name, text in texts.items()):
-        for name in reversed(texts):
-            if name != "__main__" and (module := sys.modules.get(name)):
-                # Bytecode counts as fresh if its source has kept its size and its second.
-                Path(importlib.util.cache_from_source(str(module.__file__))).unlink(missing_ok=True)
-                importlib.reload(module)
+    if any(name in sys.modules and _may_be_edited(name, text) for name, text in texts.items()):
+        for name in texts:  # bytecode counts as fresh if its source has kept its size and its second
+            Path(importlib.util.cache_from_source(str(_file_of(name)))).unlink(missing_ok=True)
+        # The user may hold the module and its packages. The rest is dropped, and they import it in its right order.
+        held = sorted(name for name in texts if f"{root}.".startswith(f"{name}.") and name in sys.modules)
+        for name in texts.keys() - held:
+            package, _, child = name.rpartition(".")
+            if sys.modules.pop(name, None) and package in sys.modules:
+                vars(sys.modules[package]).pop(child, None)
+        for name in held:
+            importlib.reload(sys.modules[name])
+    module = importlib.import_module(root)
     _loaded.update(texts)
+    return module
+
+
+def _may_be_edited(module: str, text: str) -> bool:
+    if module in _loaded:
+        return _loaded[module] != text
+    return Path(str(_file_of(module))).stat().st_mtime > psutil.Process().create_time() - 1  # the user imported it
+
+
+def _live_sources(function: Any) -> list[tuple[str, str]]:
+    """A script's or a notebook's text also starts the run, and its cells come in any order. So follow the objects."""
+    wanted, sources = [("", function)], {}
+    for name, value in wanted:  # it grows
+        if name in sources or inspect.ismodule(value):
+            continue
+        if not (inspect.isfunction(value := inspect.unwrap(value)) or inspect.isclass(value)):
+            sources[name] = re.sub(r" at 0x\w+", "", repr(value))
+        elif value.__module__ != _SCRIPT:
+            is_own = _is_same_project(value.__module__, _SCRIPT)
+            sources[name] = source_key(f"{value.__module__}:{value.__name__}") if is_own else value.__qualname__
+        else:
+            sources[name] = inspect.getsource(value)
+            scope = vars(sys.modules[_SCRIPT])
+            scope = scope | (dict(inspect.getclosurevars(value).nonlocals) if inspect.isfunction(value) else {})
+            words = {
+                node.id for node in ast.walk(ast.parse(textwrap.dedent(sources[name]))) if isinstance(node, ast.Name)
+            }
+            own = set(value.__code__.co_varnames) if inspect.isfunction(value) else set()
+            wanted += [(word, scope[word]) for word in sorted(words - own) if word in scope]
+    return list(sources.items())
 
 
 def _used_statements(path: str) -> list[tuple[str, str]]:
-    """Each top-level statement that the name depends on, with its module. A module comes before those it imports."""
+    """Each top-level statement that the name depends on, with its module."""
     root, _, name = path.partition(":")
     wanted, used, seen = [(root, name)], {}, {(root, name)}
     statements = functools.cache(lambda module: _statements(module, _text_of(module)))
@@ -148,9 +206,9 @@ def _is_same_project(module: str, root: str) -> bool:
 
 
 def _home_of(top: str) -> str:
-    spec = PathFinder.find_spec(top) if top != "__main__" else None
+    spec = PathFinder.find_spec(top) if top != _SCRIPT else None
     place = next(iter(spec.submodule_search_locations or ()), spec.origin) if spec else _file_of(top)
-    return str(Path(place).resolve().parent) if place else top
+    return str(Path(place).resolve().parent if place else Path.cwd() if top == _SCRIPT else top)
 
 
 def _file_of(module: str) -> str | None:

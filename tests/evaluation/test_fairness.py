@@ -130,6 +130,14 @@ def test_an_arm_with_another_batch_is_ruled_out_by_name(tmp_path):
     assert (verdict.best_lambda, verdict.best_margin) == ("lambda-20", "lambda-20")
 
 
+def test_arms_of_two_versions_of_a_users_loss_are_not_compared(sweep):
+    for number, run in enumerate(sweep.runs()):
+        stored = read_json(file := sweep.folder_of(run).identity_file)
+        write_json(file, stored | {"content": stored["content"] | {"the source of mine:loss": str(number)}})
+    with pytest.raises(UserError, match="the source of mine:loss changed"):
+        evaluate(sweep.path)
+
+
 def test_a_variant_that_trained_on_held_out_prompts_is_ruled_out_by_name(sweep, tmp_path, tiny_model):
     leaky = write_data(tmp_path / "leaky")
     shouted = [row | {"prompt": row["prompt"].upper()} for row in tiny.make_pairs(3, seed=2)]

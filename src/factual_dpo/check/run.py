@@ -14,10 +14,11 @@ from factual_dpo.data.columns import listed_columns
 from factual_dpo.data.tables import Row, iter_rows
 from factual_dpo.errors import UserError
 from factual_dpo.labelling.output import writable_table, write_table
+from factual_dpo.models.replies import Reply
 from factual_dpo.report.settings import file_name, verifier_name
 from factual_dpo.storage import write_json, write_text
 
-_TABLE, _PAGE, _SUMMARY = _WRITTEN = "answers.csv", "index.html", "check.json"
+_SUMMARY, _TABLE, _PAGE = _WRITTEN = "check.json", "answers.csv", "index.html"
 
 
 def check_answers(source: Path, job: CheckOptions, next_command: str) -> Findings:
@@ -29,6 +30,7 @@ def check_answers(source: Path, job: CheckOptions, next_command: str) -> Finding
     else:
         _require_responses(source, job)
         questions, replies = read_served(source, job.columns, job.prompt_template)
+        replies = [Reply(reply.text) for reply in replies]  # a log's `steps` may be an agent's, and not the answer's
     require_needed_column(questions, settings, or_gold=True)
     claim(folder, _WRITTEN, [source], by="check", dry_run=True)
     writable_table(folder / _TABLE)

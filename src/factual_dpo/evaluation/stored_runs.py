@@ -2,11 +2,13 @@
 
 import itertools
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from factual_dpo.errors import UserError
+from factual_dpo.import_paths import is_import_path
 from factual_dpo.models.files import Origin, places_of
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.inputs import Inputs
@@ -48,6 +50,18 @@ def refuse_changed(run: RunFolder, recipe: Recipe, inputs: Inputs | None = None)
         f"`{changed}` ({recipe.flat()[changed]}) has changed since {run.path} was trained. Put it back as it was, or "
         f"train again. If it has only moved, write its new place in {run.recipe_file}."
     )
+
+
+def refuse_edited_losses(runs: Sequence[RunFolder]) -> None:
+    """Each run of a sweep reads the user's loss as it starts, so an edit in between would pass for λ's effect."""
+    first: dict[str, tuple[str, RunFolder]] = {}
+    for run in runs:
+        for name, key in _trained_on(run).items():
+            if is_import_path(name) and first.setdefault(name, (key, run))[0] != key:
+                raise UserError(
+                    f"Between {first[name][1].path} and {run.path}, {name} changed, so they cannot be compared. "
+                    "`factual-dpo sweep` names the runs that are not of today's source: delete those, and run it again."
+                )
 
 
 class StoredRuns:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from factual_dpo.console import notice
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.stored_runs import StoredRuns, run_of, token_keys
+from factual_dpo.evaluation.stored_runs import StoredRuns, refuse_edited_losses, run_of, token_keys
 from factual_dpo.models.files import is_adapter, locate
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.recipe import Recipe, TokenKeys
@@ -100,6 +100,7 @@ def _sweep_target(sweep: SweepFolder, wanted: list[SweepRun] | set[SweepRun], re
             baseline = _baseline_of(run, planned)
             folder = results.folder_of(run).eval_folder
             candidates[run] = Candidate(run.name, weights, folder, recipe, candidates.get(baseline), run == baseline)
+        refuse_edited_losses([sweep.folder_of(run) for run in own])
         first = candidates[own[0]]
         rival = first if first.is_baseline else None
         base = Candidate(f"{model}/base", first.weights.base, results.base_eval_folder(model), first.recipe, rival)

@@ -27,7 +27,7 @@ from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.queue import cluster_has_gpus, queued_jobs, require_slurm
 from factual_dpo.sweep.run import SweepResult, conclude, local_slots, print_memory, print_plan
 
-_WRITTEN = ("sweep.json", "improve/[!.]*")
+_WRITTEN = ("improve/[!.]*", "sweep.json")
 
 
 def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
@@ -77,7 +77,7 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
         if queued := queued_jobs(jobs_folder(plan.folder)):
             say(f"Job {queued[0].array_id} is still queued or running for {plan.folder.path}. Nothing was started.")
             return SweepResult(plan.folder.path)
-        claim(folder.path.parent, _WRITTEN, by="improve")
+        claim(folder.path.parent, _WRITTEN, by="improve", proof="improve/job.json")
         folder.write(job, splits)
         plan = sweep_of(job, folder)
         planned_runs.write_plan(plan, plan_rounds(plan, 1))

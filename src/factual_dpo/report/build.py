@@ -26,16 +26,16 @@ def build_report(sweep_dir: str | Path) -> Path:
         raise UserError(f"{sweep.manifest_file} lists no runs. Run `factual-dpo sweep` on the sweep file again.")
 
     folder = sweep.report_folder
-    files = ["index.html", "results.csv", "intervals.csv", "verdict.json", *plot_files(reports)]
+    files = ["verdict.json", "index.html", "results.csv", "intervals.csv", *plot_files(reports)]
     claim(folder, map(glob.escape, files), by="report", fix="Move that away first.")
+    verdicts = [_verdict_record(report) for report in reports]
+    write_json(folder / "verdict.json", {"models": verdicts})
     rows = result_rows(reports)
     write_rows(folder / "results.csv", rows)
     if intervals := interval_rows(reports):
         write_rows(folder / "intervals.csv", intervals)
     else:
         (folder / "intervals.csv").unlink(missing_ok=True)
-    verdicts = [_verdict_record(report) for report in reports]
-    write_json(folder / "verdict.json", {"models": verdicts})
     plots = save_plots(reports, folder)
     page = folder / "index.html"
     write_text(page, render_report(manifest["name"], sweep.path, reports, plots))

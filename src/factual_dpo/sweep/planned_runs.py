@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from factual_dpo import import_paths
 from factual_dpo.claim import claim
 from factual_dpo.console import notice
 from factual_dpo.data.yaml_files import read_yaml
@@ -58,6 +59,8 @@ def check_recipes(sweep: Sweep) -> list[PlannedRun]:
             if run.arm == "dpo" and (plain := _as_plain_dpo(recipe.loss, sweep.variant_keys(run))):
                 overrides |= plain
                 recipe = read_recipe(sweep.recipes[run.model], overrides)
+            for path in filter(import_paths.is_import_path, recipe.loss.loss_type):
+                import_paths.require_importable_by_jobs(path)
         except UserError as error:
             # A sweep sets that key itself.
             cause = str(error).replace("`factuality_lambda: 0`", "`lambdas: [0]`")
@@ -135,7 +138,7 @@ def write_plan(
     sweep: Sweep, planned: Sequence[PlannedRun], *, leave: Collection[str] = (), twins: Twins | None = None
 ) -> None:
     """Write sweep.json, and the recipe of each unfinished run but those named in `leave`, which others are using."""
-    claim(sweep.folder.path, [sweep.folder.manifest_file.name], by=sweep.command, fix=_ELSEWHERE)
+    claim(sweep.folder.path, [sweep.folder.manifest_file.name], by=sweep.command, proof="jobs", fix=_ELSEWHERE)
     for entry in planned:
         if not entry.folder.finished and entry.run.name not in leave:
             write_recipe(entry.recipe_file, entry.written)

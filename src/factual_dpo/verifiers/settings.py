@@ -112,8 +112,10 @@ class VerifierSettings(ChatSettings):
         return content_key(self.identity, _version_of(VERIFIERS.get(self.kind, _FOR_A_FUNCTION)))
 
     def fetch(self) -> None:
-        """What it needs, ahead of a job that has no network."""
-        if self.base_url:
+        """What it needs, ahead of a job that is another process, and has no network."""
+        if self.is_users_code:
+            import_paths.require_importable_by_jobs(verifier_settings(self).kind)
+        elif self.base_url:
             require_extra("openai", "label")
         elif self.model:
             self.model_ref().fetch()
