@@ -10,7 +10,6 @@ import yaml
 from factual_dpo.storage import write_text
 from factual_dpo.sweep import commands
 from factual_dpo.sweep.devices import Slot
-from factual_dpo.sweep.layout import planned_recipe_file
 from factual_dpo.sweep.local import run_locally
 from factual_dpo.sweep.plan import read_sweep
 from factual_dpo.sweep.planned_runs import PlannedRun, check_recipes, needing_reference
@@ -47,8 +46,8 @@ def plan(sweep):
     planned = []
     for run in sweep.runs:
         values = sweep.overrides_for(run) | {"model_name_or_path": run.model}
-        write_text(planned_recipe_file(sweep.folder, run), yaml.safe_dump(values))
-        folder, recipe_file = sweep.folder.folder_of(run), planned_recipe_file(sweep.folder, run)
+        write_text(sweep.folder.planned_recipe_file(run), yaml.safe_dump(values))
+        folder, recipe_file = sweep.folder.folder_of(run), sweep.folder.planned_recipe_file(run)
         planned.append(PlannedRun(run, folder, recipe_file, values, recipe=None, inputs=run.model))
     return planned
 

@@ -12,7 +12,6 @@ import yaml
 from factual_dpo.bundled import bundled
 from factual_dpo.errors import UserError
 from factual_dpo.sweep import cluster
-from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.plan import read_sweep
 from factual_dpo.sweep.planned_runs import needing_reference
 from factual_dpo.sweep.queue import queued_jobs, queued_runs
@@ -37,7 +36,7 @@ def submit(sweep):
     with pytest.MonkeyPatch.context() as patch:
         rig.use_stand_in(patch.setattr)
         planned = rig.plan(sweep)
-        queued = queued_jobs(jobs_folder(sweep.folder))
+        queued = queued_jobs(sweep.folder.jobs_folder)
         names = queued_runs(queued)
         todo = [entry for entry in planned if not entry.folder.finished and entry.run.name not in names]
         references = needing_reference(todo, planned, queued=names)
@@ -45,7 +44,7 @@ def submit(sweep):
 
 
 def wait_until_idle(sweep, seconds=60):
-    rig.wait_for(lambda: not queued_jobs(jobs_folder(sweep.folder)), seconds, pause=0.5)
+    rig.wait_for(lambda: not queued_jobs(sweep.folder.jobs_folder), seconds, pause=0.5)
 
 
 def states(sweep):
@@ -93,7 +92,7 @@ def test_cancelled_stays_cancelled_nothing_is_queued_twice_and_a_report_follows_
 
     # Retrying while one task still runs queues the failed ones only, and moves the one report behind them.
     rig.script(sweep, "lambda-20", "")
-    rig.wait_for(lambda: len(queued_runs(queued_jobs(jobs_folder(sweep.folder)))) == 1, pause=0.5)
+    rig.wait_for(lambda: len(queued_runs(queued_jobs(sweep.folder.jobs_folder))) == 1, pause=0.5)
     assert list(submit(sweep)) == ["train", "eval", "report"]
     rig.wait_for(lambda: states(sweep) == ["running", "finished", "finished", "finished"], pause=0.5)
     assert not rig.events(hostile, "eval")
@@ -130,7 +129,7 @@ def test_a_submission_that_slurm_refuses_leaves_nothing_queued(tmp_path):
     sweep = read_sweep(rig.write_sweep(tmp_path, slurm={"partition": "nowhere"}))
     with pytest.raises(UserError, match="invalid partition"):
         submit(sweep)
-    assert not queued_jobs(jobs_folder(sweep.folder))
+    assert not queued_jobs(sweep.folder.jobs_folder)
 
 
 def test_an_array_of_shards_is_followed_by_its_merge_and_is_not_queued_twice(tmp_path):
@@ -193,7 +192,7 @@ def test_one_run_spans_two_nodes(confined, tmp_path, tiny_model, script, monkeyp
         entry.recipe_file.write_text(yaml.safe_dump(recipe | sweep.overrides_for(entry.run)))
         text = cluster.batch_scripts(sweep, cluster.run_resources(sweep, use_cpu=True), [], [entry])["train"]
         entry.folder.path.mkdir(parents=True)
-        job = Submission(jobs_folder(sweep.folder)).add("train", text)
+        job = Submission(sweep.folder.jobs_folder).add("train", text)
     else:
         monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         options = ["--parsable", "--gpus-per-node=1", f"--chdir={bundled('')}", f"--output={tmp_path}/job.log"]
@@ -212,7 +211,7 @@ def test_a_time_limit_without_a_warning_also_requeues(unwarned):
     wait_until_idle(unwarned, seconds=180)
     assert started(unwarned) == ["dpo", "dpo", "lambda-0"]
     assert states(unwarned) == ["finished", "finished"]
-    assert "DUE TO TIME LIMIT" in (jobs_folder(unwarned.folder) / "slurm-0001/train-0.log").read_text()
+    assert "DUE TO TIME LIMIT" in (unwarned.folder.jobs_folder / "slurm-0001/train-0.log").read_text()
     assert len(rig.events(unwarned.folder.path, "report")) == 1
 
 

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 
 from factual_dpo.improve.job import JobFolder, round_of
 from factual_dpo.sweep import cluster
-from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.plan import Sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.scripts import Resources
@@ -18,13 +17,8 @@ def round_scripts(sweep: Sweep, resources: Resources, planned: Sequence[PlannedR
     todo = _todo(planned, number)
     # After the first round, each seed goes on from its own adapter, and so has a reference of its own.
     references = {(entry.inputs, number > 1 and entry.run.seed): entry for entry in reversed(todo)}
-    command = [
-        sys.executable,
-        "-m",
-        "factual_dpo.improve.rounds",
-        str(JobFolder.within(sweep.folder.path).job_file),
-        str(number),
-    ]
+    job_file = JobFolder.within(sweep.folder.path).job_file
+    command = [sys.executable, "-m", "factual_dpo.improve.rounds", str(job_file), str(number)]
     sample = cluster.stage_script(sweep, "sample", min(resources.gpus, 1), command)
     return {"sample": sample} | cluster.batch_scripts(sweep, resources, list(references.values()), todo)
 
@@ -35,7 +29,7 @@ def submit_rounds(sweep: Sweep, resources: Resources, planned: Sequence[PlannedR
     before: list[str] = []
     with ExitStack() as all_or_none:
         for number in range(1, rounds + 1):
-            chain = all_or_none.enter_context(submission(jobs_folder(sweep.folder)))
+            chain = all_or_none.enter_context(submission(sweep.folder.jobs_folder))
             scripts = round_scripts(sweep, resources, planned, number)
             before = sampled = [chain.add("sample", scripts["sample"], needs=before)]
             if todo := _todo(planned, number):

@@ -1,7 +1,7 @@
 """What `improve` was asked to do, the files that hold it, and the sweep that does it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,27 +58,18 @@ class Job(Options):
         }
 
 
-@dataclass(frozen=True)
 class JobFolder:
     """`improve/` in the sweep's folder."""
 
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.job_file = path / "job.json"
+        self.recipe_file = path / "training.yaml"  # a recipe.yaml would make this folder a run
+        self.suite_file = path / "suite.yaml"
 
     @classmethod
     def within(cls, output_dir: Path) -> "JobFolder":
         return cls(output_dir / "improve")
-
-    @property
-    def job_file(self) -> Path:
-        return self.path / "job.json"
-
-    @property
-    def recipe_file(self) -> Path:
-        return self.path / "training.yaml"  # a recipe.yaml would make this folder a run
-
-    @property
-    def suite_file(self) -> Path:
-        return self.path / "suite.yaml"
 
     def prompts_file(self, split: str) -> Path:
         return self.path / "prompts" / f"{split}.jsonl"

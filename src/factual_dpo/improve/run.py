@@ -20,7 +20,6 @@ from factual_dpo.improve.splitting import split_prompts
 from factual_dpo.storage import locked
 from factual_dpo.sweep import cluster, devices, planned_runs
 from factual_dpo.sweep.commands import Launch
-from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.local import run_locally
 from factual_dpo.sweep.plan import Sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
@@ -73,8 +72,8 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
         job.verifier.fetch()
         fetch_suite_inputs(read_suite(draft.suite_file))
 
-    with locked(jobs_folder(plan.folder)):
-        if queued := queued_jobs(jobs_folder(plan.folder)):
+    with locked(plan.folder.jobs_folder):
+        if queued := queued_jobs(plan.folder.jobs_folder):
             say(f"Job {queued[0].array_id} is still queued or running for {plan.folder.path}. Nothing was started.")
             return SweepResult(plan.folder.path)
         claim(folder.path.parent, _WRITTEN, by="improve")

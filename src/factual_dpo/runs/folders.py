@@ -12,6 +12,7 @@ from factual_dpo.storage import is_locked, read_json, read_records, write_json
 STOPPED_EXIT_CODE = 75  # EX_TEMPFAIL: saved on request, and the same command goes on from there
 STAGING = ".partial-checkpoint"  # where a checkpoint lies until it is whole
 RESUME_RECORD = "resume.json"  # in each checkpoint
+JOBS_FOLDER = "jobs"  # what a sweep needs to start its runs; runs and reports never read it
 
 Status = Literal["pending", "running", "stopped", "killed", "failed", "finished"]
 
@@ -59,6 +60,13 @@ class RunFolder:
     def finished(self) -> bool:
         return self.summary_file.exists()
 
+    @property
+    def evaluated(self) -> bool:
+        try:
+            return bool(read_json(self.eval_folder / "summary.json").get("complete"))
+        except (OSError, UserError):
+            return False
+
     def summary(self) -> dict[str, Any]:
         return read_json(self.summary_file)
 
@@ -105,6 +113,7 @@ class SweepFolder:
         self.path = Path(path)
         self.manifest_file = self.path / "sweep.json"
         self.report_folder = self.path / "report"
+        self.jobs_folder = self.path.resolve() / JOBS_FOLDER
 
     def manifest(self) -> dict[str, Any]:
         if not self.manifest_file.exists():
@@ -126,3 +135,9 @@ class SweepFolder:
 
     def base_eval_folder(self, model: str) -> Path:
         return self.path / model / "base" / "eval"
+
+    def planned_recipe_file(self, run: SweepRun) -> Path:
+        return self.jobs_folder / "recipes" / f"{run.name}.yaml"
+
+    def reference_log_file(self, run: SweepRun) -> Path:
+        return self.jobs_folder / f"reference-{run.model}{f'+{run.variant}' if run.variant else ''}.log"

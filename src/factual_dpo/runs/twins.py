@@ -15,12 +15,8 @@ from factual_dpo.storage import atomic, is_locked, locked, write_json
 Twins = dict[str, dict[str, Any]]  # by a copy's name: `same_as`, the run that trains; and its own `arm` and `keys`
 
 
-def twins_of(sweep: SweepFolder) -> Twins:
-    return sweep.manifest()["twins"]
-
-
 def copy_twins(sweep: SweepFolder) -> None:
-    for name, twin in twins_of(sweep).items():
+    for name, twin in sweep.manifest()["twins"].items():
         source, copy = RunFolder(sweep.path / twin["same_as"]), RunFolder(sweep.path / name)
         if source.finished and not copy.finished and not is_locked(copy.path):
             with locked(copy.path):

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from factual_dpo.bundled import bundled
 from factual_dpo.console import notice, say
 from factual_dpo.errors import UserError
-from factual_dpo.storage import read_json, write_json
+from factual_dpo.storage import write_json
 from factual_dpo.sweep import commands
 from factual_dpo.sweep.attempts import begin_attempt
 from factual_dpo.sweep.commands import Launch
-from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.plan import Sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.queue import QueuedJob, call
@@ -38,7 +37,7 @@ def batch_scripts(
     sweep: Sweep, resources: Resources, references: Sequence[PlannedRun], todo: Sequence[PlannedRun]
 ) -> dict[str, str]:
     """By stage, in the order in which they run."""
-    jobs, slurm = jobs_folder(sweep.folder), sweep.settings.slurm
+    jobs, slurm = sweep.folder.jobs_folder, sweep.settings.slurm
     scripts = {}
     if references:
         recipes = [entry.recipe_file for entry in references]
@@ -58,7 +57,7 @@ def batch_scripts(
 
 def stage_script(sweep: Sweep, stage: str, gpus: int, command: list[str] | None = None) -> str:
     command = command or commands.stage_command(stage, sweep)
-    jobs = jobs_folder(sweep.folder)
+    jobs = sweep.folder.jobs_folder
     return render("command", stage, jobs, sweep.settings.slurm, Resources(gpus=gpus), command=command, shards=None)
 
 
@@ -86,7 +85,7 @@ def submit_sweep(
         return sorted(earlier | {job for stage, job in chain.ids.items() if stage in stages})
 
     scripts = batch_scripts(sweep, resources, references, todo)
-    with submission(jobs_folder(sweep.folder)) as chain:
+    with submission(sweep.folder.jobs_folder) as chain:
         if references:
             chain.add("prepare", scripts["prepare"], after=ids("prepare"))
         if todo:
@@ -119,8 +118,9 @@ def add_report(chain: Submission, sweep: Sweep, resources: Resources, after: Seq
 
 def report_is_current(sweep: Sweep) -> bool:
     page = sweep.folder.report_folder / "index.html"
-    summaries = [sweep.folder.folder_of(run).eval_folder / "summary.json" for run in sweep.runs]
-    if not page.exists() or not all(file.exists() and read_json(file).get("complete") for file in summaries):
+    folders = [sweep.folder.folder_of(run) for run in sweep.runs]
+    if not page.exists() or not all(folder.evaluated for folder in folders):
         return False
+    summaries = [folder.eval_folder / "summary.json" for folder in folders]
     sources = [*summaries, sweep.folder.manifest_file, *([sweep.suite] if sweep.suite else [])]
     return all(file.stat().st_mtime <= page.stat().st_mtime for file in sources)

@@ -21,7 +21,6 @@ from factual_dpo.storage import is_locked
 from factual_dpo.sweep import commands, processes
 from factual_dpo.sweep.attempts import begin_attempt, describe_exit, end_attempt, read_progress
 from factual_dpo.sweep.devices import Slot
-from factual_dpo.sweep.layout import reference_log_file
 from factual_dpo.sweep.plan import Sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 
@@ -65,7 +64,7 @@ def run_locally(
         _Task(
             f"reference log-probs of {entry.run.model}",
             commands.train_arguments(entry.recipe_file, reference_only=True),
-            reference_log_file(sweep, entry.run),
+            sweep.reference_log_file(entry.run),
         )
         for entry in references
     ]

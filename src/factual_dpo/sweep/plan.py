@@ -11,9 +11,8 @@ from typing import Any
 from factual_dpo.bundled import bundled
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
-from factual_dpo.runs.folders import SweepFolder, SweepRun, arm_name
+from factual_dpo.runs.folders import JOBS_FOLDER, SweepFolder, SweepRun, arm_name
 from factual_dpo.store import content_key
-from factual_dpo.sweep.layout import JOBS_FOLDER
 from factual_dpo.sweep.settings import MAX_RUNS, SweepSettings, parse_settings, spelled
 
 _LONGEST_POINT = 80  # characters in its name

@@ -18,7 +18,6 @@ from factual_dpo.runs.twins import Twins
 from factual_dpo.storage import cache_folder
 from factual_dpo.store import content_key
 from factual_dpo.sweep.attempts import read_progress
-from factual_dpo.sweep.layout import planned_recipe_file
 from factual_dpo.sweep.plan import Sweep
 from factual_dpo.tracking import project_name
 
@@ -64,7 +63,7 @@ def check_recipes(sweep: Sweep) -> list[PlannedRun]:
             raise UserError(f"The recipe of {run.name}, with the sweep's overrides, is wrong. {cause}") from None
         bookkeeping = _bookkeeping(sweep, run, recipe)
         written = files[run.model] | overrides | bookkeeping
-        recipe_file = planned_recipe_file(sweep.folder, run)
+        recipe_file = sweep.folder.planned_recipe_file(run)
         recipe = recipe.with_keys(**bookkeeping)
         inputs = shared.setdefault(content_key(recipe.input_keys(), recipe.operation.cache_dir), Inputs(recipe))
         planned.append(PlannedRun(run, sweep.folder.folder_of(run), recipe_file, written, recipe, inputs))

@@ -16,7 +16,6 @@ from factual_dpo.sweep import cluster, devices, planned_runs
 from factual_dpo.sweep.attempts import read_progress
 from factual_dpo.sweep.commands import Launch
 from factual_dpo.sweep.fairness import check_comparison
-from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.local import LocalResult, run_locally
 from factual_dpo.sweep.plan import Sweep, read_sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
@@ -54,7 +53,7 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         resources = cluster.run_resources(sweep, use_cpu=use_cpu or not (dry_run or cluster_has_gpus()))
     processes = resources.processes if resources else devices.processes_for(launch, use_cpu)
 
-    jobs = jobs_folder(sweep.folder)
+    jobs = sweep.folder.jobs_folder
     if not dry_run and is_locked(jobs):
         raise UserError(f"Another sweep is working in {sweep.folder.path}. `factual-dpo status` shows how far it is.")
     with nullcontext() if dry_run else locked(jobs):

@@ -7,8 +7,8 @@ from pathlib import Path
 from factual_dpo.console import notice, say
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
+from factual_dpo.runs.folders import JOBS_FOLDER
 from factual_dpo.storage import locked, write_text
-from factual_dpo.sweep.layout import JOBS_FOLDER
 from factual_dpo.sweep.queue import call, cluster_has_gpus, queued_jobs, require_slurm, submissions
 from factual_dpo.sweep.scripts import Resources, render
 from factual_dpo.sweep.settings import MAX_RUNS, SlurmSettings, parse_settings

@@ -9,10 +9,8 @@ from pathlib import Path
 from factual_dpo.console import notice, print_table, say
 from factual_dpo.errors import UserError
 from factual_dpo.runs.folders import RunFolder, SweepFolder
-from factual_dpo.runs.twins import twins_of
-from factual_dpo.storage import is_locked, read_json
+from factual_dpo.storage import is_locked
 from factual_dpo.sweep.attempts import read_progress
-from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.queue import QueuedJob, queued_jobs, queued_runs
 
 _QUEUE_PATIENCE_SECONDS = 3.0
@@ -37,17 +35,17 @@ def sweep_status(output_dir: str | Path) -> list[RunStatus]:
     sweep, alone = SweepFolder(output_dir), RunFolder(output_dir)
     if not sweep.manifest_file.exists() and (alone.progress_file.exists() or alone.finished):
         return [_status(alone.path.resolve().name, alone, None)]
-    if not sweep.manifest_file.exists() and is_locked(jobs_folder(sweep)):
+    if not sweep.manifest_file.exists() and is_locked(sweep.jobs_folder):
         notice("The sweep is still checking and downloading its inputs. No run has started.")
         return []
     runs = sweep.runs()
     try:
-        queued = queued_runs(queued_jobs(jobs_folder(sweep), timeout=_QUEUE_PATIENCE_SECONDS))
+        queued = queued_runs(queued_jobs(sweep.jobs_folder, timeout=_QUEUE_PATIENCE_SECONDS))
     except UserError as error:
         notice(f"{error} Queued runs show as pending.")
         queued = {}
     # Until it has its copy, a run is as far as the one that trains for it.
-    sources = {name: twin["same_as"] for name, twin in twins_of(sweep).items()}
+    sources = {name: twin["same_as"] for name, twin in sweep.manifest()["twins"].items()}
     names = [run.name if sweep.folder_of(run).finished else sources.get(run.name, run.name) for run in runs]
     return [
         _status(run.name, RunFolder(sweep.path / name), queued.get(name)) for run, name in zip(runs, names, strict=True)
@@ -69,15 +67,8 @@ def _status(name: str, folder: RunFolder, job: QueuedJob | None) -> RunStatus:
         cause={"failed": progress.error or "unknown", "killed": _KILLED}.get(state),
         log=folder.log_file,
         job_id=job.id if job else None,
-        evaluated=_evaluated(folder),
+        evaluated=folder.evaluated,
     )
-
-
-def _evaluated(folder: RunFolder) -> bool:
-    try:
-        return bool(read_json(folder.eval_folder / "summary.json").get("complete"))
-    except (OSError, UserError):
-        return False
 
 
 def print_status(output_dir: Path, runs: Sequence[RunStatus]) -> None:

@@ -15,7 +15,6 @@ from factual_dpo.errors import UserError
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import is_locked
 from factual_dpo.sweep import processes
-from factual_dpo.sweep.layout import jobs_folder
 from factual_dpo.sweep.queue import queued_jobs, queued_runs
 
 _WANDB = [sys.executable, "-m", "wandb"]
@@ -89,12 +88,12 @@ def _activity(folder: Path) -> tuple[bool, set[Path]]:
     runs = [sweep.folder_of(run).path for run in sweep.runs()] if sweep.manifest_file.exists() else [folder]
     running = set(filter(is_locked, runs))
     try:
-        jobs = queued_jobs(jobs_folder(sweep))
+        jobs = queued_jobs(sweep.jobs_folder)
     except UserError as error:
         notice(str(error))
         return True, running
     running |= {folder / name for name, job in queued_runs(jobs).items() if job.state == "RUNNING"}
-    return bool(jobs or running or is_locked(jobs_folder(sweep))), running
+    return bool(jobs or running or is_locked(sweep.jobs_folder)), running
 
 
 def _marker(log: Path) -> Path:
