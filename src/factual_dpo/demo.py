@@ -13,7 +13,7 @@ from factual_dpo.evaluation.results import BASE, read_results
 from factual_dpo.improve.run import improve_model
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import read_records, write_records, write_text
-from factual_dpo.sweep.run import SweepResult
+from factual_dpo.sweep.local import SweepResult
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPTS, _SHOWN = 200, 6

@@ -9,7 +9,7 @@ from factual_dpo import train_recipe
 from factual_dpo.cli.app import app
 from factual_dpo.models import generation
 from factual_dpo.sweep.commands import stage_command
-from factual_dpo.sweep.local import LocalResult
+from factual_dpo.sweep.local import SweepResult
 from tests import tiny
 from tests.scripted_chat import data_of, scripted_chat
 
@@ -67,7 +67,7 @@ def in_this_process(sweep, references, todo, slots, stages):
         train_recipe(entry.recipe_file)
     for stage in stages:
         app(stage_command(stage, sweep)[3:], standalone_mode=False)
-    return LocalResult()
+    return SweepResult(sweep.folder.path)
 
 
 def script_answers(monkeypatch, untrained, trained):

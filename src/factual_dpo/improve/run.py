@@ -20,11 +20,11 @@ from factual_dpo.improve.splitting import split_prompts
 from factual_dpo.storage import locked
 from factual_dpo.sweep import cluster, devices, planned_runs
 from factual_dpo.sweep.commands import Launch
-from factual_dpo.sweep.local import run_locally
+from factual_dpo.sweep.local import SweepResult, run_locally
 from factual_dpo.sweep.plan import Sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.queue import cluster_has_gpus, queued_jobs, require_slurm
-from factual_dpo.sweep.run import SweepResult, conclude, local_slots, print_memory, print_plan
+from factual_dpo.sweep.run import conclude, local_slots, print_memory, print_plan
 
 _WRITTEN = ("sweep.json", "improve/[!.]*")
 

@@ -15,7 +15,7 @@ from rich.progress import Progress as Bars
 
 from factual_dpo.console import notice
 from factual_dpo.errors import UserError
-from factual_dpo.runs.folders import RunFolder
+from factual_dpo.runs.folders import STOPPED_EXIT_CODE, RunFolder
 from factual_dpo.runs.twins import copy_twins
 from factual_dpo.storage import is_locked
 from factual_dpo.sweep import commands, processes
@@ -46,10 +46,16 @@ class _Child:
     bar: TaskID
 
 
-@dataclass
-class LocalResult:
+@dataclass(frozen=True)
+class SweepResult:
+    output_dir: Path
     failures: dict[str, str] = field(default_factory=dict)  # a run's or a stage's name, and the cause
-    stopped: bool = False
+    stopped: bool = False  # on request; the same call goes on from there
+    job_ids: dict[str, str] = field(default_factory=dict)  # by stage, for a submission to Slurm
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.failures else STOPPED_EXIT_CODE if self.stopped else 0
 
 
 def run_locally(
@@ -58,7 +64,7 @@ def run_locally(
     todo: Sequence[PlannedRun],
     slots: Sequence[Slot],
     stages: Sequence[str],
-) -> LocalResult:
+) -> SweepResult:
     sweep = plan.folder
     reference_tasks = [
         _Task(
@@ -81,9 +87,8 @@ def run_locally(
             if not signals and any(sweep.folder_of(run).finished or stage == "report" for run in sweep.runs()):
                 exit_code = _run_stage(commands.stage_command(stage, plan), signals)
                 if exit_code and not signals:
-                    pool.result.failures[stage] = f"exit code {exit_code}; its message is above"
-        pool.result.stopped |= bool(signals)
-    return pool.result
+                    pool.failures[stage] = f"exit code {exit_code}; its message is above"
+    return SweepResult(sweep.path, pool.failures, stopped=pool.stopped or bool(signals))
 
 
 def _run_stage(command: list[str], signals: list[int]) -> int:
@@ -102,7 +107,8 @@ class _Pool:
 
     def __init__(self, slots: Sequence[Slot], signals: list[int]) -> None:
         self.slots, self.signals = slots, signals
-        self.result = LocalResult()
+        self.failures: dict[str, str] = {}
+        self.stopped = False
         self.children: dict[Slot, _Child] = {}
         self.waiting: deque[_Task] = deque()
         self.put_back: set[str] = set()
@@ -188,7 +194,7 @@ class _Pool:
         if progress.status == "finished":
             notice(f"finished {task.name}")
         elif progress.status == "stopped":
-            self.result.stopped = True
+            self.stopped = True
             notice(f"stopped {task.name} at step {progress.step}")
         elif progress.status == "running" and task.name not in self.put_back:
             # Another process got there first, or a rank has outlived its launcher.
@@ -199,5 +205,5 @@ class _Pool:
             self._fail(task, progress.error or describe_exit(exit_code, task.log_file))
 
     def _fail(self, task: _Task, cause: str) -> None:
-        self.result.failures[task.name] = cause
+        self.failures[task.name] = cause
         notice(f"failed {task.name}: {cause}\n  log: {task.log_file}")

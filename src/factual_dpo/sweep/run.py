@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from factual_dpo.console import notice, print_table, say
@@ -10,31 +9,18 @@ from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.suite import Suite, fetch_suite_inputs, read_suite, suite_files
 from factual_dpo.recipes.inputs import data_source
-from factual_dpo.runs.folders import STOPPED_EXIT_CODE
 from factual_dpo.storage import is_locked, locked
 from factual_dpo.sweep import cluster, devices, planned_runs
 from factual_dpo.sweep.attempts import read_progress
 from factual_dpo.sweep.commands import Launch
 from factual_dpo.sweep.fairness import check_comparison
-from factual_dpo.sweep.local import LocalResult, run_locally
+from factual_dpo.sweep.local import SweepResult, run_locally
 from factual_dpo.sweep.plan import Sweep, read_sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.queue import QueuedJob, cluster_has_gpus, queued_jobs, queued_runs, require_slurm
 from factual_dpo.sweep.repeats import find_twins
 
 _NEXT_STEP = {"pending": "train", "stopped": "resume", "killed": "resume", "failed": "retry"}
-
-
-@dataclass(frozen=True)
-class SweepResult:
-    output_dir: Path
-    failures: dict[str, str] = field(default_factory=dict)  # a run's or a stage's name, and the cause
-    stopped: bool = False  # on request; the same call goes on from there
-    job_ids: dict[str, str] = field(default_factory=dict)  # by stage, for a submission to Slurm
-
-    @property
-    def exit_code(self) -> int:
-        return 1 if self.failures else STOPPED_EXIT_CODE if self.stopped else 0
 
 
 def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = False) -> SweepResult:
@@ -90,14 +76,14 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         return conclude(sweep, run_locally(sweep, references, todo, slots, stages))
 
 
-def conclude(sweep: Sweep, result: LocalResult) -> SweepResult:
+def conclude(sweep: Sweep, result: SweepResult) -> SweepResult:
     finished = sum(sweep.folder.folder_of(run).finished for run in sweep.runs)
     say(f"{finished} of {len(sweep.runs)} runs are finished, in {sweep.folder.path}.")
     for name, cause in result.failures.items():
         notice(f"failed {name}: {cause}")
     if result.failures or result.stopped:
         notice("The same command resumes what was stopped and retries what failed.")
-    return SweepResult(sweep.folder.path, result.failures, result.stopped)
+    return result
 
 
 def local_slots(todo: Sequence[PlannedRun], launch: Launch | None, use_cpu: bool, advice: str) -> list[devices.Slot]:
