@@ -32,7 +32,7 @@ Prompts = list[list[int]]
 
 def ours(model: Any, tokenizer: Any, prompts: Prompts, samples: int, temperature: float, _: int) -> Answers:
     answers = generate(model, tokenizer, prompts, max_new_tokens=NEW_TOKENS, temperature=temperature, samples=samples)
-    return [(answer.text, answer.tokens) for own in answers for answer in own]
+    return [(answer.text or "", answer.tokens or 0) for own in answers for answer in own]
 
 
 def in_batches(model: Any, tokenizer: Any, prompts: Prompts, samples: int, temperature: float, rows: int) -> Answers:

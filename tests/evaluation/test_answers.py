@@ -7,6 +7,7 @@ import pytest
 from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.evaluation.run import evaluate
 from factual_dpo.models import generation
+from factual_dpo.models.replies import Reply
 from factual_dpo.storage import read_records
 from factual_dpo.verifiers.claims import is_echo, is_empty, is_refusal, is_repetitive
 from tests import tiny
@@ -25,7 +26,7 @@ def say(monkeypatch):
 
         def generate(model, tokenizer, prompts, **_):
             texts = next(replies)
-            return [[generation.Generation(texts[n % len(texts)], 3, True)] for n in range(len(prompts))]
+            return [[Reply(texts[n % len(texts)], tokens=3)] for n in range(len(prompts))]
 
         monkeypatch.setattr(generation, "generate", generate)
 

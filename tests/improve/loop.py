@@ -8,6 +8,7 @@ import yaml
 from factual_dpo import train_recipe
 from factual_dpo.cli.app import app
 from factual_dpo.models import generation
+from factual_dpo.models.replies import Reply
 from factual_dpo.sweep.commands import stage_command
 from factual_dpo.sweep.local import SweepResult
 from tests import tiny
@@ -76,6 +77,6 @@ def script_answers(monkeypatch, untrained, trained):
     def generate(model, tokenizer, prompts, samples=1, **_):
         has_adapter = any("lora_" in name for name, _ in model.named_parameters())
         texts = map(trained if has_adapter else untrained, tokenizer.batch_decode(prompts))
-        return [[generation.Generation(text, 3, True)] * samples for text in texts]
+        return [[Reply(text, tokens=3)] * samples for text in texts]
 
     monkeypatch.setattr(generation, "generate", generate)

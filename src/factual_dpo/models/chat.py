@@ -56,11 +56,7 @@ class LocalModel(Chat):
             batch_size=self._settings.batch_size,
             seed=sampling.seed,
         )
-        for index, samples in zip(tokens, answers, strict=True):
-            replies[index] = [
-                Reply(None, error=each.error) if each.error else Reply(each.text, each.finished, tokens=each.tokens)
-                for each in samples
-            ]
+        replies.update(zip(tokens, answers, strict=True))
         return [replies[index] for index in range(len(prompts))]
 
 

@@ -6,30 +6,21 @@ whatever penalties the model's own generation config holds, and make a sample de
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from factual_dpo.errors import UserError
 from factual_dpo.logprobs.forward import takes_tree
 from factual_dpo.models.batches import TOKENS_PER_ROW, batches_by_length
 from factual_dpo.models.decoders import Bundle, Decoder, PaddedDecoder, TreeDecoder
+from factual_dpo.models.replies import Reply
 
 _ANSWERS_PER_BUNDLE = 8  # each passes over the others' keys, which costs more than it saves for many
 _ANSWERS_PER_ROW = 16  # of `batch_size`: bounds the logits, where prompts and answers are very short
 _BROKEN = -1  # in place of a token, where the logits were NaN
 
 Batch = list[tuple[int, Sequence[int]]]  # each prompt's index, with the numbers of its samples
-
-
-@dataclass(frozen=True)
-class Generation:
-    text: str
-    tokens: int  # without the end-of-turn token
-    finished: bool  # False where `max_new_tokens` cut it off
-    error: str | None = None  # why it is no answer at all
 
 
 def generate(
@@ -42,19 +33,15 @@ def generate(
     samples: int = 1,
     batch_size: int = 32,
     seed: int = 0,
-) -> list[list[Generation]]:
+) -> list[list[Reply]]:
     """`samples` answers for each prompt: greedy at temperature 0, otherwise drawn from the whole distribution.
 
     A prompt's random numbers depend on `seed` and on that prompt alone, so resuming and batching change no draw.
     No prompt is cut, and no answer goes past the model's window.
     """
-    if min(max_new_tokens, samples, batch_size) < 1 or not temperature >= 0 or seed < 0:
-        raise UserError(
-            "`max_new_tokens`, `samples` and `batch_size` must be at least 1; `temperature` and `seed` at least 0."
-        )
     stops = _stop_tokens(model, tokenizer)
     window = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-    too_long = Generation("", 0, False, f"the prompt and reply do not fit the model's {window} tokens")
+    too_long = Reply(None, error=f"the prompt and reply do not fit the model's {window} tokens")
     answers = [[too_long] * samples for _ in prompts]
     fitting = [index for index, prompt in enumerate(prompts) if len(prompt) < window]
     on_tree = bool(fitting) and takes_tree(model, max(len(prompts[index]) for index in fitting) + max_new_tokens)
@@ -69,12 +56,11 @@ def generate(
         for (index, sample), tokens in zip(asked, rows, strict=True):
             finished = tokens[-1] in stops
             if tokens[-1] == _BROKEN:
-                answers[index][sample] = Generation("", 0, False, "the model gave NaN; try `dtype` float32")
+                answers[index][sample] = Reply(None, error="the model gave NaN; try `dtype` float32")
             elif finished or len(tokens) == max_new_tokens:
                 body = tokens[:-1] if finished else tokens
-                answers[index][sample] = Generation(
-                    tokenizer.decode(body, skip_special_tokens=True), len(body), finished
-                )
+                text = tokenizer.decode(body, skip_special_tokens=True)
+                answers[index][sample] = Reply(text, finished, tokens=len(body))
     return answers
 
 
