@@ -1,6 +1,7 @@
 """Our own files: written whole or not at all, versioned, and locked against a second writer."""
 
 import errno
+import hashlib
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from filelock import FileLock, Timeout
 
 from factual_dpo.errors import NewerFormatError, UserError
@@ -69,6 +71,11 @@ def publish(scratch: Path, path: Path) -> None:
             with file.open("rb") as stream:
                 os.fsync(stream.fileno())
     scratch.replace(path)
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,6 +1,5 @@
 """Tokenised groups on disk, found by the content that they were made from."""
 
-import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
@@ -57,18 +56,13 @@ def read_entry(tokens_file: Path) -> dict[str, Any] | None:
     """What was recorded about a tokens file; None if either is missing or torn, so that both are made again."""
     try:
         entry = storage.read_json(tokens_file.with_suffix(".json"))
-        return entry if entry.get("checksum") == _checksum(tokens_file) else None
+        return entry if entry.get("checksum") == storage.file_hash(tokens_file) else None
     except (FileNotFoundError, UserError):
         return None
 
 
 def write_entry(tokens_file: Path, entry: dict[str, Any]) -> None:
-    storage.write_json(tokens_file.with_suffix(".json"), entry | {"checksum": _checksum(tokens_file)})
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+    storage.write_json(tokens_file.with_suffix(".json"), entry | {"checksum": storage.file_hash(tokens_file)})
 
 
 def splits_hash(splits: Mapping[str, "Dataset"], columns_of: Callable[["Dataset"], list[str]]) -> str:

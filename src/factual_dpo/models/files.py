@@ -1,7 +1,6 @@
 """A model's files, short of loading its weights: where they are, what they say of their origin, and their hashes."""
 
 import functools
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -10,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from pydantic import BaseModel, ValidationError, field_validator
 
 from factual_dpo.errors import UserError
-from factual_dpo.storage import read_json, write_json
+from factual_dpo.storage import file_hash, read_json, write_json
 from factual_dpo.store import content_key
 from factual_dpo.upgrades import origin_of_run
 
@@ -220,10 +218,9 @@ def file_hashes(folder: Path, without: str = "") -> list[str]:
     files = {
         file for pattern in (*_MODEL_FILES, _CONFIG_FILES) for file in folder.glob(pattern) if file.name != without
     }
-    return [_file_hash(file.resolve(), file.stat().st_size, file.stat().st_ctime_ns) for file in sorted(files)]
+    return [_cached_hash(file.resolve(), file.stat().st_size, file.stat().st_ctime_ns) for file in sorted(files)]
 
 
 @functools.cache  # all runs of a sweep ask for the same base model's files
-def _file_hash(file: Path, size: int, changed: int) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+def _cached_hash(file: Path, size: int, changed: int) -> str:
+    return file_hash(file)

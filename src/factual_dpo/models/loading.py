@@ -12,11 +12,7 @@ import torch
 
 from factual_dpo.errors import UserError
 from factual_dpo.logprobs.attention import steer_sdpa
-from factual_dpo.models.files import (
-    ModelFiles,
-    adapter_shapes,
-    explained_loading,
-)
+from factual_dpo.models.files import ModelFiles, adapter_shapes, explained_loading
 from factual_dpo.models.origin import plain_name, refuse_other_base
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

@@ -1,6 +1,5 @@
 """A resume is exact or refused. Each checkpoint records its files and all that decides the steps after it."""
 
-import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -20,7 +19,7 @@ from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.runs.folders import RESUME_RECORD, checkpoints_in
 from factual_dpo.runs.identity import Damaged, Identity, listed
 from factual_dpo.runs.start import START_AFRESH
-from factual_dpo.storage import read_json
+from factual_dpo.storage import file_hash, read_json
 from factual_dpo.training.sharding import DDP_LAUNCH, FSDP_LAUNCH, has_4bit_weights, is_sharded, reshard, whole
 
 _OPTIMIZER, _SHARDED_OPTIMIZER = "optimizer.pt", "optimizer.bin"
@@ -49,7 +48,7 @@ def training_identity(args: Any, model: Any, tokenized: Any, content: Mapping[st
 
 
 def seal(checkpoint: Path, identity: Identity, trained_weights: str | None = None) -> None:
-    files = {str(file.relative_to(checkpoint)): _file_hash(file) for file in checkpoint.rglob("*") if file.is_file()}
+    files = {str(file.relative_to(checkpoint)): file_hash(file) for file in checkpoint.rglob("*") if file.is_file()}
     identity.write(checkpoint / RESUME_RECORD, trained_weights=trained_weights, files=files)
 
 
@@ -71,7 +70,7 @@ def check_whole(checkpoint: Path) -> None:
     Identity.read(checkpoint / RESUME_RECORD)
     for name, written in sorted(read_json(checkpoint / RESUME_RECORD)["files"].items()):
         if (file := checkpoint / name).is_file():
-            if _file_hash(file) != written:
+            if file_hash(file) != written:
                 raise Damaged(f"{file} is damaged.")
         # Whoever removes the optimizer's state means to keep the weights, so that is no case for going back.
         elif name not in (_OPTIMIZER, _SHARDED_OPTIMIZER):
@@ -132,11 +131,6 @@ def best_checkpoint_beside(checkpoint: Path) -> Path | None:
     """The best one so far. Its recorded path no longer holds once the folder has moved."""
     best = json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes()).get("best_model_checkpoint")
     return checkpoint.parent / Path(best).name if best else None
-
-
-def _file_hash(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def _tokens_hash(tokenized: Any) -> str:
