@@ -19,6 +19,11 @@ def printable(text: object) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", str(text))
 
 
+def shortened(text: str, most: int) -> str:
+    """Cut from the middle: a question stands first or last, around a long passage."""
+    return text if len(text) <= most else f"{text[: most // 2]} […] {text[-most // 2 :]}"
+
+
 def path_argument(path: object) -> str:
     """A path for a command that we suggest, where a leading dash would make it a flag."""
     return f"./{path}" if str(path).startswith("-") else str(path)

@@ -8,8 +8,9 @@ from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.judged import OUTCOMES, Judged
 from factual_dpo.answers.question import Question
 from factual_dpo.answers.sampler import Sampler, SamplerSettings
+from factual_dpo.data.tables import Row
 from factual_dpo.evaluation.held_out import FOR_THE_VERIFIER, as_text
-from factual_dpo.evaluation.journal import Journal, Row
+from factual_dpo.evaluation.journal import Journal
 from factual_dpo.evaluation.suite import Generation
 from factual_dpo.evaluation.targets import Candidate
 from factual_dpo.models.ref import Loader

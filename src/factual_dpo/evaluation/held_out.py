@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from factual_dpo.data.prompts import conversation_of, in_our_names
-from factual_dpo.data.splits import load_splits, prompt_key
+from factual_dpo.data.splits import HELD_OUT, load_splits, prompt_key
+from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.journal import Row
 from factual_dpo.evaluation.suite import Generation, Suite
 from factual_dpo.recipes.inputs import Inputs
 from factual_dpo.recipes.recipe import TokenKeys
 from factual_dpo.store import content_key
 from factual_dpo.verifiers.settings import verifier_settings
 
-SPLITS = ("validation", "test")
 FOR_THE_VERIFIER = ("evidence", "answer", "question", "answerable")  # the model sees none of these columns
 
 
@@ -52,7 +51,7 @@ class HeldOut:
             splits = load_splits(suite.data, columns=suite.columns, apply_chat_template=uses_chat())
         elif inputs:
             splits = inputs.splits
-        self._rows = {split: splits[split] for split in SPLITS if split in splits}
+        self._rows = {split: splits[split] for split in HELD_OUT if split in splits}
         if suite.benchmarks and suite.benchmarks.only_test_questions and "test" not in self._rows:
             raise UserError("`only_test_questions` needs a test split: evaluate a run, or give the suite `data`.")
         prompts = self._load_prompts(suite.generation, uses_chat()) if suite.generation else {}

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from factual_dpo.data.tables import Row
 from factual_dpo.evaluation.held_out import as_text
-from factual_dpo.evaluation.journal import Journal, Row
+from factual_dpo.evaluation.journal import Journal
 from factual_dpo.evaluation.suite import Helpfulness
 from factual_dpo.evaluation.targets import Candidate
 from factual_dpo.models.chat import ask_judge, instructed

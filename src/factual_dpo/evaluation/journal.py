@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import track
+from tqdm.auto import tqdm
 
 from factual_dpo.console import printable
+from factual_dpo.data.tables import Row
 from factual_dpo.store import Store, content_key
 
-Row = dict[str, Any]
 _SET_ASIDE = "set-aside"
 
 
@@ -55,10 +53,7 @@ class Journal:
 
 
 def in_chunks(values: Sequence[Any], size: int, title: str) -> Iterator[Sequence[Any]]:
-    console = Console(stderr=True)
-    hidden = not values or not console.is_terminal
-    starts = range(0, len(values), size)
-    for start in track(starts, escape(printable(title)), console=console, transient=True, disable=hidden):
+    for start in tqdm(range(0, len(values), size), printable(title), leave=False, disable=None if values else True):
         yield values[start : start + size]
 
 

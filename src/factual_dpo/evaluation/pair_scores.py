@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from factual_dpo.evaluation.journal import Journal, Row
+from factual_dpo.data.tables import Row
+from factual_dpo.evaluation.journal import Journal
 from factual_dpo.evaluation.targets import Candidate
 from factual_dpo.models.ref import Loader, ModelRef
 

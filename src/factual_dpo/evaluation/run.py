@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from factual_dpo.console import notice, say
+from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.benchmarks import score_benchmarks
 from factual_dpo.evaluation.eval_set import EvalSet
 from factual_dpo.evaluation.generation import grade_answers, write_answers
 from factual_dpo.evaluation.helpfulness import judge_helpfulness
-from factual_dpo.evaluation.journal import Row
 from factual_dpo.evaluation.pair_scores import score_pairs
 from factual_dpo.evaluation.result_folders import APART, claim_results, fits_the_sweep, has_more_items, set_apart
 from factual_dpo.evaluation.suite import Benchmarks, Suite, read_suite, suite_files

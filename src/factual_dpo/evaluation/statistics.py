@@ -85,19 +85,19 @@ def aggregate_with_interval(
 def paired_difference(
     arm: ArrayLike, control: ArrayLike, prompt_ids: ArrayLike, best_of: int = 1, metric: str | None = None
 ) -> Estimate | None:
-    """Arm minus control on the items that both have scored. A control with one row stands against every seed."""
+    """Arm minus control on the items that both have scored. A control with one row stands against every seed.
+
+    `best_of` is the number of arms from which this one was picked, on other prompts but with these very seeds.
+    """
     ours, theirs = np.asarray(arm, dtype=float), np.asarray(control, dtype=float)
     least, most = _limits(metric, np.append(ours, theirs))
     return _estimate(ours - theirs, prompt_ids, best_of, (least - most, most - least))
 
 
-def estimate(values: ArrayLike, prompt_ids: ArrayLike, best_of: int = 1, metric: str | None = None) -> Estimate | None:
-    """The mean of a seeds × items table in which NaN is unscored, or None if all of it is.
-
-    `best_of` is the number of arms from which this one was picked, on other prompts but with these very seeds.
-    """
+def estimate(values: ArrayLike, prompt_ids: ArrayLike, metric: str | None = None) -> Estimate | None:
+    """The mean of a seeds × items table in which NaN is unscored, or None if all of it is."""
     table = np.asarray(values, dtype=float)
-    return _estimate(table, prompt_ids, best_of, _limits(metric, table))
+    return _estimate(table, prompt_ids, best_of=1, limits=_limits(metric, table))
 
 
 def _limits(metric: str | None, values: np.ndarray) -> Limits:

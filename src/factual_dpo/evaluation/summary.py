@@ -5,8 +5,8 @@ from typing import Any
 
 from factual_dpo.answers.judged import OUTCOMES
 from factual_dpo.console import notice, print_table
+from factual_dpo.data.tables import Row
 from factual_dpo.evaluation.eval_set import EvalSet
-from factual_dpo.evaluation.journal import Row
 from factual_dpo.evaluation.outcome_figures import PARTS, by_answerability
 from factual_dpo.evaluation.statistics import mean_with_interval
 from factual_dpo.evaluation.targets import Candidate

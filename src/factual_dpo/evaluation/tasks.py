@@ -72,8 +72,6 @@ def _load_from_file(manager: Any, name: str, data_file: Path) -> dict[str, Any]:
     if name not in manager.all_subtasks:
         raise UserError(f"`{name}` stands for several tasks. With `task_data`, name each task that reads the file.")
     rows = [{column: _as_on_the_hub(column, value) for column, value in row.items()} for row in read_rows(data_file)]
-    if not rows:
-        raise UserError(f"{data_file} has no rows.")
     with tempfile.TemporaryDirectory() as scratch:
         rows_file, config_file = Path(scratch, "rows.jsonl"), Path(scratch, "task.yaml")
         rows_file.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows), encoding="utf-8")

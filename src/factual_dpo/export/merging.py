@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from factual_dpo.console import notice, say
+from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.held_out import pair_items
-from factual_dpo.evaluation.journal import Row
 from factual_dpo.evaluation.pair_scores import answer_logps
 from factual_dpo.models.files import Origin
 from factual_dpo.models.ref import Loader, ModelRef

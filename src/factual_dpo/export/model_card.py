@@ -12,6 +12,7 @@ from factual_dpo.evaluation.summary import with_interval
 from factual_dpo.models.files import Origin, adapter_config, is_adapter
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.recipe import Recipe
+from factual_dpo.report.settings import file_name
 from factual_dpo.runs.folders import checkpoints_in
 
 
@@ -31,11 +32,11 @@ def model_card(
         base = weights.files.base
     metadata: dict[str, Any] = {"library_name": "peft" if adapter else "transformers"}
     metadata |= {"tags": ["dpo", "factual-dpo"]} if recipe else {}
-    if _public_name(base) == base and not Path(base).exists():
+    if file_name(base) == base and not Path(base).exists():
         metadata["base_model"] = base
     paragraphs = [
         f"---\n{yaml.safe_dump(metadata)}---",
-        f"# {_text(_public_name(base))}, {'trained' if recipe else 'adapted, and exported'} with factual-dpo",
+        f"# {_text(file_name(base))}, {'trained' if recipe else 'adapted, and exported'} with factual-dpo",
         f"This is {'an adapter, which needs `peft` and its base model' if adapter else 'a whole model'}."
         + (_method(recipe) if recipe else ""),
         *([f"These are the weights of {_text(source.name)}, saved during the run."] if _is_checkpoint(source) else []),
@@ -67,8 +68,8 @@ def _shown_recipe(recipe: Recipe) -> str:
     # A card is made to be published, so it shows the method and never a whole recipe, with its folders and accounts.
     left_out = {"model_init_kwargs", *(vars(recipe.adapter) if is_adapter(recipe.model.model_name_or_path) else ())}
     shown = {key: value for key, value in recipe.method_keys().items() if value is not None and key not in left_out}
-    shown["model_name_or_path"] = _public_name(recipe.model.model_name_or_path)
-    shown["dataset_name"] = ", ".join(map(_public_name, recipe.data.names))
+    shown["model_name_or_path"] = file_name(recipe.model.model_name_or_path)
+    shown["dataset_name"] = ", ".join(map(file_name, recipe.data.names))
     return "\n".join(f"    {line}" for line in yaml.safe_dump(shown, allow_unicode=True).splitlines())
 
 
@@ -113,7 +114,7 @@ def _results(summary: Mapping[str, Any] | None) -> Iterator[str]:
     yield "This run's own figures. A larger reward margin alone is no proof of factuality: the loss asks for it."
     yield "\n".join(["| section | metric | value (95% interval) | items | unscored |", "|---" * 5 + "|", *rows])
     if verifier := summary["verifier"]:
-        model = f", {_text(_public_name(verifier['model']))}" if verifier["model"] else ""
+        model = f", {_text(file_name(verifier['model']))}" if verifier["model"] else ""
         yield f"Generated answers were scored by the {verifier['kind']} verifier{model}."
     yield from (f"Warning: {_text(warning)}" for warning in summary["warnings"])
 
@@ -127,10 +128,6 @@ def _merge_note(merge: Mapping[str, Any] | None) -> Iterator[str]:
         )
     if merge and merge.get("base") == "dequantised":
         yield "It trained on a 4-bit base, so it was merged into that base's values, written out in full."
-
-
-def _public_name(name: str) -> str:
-    return Path(name).name if Path(name).is_absolute() else name
 
 
 def _text(text: str) -> str:

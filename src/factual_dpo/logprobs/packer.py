@@ -57,7 +57,7 @@ class Packer:
     def fits(self, sequences: Sequence[ScoredSequence]) -> bool:
         """Whether these together stay within one pack."""
         inputs = [_input_of(sequence) for sequence in sequences]
-        cost = _tree_cost(inputs) if self.packed else len(inputs) * max(map(len, inputs))
+        cost = _Size.of(inputs).cost if self.packed else len(inputs) * max(map(len, inputs))
         return cost <= self.max_tokens
 
     def plan(self, sequences: Sequence[ScoredSequence], units: Sequence[Unit]) -> list[list[list[int]]]:
@@ -108,7 +108,7 @@ class Packer:
         everything = [tokens for own in inputs for tokens in own]
         common = min(shared_length(everything[0], tokens) for tokens in everything)  # such as a system prompt
         # One long run of like units would leave the other ranks idle.
-        room = min(self.max_tokens, common + math.ceil((_tree_cost(everything) - common) / self.ranks))
+        room = min(self.max_tokens, common + math.ceil((_Size.of(everything).cost - common) / self.ranks))
         bundles: list[tuple[_Size, list[int]]] = []
         for previous, number in zip([None, *order], order, strict=False):
             size, members = _Size.of(inputs[number]), list(units[number])
@@ -158,11 +158,7 @@ class SequenceScores(NamedTuple):
 
 
 def score_sequences(
-    model: Any,
-    sequences: Sequence[ScoredSequence],
-    *,
-    max_tokens_per_pack: int = 4096,
-    packing: bool = True,
+    model: Any, sequences: Sequence[ScoredSequence], *, max_tokens_per_pack: int = 4096, packing: bool = True
 ) -> SequenceScores:
     """Without gradients, in one process, sharing prefixes across all of them."""
     packed = packing and takes_tree(model, max((len(sequence.tokens) for sequence in sequences), default=0))
@@ -199,10 +195,6 @@ class _Size(NamedTuple):
     @property
     def cost(self) -> int:
         return max(self.tokens, math.ceil(self.keys / _KEYS_PER_TREE_TOKEN))
-
-
-def _tree_cost(inputs: Sequence[Indices]) -> int:
-    return _Size.of(inputs).cost
 
 
 def _input_of(sequence: ScoredSequence) -> Indices:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from factual_dpo.console import shortened
 from factual_dpo.data.cells import plain_text
 
 _MAX_CHARACTERS = 2400
@@ -20,7 +21,7 @@ class Answer:
         """A long answer loses the middle of its pieces, and never a whole mark."""
         cuts = [0, *(end for span in sorted(map(tuple, false_spans)) for end in span), len(text)]
         most = 2 * _AROUND_A_MARK if false_spans and len(text) > _MAX_CHARACTERS else _MAX_CHARACTERS
-        pieces = [(_shortened(text[cuts[n] : cuts[n + 1]], most), n % 2 == 1) for n in range(len(cuts) - 1)]
+        pieces = [(shortened(text[cuts[n] : cuts[n + 1]], most), n % 2 == 1) for n in range(len(cuts) - 1)]
         return cls([piece for piece in pieces if piece[0]], outcome)
 
 
@@ -37,13 +38,8 @@ class Asked:
         question = plain_text(row.get("question") if evidence and row.get("question") else row.get("prompt"))
         golds = dict.fromkeys(plain_text(each) for each in (gold if isinstance(gold, list) else [gold]))
         return cls(
-            _shortened(question),
-            _shortened("" if evidence in question else evidence),
-            _shortened(" / ".join(filter(None, golds))),
+            shortened(question, _MAX_CHARACTERS),
+            shortened("" if evidence in question else evidence, _MAX_CHARACTERS),
+            shortened(" / ".join(filter(None, golds)), _MAX_CHARACTERS),
             row.get("answerable"),
         )
-
-
-def _shortened(text: str, most: int = _MAX_CHARACTERS) -> str:
-    """Cut from the middle: a question stands first or last, around a long passage."""
-    return text if len(text) <= most else f"{text[: most // 2]} […] {text[-most // 2 :]}"

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from rich.console import Console
 from rich.text import Text
 
-from factual_dpo.console import notice, print_table, printable
+from factual_dpo.console import notice, print_table, printable, shortened
 from factual_dpo.data.groups import LABEL_COMBINATIONS
 from factual_dpo.data.tokens import TokenizedGroups, token_groups
 from factual_dpo.errors import UserError
@@ -66,9 +66,7 @@ def first_example(groups: TokenizedGroups, keys: LossKeys, tokenizer: Any) -> Te
     group, comparison = next(
         (each for each in compared if keys.factuality_mask and each[0].has_spans[each[1][1]]), compared[0]
     )
-    prompt = tokenizer.decode(group.prompt_ids)
-    if len(prompt) > _PROMPT_CHARACTERS:
-        prompt = f"{prompt[: _PROMPT_CHARACTERS // 2]} […] {prompt[-_PROMPT_CHARACTERS // 2 :]}"
+    prompt = shortened(tokenizer.decode(group.prompt_ids), _PROMPT_CHARACTERS)
     which = "masked comparison" if keys.factuality_mask and group.has_spans[comparison[1]] else "comparison"
     shown = Text(f"The first {which}, as it is scored. Only ⟦text in these brackets⟧ counts.\n")
     shown.append(f"prompt: {printable(prompt)}", "dim")

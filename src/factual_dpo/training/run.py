@@ -208,7 +208,7 @@ def _summarise(
     steps = [row for row in history if "loss" in row]
     return {
         "model": recipe.model.model_name_or_path,
-        "arm": arm_name(recipe.loss.factuality_lambda, recipe.loss.label_flipping),
+        "arm": _arm(recipe),
         **{key: getattr(recipe.loss, key) for key in ("factuality_lambda", "label_flipping", "beta")},
         "seed": recipe.schedule.seed,
         "steps": trainer.state.global_step,

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from factual_dpo.data.messages import message
+
 QWEN_SYSTEM = "Please reason step by step, and put your final answer within \\boxed{}."
 QWEN_MARKER = "<extra_0>"
 SHEPHERD_TAG = " ки"
@@ -25,7 +27,7 @@ def last_token(tokenizer: Any, text: str) -> int:
 
 def _qwen(tokenizer: Any, question: str, steps: list[str]) -> PrmInput | None:
     marked = [step.strip() + QWEN_MARKER for step in steps]
-    turns = [_turn("system", QWEN_SYSTEM), _turn("user", question), _turn("assistant", "".join(marked))]
+    turns = [message("system", QWEN_SYSTEM), message("user", question), message("assistant", "".join(marked))]
     text = tokenizer.apply_chat_template(turns, tokenize=False)
     start = text.rfind("".join(marked))
     ends = [start + end for end in accumulate(map(len, marked))]
@@ -41,9 +43,9 @@ def _math_shepherd(tokenizer: Any, question: str, steps: list[str]) -> PrmInput 
 def _rlhflow(tokenizer: Any, question: str, steps: list[str]) -> PrmInput | None:
     turns, ends = [], []
     for index, step in enumerate(steps):
-        turns.append(_turn("user", step if index else f"{question} {step}"))
+        turns.append(message("user", step if index else f"{question} {step}"))
         ends.append(len(tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)) + len("+"))
-        turns.append(_turn("assistant", "+"))
+        turns.append(message("assistant", "+"))
     text = tokenizer.apply_chat_template(turns, tokenize=False)
     replies = _located(tokenizer, text, ends, last_token(tokenizer, "+"), add_special_tokens=False)
     return replies and PrmInput(replies.tokens, [place - 1 for place in replies.places])  # what predicts each reply
@@ -69,10 +71,6 @@ def _located(
     if any(place is None or encoded["input_ids"][place] != marker for place in places):
         return None
     return PrmInput(encoded["input_ids"], [int(place or 0) for place in places])
-
-
-def _turn(role: str, content: str) -> dict[str, str]:
-    return {"role": role, "content": content}
 
 
 INPUT_BUILDERS: dict[str, Callable[[Any, str, list[str]], PrmInput | None]] = {
