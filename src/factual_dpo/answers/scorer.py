@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, fields
-from queue import Empty, SimpleQueue
 from threading import Event
 
 from tqdm.auto import tqdm
@@ -102,17 +101,12 @@ def _share_out(
     chunks: list[list[str]], verifiers: list[Verifier], score_chunk: Callable[[Verifier, list[str]], None]
 ) -> None:
     """Each device takes the next chunk when it is free. The first works in this thread, where Ctrl-C arrives."""
-    waiting: SimpleQueue[list[str]] = SimpleQueue()
-    for chunk in chunks:
-        waiting.put(chunk)
-    ended = Event()
+    waiting, ended = iter(chunks), Event()  # `next` on a list's iterator is atomic
 
     def work(verifier: Verifier) -> None:
         try:
-            while not ended.is_set():
-                score_chunk(verifier, waiting.get_nowait())
-        except Empty:
-            pass
+            while not ended.is_set() and (chunk := next(waiting, None)) is not None:
+                score_chunk(verifier, chunk)
         finally:
             ended.set()
 

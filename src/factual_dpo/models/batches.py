@@ -31,3 +31,8 @@ def batches_by_length(lengths: Sequence[int], batch_size: int, *, small: bool = 
 def right_padded(rows: Sequence[Sequence[int]], value: int, device: torch.device) -> torch.Tensor:
     width = max(map(len, rows))
     return torch.tensor([[*row, *[value] * (width - len(row))] for row in rows], device=device)
+
+
+def padded_inputs(rows: Sequence[Sequence[int]], pad: int, device: torch.device) -> dict[str, torch.Tensor]:
+    mask = right_padded([[1] * len(row) for row in rows], 0, device)
+    return {"input_ids": right_padded(rows, pad, device), "attention_mask": mask}

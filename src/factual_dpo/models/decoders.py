@@ -1,7 +1,7 @@
 """Two ways to get the next token's logits for a batch of answers: on the prefix tree, and by the model's own cache."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,14 +23,6 @@ class Bundle(NamedTuple):
     answers: int
 
 
-class Decoder(Protocol):
-    def read(self) -> Tensor:
-        """Logits for the first token of each answer, bundle by bundle."""
-
-    def go_on(self, kept: list[int], tokens: list[int]) -> Tensor:
-        """Of the answers so far, those at `kept` get these tokens. Logits for their next ones."""
-
-
 class PaddedDecoder:
     """For any model. A prompt is read once, and its keys are then copied for each answer."""
 
@@ -39,12 +31,14 @@ class PaddedDecoder:
         self._sources = [number for number, bundle in enumerate(bundles) for _ in range(bundle.answers)]
 
     def read(self) -> Tensor:
+        """Logits for the first token of each answer, bundle by bundle."""
         prompts, device = [bundle.prompt for bundle in self._bundles], self._model.device
         width = max(map(len, prompts))
         self._mask = torch.tensor([[0] * (width - len(own)) + [1] * len(own) for own in prompts], device=device)
         return self._run([[0] * (width - len(own)) + own for own in prompts])[self._sources]
 
     def go_on(self, kept: list[int], tokens: list[int]) -> Tensor:
+        """Of the answers so far, those at `kept` get these tokens. Logits for their next ones."""
         rows = [self._sources[place] for place in kept]
         if rows != list(range(len(self._mask))):
             self._cache.reorder_cache(torch.tensor(rows, device=self._mask.device))  # type: ignore[attr-defined]

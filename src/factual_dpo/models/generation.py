@@ -13,7 +13,7 @@ import torch
 
 from factual_dpo.logprobs.forward import takes_tree
 from factual_dpo.models.batches import TOKENS_PER_ROW, batches_by_length
-from factual_dpo.models.decoders import Bundle, Decoder, PaddedDecoder, TreeDecoder
+from factual_dpo.models.decoders import Bundle, PaddedDecoder, TreeDecoder
 from factual_dpo.models.replies import Reply
 
 _ANSWERS_PER_BUNDLE = 8  # each passes over the others' keys, which costs more than it saves for many
@@ -103,7 +103,7 @@ def _draws(prompt: list[int], seed: int, sample: int, count: int) -> np.ndarray:
 
 @torch.no_grad()
 def _decode(
-    decoder: Decoder, draws: torch.Tensor, limits: list[int], temperature: float, stops: set[int]
+    decoder: TreeDecoder | PaddedDecoder, draws: torch.Tensor, limits: list[int], temperature: float, stops: set[int]
 ) -> list[list[int]]:
     """The tokens of each answer, drawn by its row of `draws`, and at most its limit of them."""
     rows: list[list[int]] = [[] for _ in limits]

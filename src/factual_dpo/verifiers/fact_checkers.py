@@ -5,13 +5,12 @@ MiniCheck is by Tang et al. (arXiv 2404.10774), and FactCG by Lei et al. (arXiv 
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
 
 from factual_dpo.errors import UserError
-from factual_dpo.models.batches import batches_by_length, right_padded
+from factual_dpo.models.batches import batches_by_length, padded_inputs
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
 from factual_dpo.verifiers.settings import VerifierSettings
 from factual_dpo.verifiers.steps import overlapping_pieces, split_steps
@@ -101,10 +100,7 @@ class FactChecker(Verifier):
     def _support(self, rows: Sequence[tuple[int, ...]]) -> list[float]:
         scores, device = torch.zeros(len(rows)), self._model.device
         for batch in batches_by_length(list(map(len, rows)), self.settings.batch_size, small=device.type == "cpu"):
-            inputs: dict[str, Any] = {
-                "input_ids": right_padded([rows[index] for index in batch], self._tokenizer.pad_token_id, device),
-                "attention_mask": right_padded([[1] * len(rows[index]) for index in batch], 0, device),
-            }
+            inputs = padded_inputs([rows[index] for index in batch], self._tokenizer.pad_token_id, device)
             if self._is_t5:
                 start = torch.zeros(len(batch), 1, dtype=torch.long, device=device)
                 logits = self._model(**inputs, decoder_input_ids=start).logits[:, 0, _T5_NO_AND_YES]

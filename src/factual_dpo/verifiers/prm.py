@@ -13,7 +13,7 @@ from transformers import (
 
 from factual_dpo.data.cells import plain_text
 from factual_dpo.errors import UserError
-from factual_dpo.models.batches import batches_by_length, right_padded
+from factual_dpo.models.batches import batches_by_length, padded_inputs
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
 from factual_dpo.verifiers.prm_inputs import INPUT_BUILDERS, PrmInput, last_token
 from factual_dpo.verifiers.settings import VerifierSettings
@@ -78,10 +78,7 @@ class PrmVerifier(Verifier):
     @torch.no_grad()
     def _step_scores(self, inputs: Sequence[PrmInput]) -> list[list[float]]:
         model = self._model
-        batch = {
-            "input_ids": right_padded([each.tokens for each in inputs], 0, model.device),
-            "attention_mask": right_padded([[1] * len(each.tokens) for each in inputs], 0, model.device),
-        }
+        batch = padded_inputs([each.tokens for each in inputs], 0, model.device)
         rows = [row for row, each in enumerate(inputs) for _ in each.places]
         places = [place for each in inputs for place in each.places]
         if self._family == "token_classifier":

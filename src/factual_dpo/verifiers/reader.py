@@ -122,13 +122,14 @@ class _TextToTextReader:
     def _read_batch(self, rows: list[list[int]]) -> list[Reading]:
         import torch
 
-        from factual_dpo.models.batches import right_padded
+        from factual_dpo.models.batches import padded_inputs
 
         model, device = self._model, self._model.device
-        mask = right_padded([[1] * len(row) for row in rows], 0, device)
+        inputs = padded_inputs(rows, 0, device)
+        mask = inputs["attention_mask"]
         silent = torch.tensor([self._tokenizer(_SILENT)["input_ids"]] * len(rows), device=device)
         with torch.no_grad():
-            encoded = model.get_encoder()(input_ids=right_padded(rows, 0, device), attention_mask=mask)
+            encoded = model.get_encoder()(**inputs)
             logits = model(encoder_outputs=encoded, attention_mask=mask, labels=silent).logits
         chances = logits.float().softmax(-1).gather(2, silent[:, :, None])[:, :, 0]
         means_silent = chances[:, 1:].prod(1) > 0.5  # else its first token starts another word, as in "unions"
