@@ -18,28 +18,9 @@ from factual_dpo.sweep.local import SweepResult
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPTS, _SHOWN = 200, 6
 _MORE_STEPS = "{num_train_epochs: 2, pairs_per_step: 2}"  # so few prompts would not teach it when to decline
-_TOWNS = [
-    start + end
-    for start, end in product(
-        ("Ard", "Bel", "Cor", "Dun", "Els", "Fen", "Gal", "Hol", "Ister", "Kel", "Lor", "Mar", "Nor", "Osk", "Pel"),
-        (
-            "wick",
-            "mora",
-            "vik",
-            "stead",
-            "holm",
-            "dara",
-            "mouth",
-            "gard",
-            "lune",
-            "bury",
-            "thorp",
-            "sund",
-            "ness",
-            "by",
-        ),
-    )
-]
+_STARTS = ("Ard", "Bel", "Cor", "Dun", "Els", "Fen", "Gal", "Hol", "Ister", "Kel", "Lor", "Mar", "Nor", "Osk", "Pel")
+_ENDS = ("wick", "mora", "vik", "stead", "holm", "dara", "mouth", "gard", "lune", "bury", "thorp", "sund", "ness", "by")
+_TOWNS = [start + end for start, end in product(_STARTS, _ENDS)]
 _FACTS = [  # a sentence, the question that it answers, and the values to draw from
     ("{town} was founded in {}.", "When was {town} founded?", [str(year) for year in range(1200, 1900)]),
     ("It has {} bridges.", "How many bridges does {town} have?", [str(count) for count in range(11, 60)]),

@@ -7,10 +7,7 @@ from typing import Any
 
 from factual_dpo.data.tables import Row
 from factual_dpo.evaluation.benchmarks import Benchmark, build_benchmark
-from factual_dpo.evaluation.held_out import (
-    HeldOut,
-    TrainingData,
-)
+from factual_dpo.evaluation.held_out import HeldOut, TrainingData
 from factual_dpo.evaluation.stored_runs import refuse_changed, run_of
 from factual_dpo.evaluation.suite import Suite
 from factual_dpo.evaluation.targets import Candidate

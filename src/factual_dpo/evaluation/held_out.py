@@ -169,11 +169,7 @@ def pair_items(
     from factual_dpo.data.tokens import Kind, token_groups, tokenize_groups
 
     tokenized = tokenize_groups(
-        rows,
-        tokenizer,
-        max_length=keys.max_length,
-        chat_template_kwargs=keys.chat_template_kwargs,
-        cache_dir=cache_dir,
+        rows, tokenizer, max_length=keys.max_length, chat_template_kwargs=keys.chat_template_kwargs, cache_dir=cache_dir
     )
     unlabelled = any_labels or tokenized.report["unlabelled"] == tokenized.report["kept"]
     prompts = rows["prompt"][:]

@@ -75,10 +75,8 @@ def label_pairs(source: str | Path, output: str | Path, **options: Any) -> dict[
         written.append(row | answers[0].provenance | {"label_threshold": threshold})
         labels += [(new[first], new[second]) for first, second in ([(0, 1)] if pair else _comparisons(group))]
 
-    errors, unscored_file = (
-        dict(Counter(row["score_error"] for row in unscored).most_common()),
-        table.set_aside(unscored),
-    )
+    errors = dict(Counter(row["score_error"] for row in unscored).most_common())
+    unscored_file = table.set_aside(unscored)
     if not written:
         raise UserError(f"No pair could be labelled; they are in {unscored_file}. {describe_counts(errors)}")
     table.write(written)

@@ -59,10 +59,8 @@ class PairMaker:
 
     def write(self) -> dict[str, Any]:
         """Returns the counts. In groups, each factual answer with each hallucinated one counts as a pair."""
-        errors, unscored_file = (
-            Counter(row["score_error"] for row in self.unscored),
-            self.output.set_aside(self.unscored),
-        )
+        errors = Counter(row["score_error"] for row in self.unscored)
+        unscored_file = self.output.set_aside(self.unscored)
         if not self.rows:
             raise UserError(f"No pair could be made. {describe_counts(self.skipped + errors)}")
         self.output.write(self.rows)

@@ -108,10 +108,8 @@ def _as_scored(question: Question, reply: Reply, rule: Rule) -> Judged:
             f"{where}: there is no column `step_scores`. Give a `verifier` to score these answers, "
             "or map the column with `--columns step_scores=YOURS`."
         )
-    scores, judged = (
-        row["step_scores"],
-        Judged(question, reply, rule, (row.get("score_verifier"), row.get("score_model"))),
-    )
+    scores = row["step_scores"]
+    judged = Judged(question, reply, rule, (row.get("score_verifier"), row.get("score_model")))
     if scores == [] or not text.strip():
         return replace(judged, error="the answer has no steps")
     if is_blank(scores):

@@ -49,6 +49,8 @@ _CHOICES: dict[str, Any] = {
     "save_strategy": SaveStrategy,
     "report_to": INTEGRATION_TO_CALLBACK,
 }
+_MAPPINGS = ("dataset_columns", "wandb_config", "chat_template_kwargs", "model_init_kwargs")
+_MODULE_LISTS = ("lora_target_modules", "lora_modules_to_save")
 
 
 class _FlagParser(TrlParser):
@@ -171,9 +173,7 @@ def _typed(key: str, value: Any) -> Any:
         value = [str(item) if isinstance(item, Path) else item for item in value]
     elif value is False and key.endswith("_strategy"):
         value = "no"  # YAML reads a bare `no` as false
-    elif isinstance(value, str) and (
-        isinstance(default, list) or key in ("lora_target_modules", "lora_modules_to_save")
-    ):
+    elif isinstance(value, str) and (isinstance(default, list) or key in _MODULE_LISTS):
         value = [value]
     elif isinstance(value, str) and value.startswith("{"):
         with suppress(ValueError):
@@ -182,12 +182,7 @@ def _typed(key: str, value: Any) -> Any:
         value = [value]
     if value is None and default is None:
         return None
-    if isinstance(value, str) and key in (
-        "dataset_columns",
-        "wandb_config",
-        "chat_template_kwargs",
-        "model_init_kwargs",
-    ):
+    if isinstance(value, str) and key in _MAPPINGS:
         raise UserError(f'`{key}` must be a mapping; on the command line, JSON such as \'{{"name": "value"}}\'.')
     try:
         typed = _adapter(key).validate_python(value)

@@ -40,12 +40,7 @@ def require_slurm() -> None:
 def call(*command: str, timeout: float = _PATIENCE_SECONDS) -> str:
     try:
         done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=timeout,
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=timeout
         )
     except subprocess.TimeoutExpired:
         raise UserError(f"`{command[0]}` did not answer in {timeout:g} s. Is Slurm's controller up?") from None

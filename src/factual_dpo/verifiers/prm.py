@@ -4,12 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForTokenClassification,
-    Qwen2Model,
-    Qwen2PreTrainedModel,
-)
+from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, Qwen2Model, Qwen2PreTrainedModel
 
 from factual_dpo.data.cells import plain_text
 from factual_dpo.errors import UserError
