@@ -2,7 +2,7 @@
 
 import typer
 
-from factual_dpo.cli import data, evaluation, labelling, logs, report, sweep, training
+from factual_dpo.cli import data, labelling, logs, study, training
 from factual_dpo.console import plain_errors
 
 app = typer.Typer(
@@ -11,7 +11,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for module in (logs, training, sweep, report, evaluation, data, labelling):
+for module in (logs, training, study, data, labelling):
     app.add_typer(module.commands)
 
 

@@ -1,8 +1,7 @@
 """`train`, `demo` and `init`."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -44,14 +43,8 @@ def run_training(flags: Sequence[str]) -> None:
     from factual_dpo.training import run
 
     recipe_path, overrides = parse_flags(flags)
-    with _stopping_politely():
-        run.train_recipe(recipe_path, **overrides)
-
-
-@contextmanager
-def _stopping_politely() -> Iterator[None]:
     try:
-        yield
+        run.train_recipe(recipe_path, **overrides)
     except StoppedOnRequest as stop:
         notice(f"Stopped on request. {str(stop) or 'The same command goes on from the last checkpoint.'}")
         # A launcher answers any other exit code by killing the ranks that are still closing their files.
