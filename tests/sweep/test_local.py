@@ -11,8 +11,7 @@ import pytest
 from factual_dpo import storage
 from factual_dpo.errors import UserError
 from factual_dpo.storage import locked, write_json
-from factual_dpo.sweep.commands import Launch
-from factual_dpo.sweep.devices import divide
+from factual_dpo.sweep.devices import Launch, divide
 from factual_dpo.sweep.plan import read_sweep
 from factual_dpo.sweep.status import sweep_status
 from tests.sweep import rig

@@ -19,7 +19,6 @@ from factual_dpo.improve.rounds import VALIDATION_GROUPS, plan_rounds, start_rou
 from factual_dpo.improve.splitting import split_prompts
 from factual_dpo.storage import locked
 from factual_dpo.sweep import cluster, devices, planned_runs
-from factual_dpo.sweep.commands import Launch
 from factual_dpo.sweep.local import SweepResult, run_locally
 from factual_dpo.sweep.plan import Sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
@@ -54,11 +53,10 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
         planned_runs.refuse_writing_over(plan, planned, read)
         use_cpu = not has_gpu or all(entry.recipe.model.use_cpu for entry in planned)
         resources = cluster.run_resources(plan, use_cpu=use_cpu) if slurm else None
-        launch = Launch.read(plan.launch) if plan.launch else None
+        launch = plan.launch_config
+        processes = resources.processes if resources else devices.processes_for(launch, use_cpu)
         ready = [entry for entry in planned if folder.record_file(round_of(entry.run)).exists()]
-        planned_runs.refuse_changed_runs(
-            ready, resources.processes if resources else devices.processes_for(launch, use_cpu)
-        )
+        planned_runs.refuse_changed_runs(ready, processes)
         _print_job(job, splits, planned)
         print_plan(plan, planned, {}, in_full=dry_run)
         if dry_run:

@@ -8,7 +8,7 @@ from factual_dpo.errors import UserError
 from factual_dpo.storage import write_json
 from factual_dpo.sweep import commands
 from factual_dpo.sweep.attempts import begin_attempt
-from factual_dpo.sweep.commands import Launch
+from factual_dpo.sweep.devices import Launch
 from factual_dpo.sweep.plan import Sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.queue import QueuedJob, call
@@ -18,8 +18,7 @@ from factual_dpo.sweep.slurm import Submission, submission
 
 def run_resources(sweep: Sweep, *, use_cpu: bool) -> Resources:
     """`slurm.gpus` decides the number of processes; without it, the launch config decides the number of GPUs."""
-    slurm = sweep.settings.slurm
-    launch = Launch.read(sweep.launch) if sweep.launch else None
+    slurm, launch = sweep.settings.slurm, sweep.launch_config
     each_node = slurm.gpu_count or max((launch.processes or 1) // slurm.nodes if launch else 1, 1)
     processes = each_node * slurm.nodes
     if processes > 1:

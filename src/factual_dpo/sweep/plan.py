@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
 from factual_dpo.runs.folders import JOBS_FOLDER, SweepFolder, SweepRun, arm_name
 from factual_dpo.store import content_key
+from factual_dpo.sweep.devices import Launch
 from factual_dpo.sweep.settings import MAX_RUNS, SweepSettings, parse_settings, spelled
 
 _LONGEST_POINT = 80  # characters in its name
@@ -34,6 +36,10 @@ class Sweep:
     @property
     def name(self) -> str:
         return self.folder.path.name
+
+    @cached_property
+    def launch_config(self) -> Launch | None:
+        return Launch.read(self.launch) if self.launch else None
 
     def variant_keys(self, run: SweepRun) -> dict[str, Any]:
         return self.variants[run.variant] if run.variant else {}

@@ -12,7 +12,7 @@ from factual_dpo.recipes.inputs import data_source
 from factual_dpo.storage import is_locked, locked
 from factual_dpo.sweep import cluster, devices, planned_runs
 from factual_dpo.sweep.attempts import read_progress
-from factual_dpo.sweep.commands import Launch
+from factual_dpo.sweep.devices import Launch
 from factual_dpo.sweep.fairness import check_comparison
 from factual_dpo.sweep.local import SweepResult, run_locally
 from factual_dpo.sweep.plan import Sweep, read_sweep
@@ -28,7 +28,7 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
     sweep = read_sweep(sweep_file)
     if slurm and not dry_run:
         require_slurm()
-    launch = Launch.read(sweep.launch) if sweep.launch else None
+    launch = sweep.launch_config
     suite = read_suite(sweep.suite) if sweep.suite else Suite()
     planned = planned_runs.check_recipes(sweep)
     own_files = filter(None, [Path(sweep_file).expanduser(), sweep.suite, sweep.launch])
@@ -54,8 +54,7 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         if not dry_run:
             slots = [] if slurm else local_slots(todo, launch, use_cpu, "In a sweep, such keys go under `overrides`.")
             _fetch_inputs(suite, todo)
-        readable = [entry for entry in planned if not dry_run or all(map(_is_local, entry.recipe.data.names))]
-        twins = find_twins(readable, in_queue)
+        twins = find_twins(_readable(planned, dry_run), in_queue)
         print_plan(sweep, planned, in_queue, in_full=dry_run, twins=twins)
         _check_comparisons(planned, todo, suite, processes, dry_run=dry_run)
         todo = [entry for entry in todo if entry.run.name not in twins]
@@ -107,15 +106,20 @@ def _fetch_inputs(suite: Suite, todo: Sequence[PlannedRun]) -> None:
 def _check_comparisons(
     planned: Sequence[PlannedRun], todo: Sequence[PlannedRun], suite: Suite, processes: int, *, dry_run: bool
 ) -> None:
-    """Of each model that has runs left to train. A dry run downloads no data set, but it reads the user's own files."""
+    """Of each model that has runs left to train."""
     for model in dict.fromkeys(entry.run.model for entry in todo):
         own = [entry for entry in planned if entry.run.model == model]
         sources = planned_runs.one_for_each_input(own)
-        readable = [entry for entry in sources if not dry_run or all(map(_is_local, entry.recipe.data.names))]
+        readable = _readable(sources, dry_run)
         for entry in readable:
             _ = entry.inputs.splits
         if len(readable) == len(sources) and not (dry_run and suite.data and not _is_local(suite.data)):
             check_comparison(own, suite, processes, dry_run=dry_run)
+
+
+def _readable(planned: Sequence[PlannedRun], dry_run: bool) -> list[PlannedRun]:
+    """A dry run downloads no data set, but it reads the user's own files."""
+    return [entry for entry in planned if not dry_run or all(map(_is_local, entry.recipe.data.names))]
 
 
 def _is_local(name: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from factual_dpo.sweep.commands import Launch
+from factual_dpo.sweep.devices import Launch
 from factual_dpo.sweep.queue import job_name, node_sizes
 from factual_dpo.sweep.settings import SlurmSettings
 
