@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from factual_dpo.errors import UserError, describe_invalid
+from factual_dpo.options import Options
 
 MAX_RUNS = 1000  # the longest array that Slurm takes by default
 
@@ -30,7 +31,6 @@ _SWEEP_OWNED_OPTIONS = {
     "--time": "use `time`",
     **dict.fromkeys(["--gpus", "--gpus-per-node"], "use `gpus`"),
 }
-_VARIANT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _TIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})")
 _LITERAL_SECRET = re.compile(r"""\b(\w*(?:TOKEN|API_KEY|ACCESS_KEY|SECRET|PASSWORD))=["']?[^\s"'$`]""", re.IGNORECASE)
 
@@ -87,22 +87,32 @@ def _not_a_flag(value: object) -> object:
     return value
 
 
+def _matching(pattern: str | re.Pattern[str], message: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(message)
+        return text
+
+    return AfterValidator(check)
+
+
 Line = Annotated[str, AfterValidator(_one_line)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Lambda = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Lambdas = Annotated[list[Lambda], AfterValidator(_not_empty), AfterValidator(_distinct)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_not_a_flag)]
+Time = Annotated[Line, _matching(_TIME, 'write minutes, "hours:minutes:seconds" or "days-hours", as in "12:00:00".')]
+_GPUS_ADVICE = "write the number of GPUs on each node, as `2`, or with their type, as `a100:2`."
+Gpus = Annotated[Line, _matching(r"(?:[\w.-]+:)?\d+", _GPUS_ADVICE)]
+_NAME_ADVICE = "a variant's name becomes part of a folder's. Use up to 64 letters, digits, `.`, `_` and `-`."
+VariantName = Annotated[str, _matching(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", _NAME_ADVICE)]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
-
-
-class SlurmSettings(_Section):
+class SlurmSettings(Options):
     partition: Line | None = None
     account: Line | None = None
-    time: Line | None = None
-    gpus: Line | None = None  # on each node: "2", or "a100:2"
+    time: Time | None = None
+    gpus: Gpus | None = None  # on each node: "2", or "a100:2"
     nodes: Count = 1
     array_limit: Count | None = None
     setup: list[Annotated[str, AfterValidator(_no_secret)]] = []
@@ -112,20 +122,6 @@ class SlurmSettings(_Section):
     @classmethod
     def _block_is_one_entry(cls, setup: object) -> object:
         return [setup.rstrip()] if isinstance(setup, str) else setup
-
-    @field_validator("time")
-    @classmethod
-    def _readable_time(cls, time: str | None) -> str | None:
-        if time is not None and not _TIME.fullmatch(time):
-            raise ValueError('write minutes, "hours:minutes:seconds" or "days-hours", as in "12:00:00".')
-        return time
-
-    @field_validator("gpus")
-    @classmethod
-    def _readable_gpus(cls, gpus: str | None) -> str | None:
-        if gpus is not None and not re.fullmatch(r"(?:[\w.-]+:)?\d+", gpus):
-            raise ValueError("write the number of GPUs on each node, as `2`, or with their type, as `a100:2`.")
-        return gpus
 
     @property
     def gpu_count(self) -> int | None:
@@ -160,15 +156,6 @@ def _checked_variant(variant: Variant) -> Variant:
     return variant
 
 
-def _checked_variant_name(name: str) -> str:
-    if not _VARIANT_NAME.fullmatch(name):
-        raise ValueError("a variant's name becomes part of a folder's. Use up to 64 letters, digits, `.`, `_` and `-`.")
-    return name
-
-
-VariantName = Annotated[str, AfterValidator(_checked_variant_name)]
-
-
 def _checked_grid(grid: dict[str, list[Any]]) -> dict[str, list[Any]]:
     if "model_name_or_path" in _no_owned_keys(grid):
         raise ValueError("arms are compared within one model. List another model under `recipes`.")
@@ -190,7 +177,7 @@ def _distinct_points(values: list[Any]) -> list[Any]:
 GridValues = Annotated[list[Any], AfterValidator(_not_empty), AfterValidator(_distinct_points)]
 
 
-class SweepSettings(_Section):
+class SweepSettings(Options):
     recipes: Annotated[list[Line], AfterValidator(_not_empty)]
     lambdas: Lambdas
     seeds: Annotated[list[Seed], AfterValidator(_not_empty), AfterValidator(_distinct)]
