@@ -16,8 +16,6 @@ from factual_dpo.sweep.settings import MAX_RUNS, SlurmSettings, parse_settings
 
 class Submission:
     def __init__(self, jobs_folder: Path) -> None:
-        if "\\" in str(jobs_folder) or not str(jobs_folder).isprintable():
-            raise UserError(f"Slurm cannot log to a path with a backslash or a control character: {jobs_folder.parent}")
         earlier = submissions(jobs_folder)
         number = int(earlier[-1].name.removeprefix("slurm-")) + 1 if earlier else 1
         self.folder = jobs_folder / f"slurm-{number:04d}"
