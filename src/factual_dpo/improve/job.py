@@ -15,7 +15,7 @@ from factual_dpo.options import Options
 from factual_dpo.recipes.recipe import write_recipe
 from factual_dpo.report.settings import verifier_name
 from factual_dpo.runs.folders import SweepRun
-from factual_dpo.runs.identity import changed_values
+from factual_dpo.runs.identity import changed_values, listed
 from factual_dpo.storage import FORMAT_VERSION, read_json, write_json, write_records, write_text
 from factual_dpo.sweep.plan import Sweep, plan_sweep
 from factual_dpo.verifiers.rules import Rule
@@ -101,10 +101,10 @@ class JobFolder:
         if self.record_file(1).exists() and (
             changes := changed_values(read_json(self.record_file(1))["made_with"], job.groups_identity())
         ):
-            listed = "".join(f"\n  {change}" for change in changes)
             raise UserError(
-                f"The answers in {output_dir} were sampled and labelled otherwise:{listed}\nNothing was changed. "
-                "Undo that, or choose another `--output_dir`; samples and scores that still apply are not paid again."
+                f"The answers in {output_dir} were sampled and labelled otherwise:{listed(changes)}"
+                "Nothing was changed. Undo that, or choose another `--output_dir`; "
+                "samples and scores that still apply are not paid again."
             )
 
 

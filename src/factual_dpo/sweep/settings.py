@@ -115,8 +115,8 @@ class SlurmSettings(Options):
     gpus: Gpus | None = None  # on each node: "2", or "a100:2"
     nodes: Count = 1
     array_limit: Count | None = None
-    setup: list[Annotated[str, AfterValidator(_no_secret)]] = []
-    options: list[Annotated[Line, AfterValidator(_own_option), AfterValidator(_no_secret)]] = []
+    setup: list[Annotated[str, AfterValidator(_no_secret)]] = Field(default=[])
+    options: list[Annotated[Line, AfterValidator(_own_option), AfterValidator(_no_secret)]] = Field(default=[])
 
     @field_validator("setup", mode="before")
     @classmethod
@@ -182,9 +182,9 @@ class SweepSettings(Options):
     lambdas: Lambdas
     seeds: Annotated[list[Seed], AfterValidator(_not_empty), AfterValidator(_distinct)]
     output_dir: Line
-    overrides: Annotated[dict[str, Any], AfterValidator(_no_owned_keys)] = {}
-    variants: dict[VariantName, Annotated[Variant, AfterValidator(_checked_variant)]] = {}
-    grid: Annotated[dict[str, GridValues], AfterValidator(_checked_grid)] = {}
+    overrides: Annotated[dict[str, Any], AfterValidator(_no_owned_keys)] = Field(default={})
+    variants: dict[VariantName, Annotated[Variant, AfterValidator(_checked_variant)]] = Field(default={})
+    grid: Annotated[dict[str, GridValues], AfterValidator(_checked_grid)] = Field(default={})
     suite: Line | None = None
     launch: Line | None = None
     slurm: SlurmSettings = SlurmSettings()
