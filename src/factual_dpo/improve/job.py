@@ -1,7 +1,7 @@
 """What `improve` was asked to do, the files that hold it, and the sweep that does it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from factual_dpo.options import Options
 from factual_dpo.recipes.recipe import write_recipe
 from factual_dpo.report.settings import verifier_name
 from factual_dpo.runs.folders import SweepRun
-from factual_dpo.runs.identity import changed_values
+from factual_dpo.runs.identity import changed_values, listed
 from factual_dpo.storage import FORMAT_VERSION, read_json, write_json, write_records, write_text
 from factual_dpo.sweep.plan import Sweep, plan_sweep
 from factual_dpo.verifiers.rules import Rule
@@ -58,27 +58,18 @@ class Job(Options):
         }
 
 
-@dataclass(frozen=True)
 class JobFolder:
     """`improve/` in the sweep's folder."""
 
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.job_file = path / "job.json"
+        self.recipe_file = path / "training.yaml"  # a recipe.yaml would make this folder a run
+        self.suite_file = path / "suite.yaml"
 
     @classmethod
     def within(cls, output_dir: Path) -> "JobFolder":
         return cls(output_dir / "improve")
-
-    @property
-    def job_file(self) -> Path:
-        return self.path / "job.json"
-
-    @property
-    def recipe_file(self) -> Path:
-        return self.path / "training.yaml"  # a recipe.yaml would make this folder a run
-
-    @property
-    def suite_file(self) -> Path:
-        return self.path / "suite.yaml"
 
     def prompts_file(self, split: str) -> Path:
         return self.path / "prompts" / f"{split}.jsonl"
@@ -110,10 +101,10 @@ class JobFolder:
         if self.record_file(1).exists() and (
             changes := changed_values(read_json(self.record_file(1))["made_with"], job.groups_identity())
         ):
-            listed = "".join(f"\n  {change}" for change in changes)
             raise UserError(
-                f"The answers in {output_dir} were sampled and labelled otherwise:{listed}\nNothing was changed. "
-                "Undo that, or choose another `--output_dir`; samples and scores that still apply are not paid again."
+                f"The answers in {output_dir} were sampled and labelled otherwise:{listed(changes)}"
+                "Nothing was changed. Undo that, or choose another `--output_dir`; "
+                "samples and scores that still apply are not paid again."
             )
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from factual_dpo.console import notice, print_table, say
@@ -10,14 +9,12 @@ from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.suite import Suite, fetch_suite_inputs, read_suite, suite_files
 from factual_dpo.recipes.inputs import data_source
-from factual_dpo.runs.folders import STOPPED_EXIT_CODE
 from factual_dpo.storage import is_locked, locked
 from factual_dpo.sweep import cluster, devices, planned_runs
 from factual_dpo.sweep.attempts import read_progress
-from factual_dpo.sweep.commands import Launch
+from factual_dpo.sweep.devices import Launch
 from factual_dpo.sweep.fairness import check_comparison
-from factual_dpo.sweep.layout import jobs_folder
-from factual_dpo.sweep.local import LocalResult, run_locally
+from factual_dpo.sweep.local import SweepResult, run_locally
 from factual_dpo.sweep.plan import Sweep, read_sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.queue import QueuedJob, cluster_has_gpus, queued_jobs, queued_runs, require_slurm
@@ -26,24 +23,12 @@ from factual_dpo.sweep.repeats import find_twins
 _NEXT_STEP = {"pending": "train", "stopped": "resume", "killed": "resume", "failed": "retry"}
 
 
-@dataclass(frozen=True)
-class SweepResult:
-    output_dir: Path
-    failures: dict[str, str] = field(default_factory=dict)  # a run's or a stage's name, and the cause
-    stopped: bool = False  # on request; the same call goes on from there
-    job_ids: dict[str, str] = field(default_factory=dict)  # by stage, for a submission to Slurm
-
-    @property
-    def exit_code(self) -> int:
-        return 1 if self.failures else STOPPED_EXIT_CODE if self.stopped else 0
-
-
 def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = False) -> SweepResult:
     """Train, evaluate and report a sweep, here or on Slurm. A second call does only what is left."""
     sweep = read_sweep(sweep_file)
     if slurm and not dry_run:
         require_slurm()
-    launch = Launch.read(sweep.launch) if sweep.launch else None
+    launch = sweep.launch_config
     suite = read_suite(sweep.suite) if sweep.suite else Suite()
     planned = planned_runs.check_recipes(sweep)
     own_files = filter(None, [Path(sweep_file).expanduser(), sweep.suite, sweep.launch])
@@ -54,7 +39,7 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         resources = cluster.run_resources(sweep, use_cpu=use_cpu or not (dry_run or cluster_has_gpus()))
     processes = resources.processes if resources else devices.processes_for(launch, use_cpu)
 
-    jobs = jobs_folder(sweep.folder)
+    jobs = sweep.folder.jobs_folder
     if not dry_run and is_locked(jobs):
         raise UserError(f"Another sweep is working in {sweep.folder.path}. `factual-dpo status` shows how far it is.")
     with nullcontext() if dry_run else locked(jobs):
@@ -69,8 +54,7 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         if not dry_run:
             slots = [] if slurm else local_slots(todo, launch, use_cpu, "In a sweep, such keys go under `overrides`.")
             _fetch_inputs(suite, todo)
-        readable = [entry for entry in planned if not dry_run or all(map(_is_local, entry.recipe.data.names))]
-        twins = find_twins(readable, in_queue)
+        twins = find_twins(_readable(planned, dry_run), in_queue)
         print_plan(sweep, planned, in_queue, in_full=dry_run, twins=twins)
         _check_comparisons(planned, todo, suite, processes, dry_run=dry_run)
         todo = [entry for entry in todo if entry.run.name not in twins]
@@ -91,14 +75,14 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         return conclude(sweep, run_locally(sweep, references, todo, slots, stages))
 
 
-def conclude(sweep: Sweep, result: LocalResult) -> SweepResult:
+def conclude(sweep: Sweep, result: SweepResult) -> SweepResult:
     finished = sum(sweep.folder.folder_of(run).finished for run in sweep.runs)
     say(f"{finished} of {len(sweep.runs)} runs are finished, in {sweep.folder.path}.")
     for name, cause in result.failures.items():
         notice(f"failed {name}: {cause}")
     if result.failures or result.stopped:
         notice("The same command resumes what was stopped and retries what failed.")
-    return SweepResult(sweep.folder.path, result.failures, result.stopped)
+    return result
 
 
 def local_slots(todo: Sequence[PlannedRun], launch: Launch | None, use_cpu: bool, advice: str) -> list[devices.Slot]:
@@ -122,15 +106,20 @@ def _fetch_inputs(suite: Suite, todo: Sequence[PlannedRun]) -> None:
 def _check_comparisons(
     planned: Sequence[PlannedRun], todo: Sequence[PlannedRun], suite: Suite, processes: int, *, dry_run: bool
 ) -> None:
-    """Of each model that has runs left to train. A dry run downloads no data set, but it reads the user's own files."""
+    """Of each model that has runs left to train."""
     for model in dict.fromkeys(entry.run.model for entry in todo):
         own = [entry for entry in planned if entry.run.model == model]
         sources = planned_runs.one_for_each_input(own)
-        readable = [entry for entry in sources if not dry_run or all(map(_is_local, entry.recipe.data.names))]
+        readable = _readable(sources, dry_run)
         for entry in readable:
             _ = entry.inputs.splits
         if len(readable) == len(sources) and not (dry_run and suite.data and not _is_local(suite.data)):
             check_comparison(own, suite, processes, dry_run=dry_run)
+
+
+def _readable(planned: Sequence[PlannedRun], dry_run: bool) -> list[PlannedRun]:
+    """A dry run downloads no data set, but it reads the user's own files."""
+    return [entry for entry in planned if not dry_run or all(map(_is_local, entry.recipe.data.names))]
 
 
 def _is_local(name: str) -> bool:
