@@ -1,6 +1,7 @@
 """Every command in the manual runs, in a project from `init` whose models are tiny ones under their Hub ids."""
 
 import json
+import math
 import re
 import shlex
 import shutil
@@ -8,20 +9,27 @@ from contextlib import chdir
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 import yaml
 from typer.testing import CliRunner
 
+import factual_dpo
 from factual_dpo.bundled import write_out
 from factual_dpo.cli.app import app
 from factual_dpo.errors import UserError
+from factual_dpo.import_paths import load
 from factual_dpo.improve import run
+from factual_dpo.recipes.reading import FIELDS
 from factual_dpo.training.run import train_recipe
 from tests import tiny
 from tests.improve import loop
+from tests.own_code import own_folder as own_folder
 from tests.tiny_nli import save_nli_model, save_text_to_text
 
 REPOSITORY = Path(__file__).parents[1]
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+MANUAL = "\n".join(page.read_text() for page in PAGES if page.stem != "tutorial")  # that has its own test
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "smollm2",
     "Qwen/Qwen3-8B": "qwen3",
@@ -30,15 +38,15 @@ MODELS = {
     "MODEL": "smollm2",
 }
 SMALL = {"use_cpu": True, "bf16": False, "dtype": "float32", "load_in_4bit": False, "max_steps": 2, "report_to": "none"}
+LABELLING = (REPOSITORY / "docs/labelling.md").read_text().partition("## Rows")[0]
+OTHER_PROGRAMS = r"accelerate launch|vllm|sbatch|scancel|`options`|benchmarks/|\.py |pytest|--(mem|cpus|gres|gpus)"
 # These are only parsed: they need the Hub's data sets, a cluster, a judge or a W&B account.
 ONLY_PARSED = ("arc_easy", "--shards", "judge.yaml", "--watch")
 
 
 def commands():
     """Those in code blocks, and those in a table that name their output. Rank tests cover `accelerate launch`."""
-    pages = [page for page in sorted(REPOSITORY.glob("docs/*.md")) if page.stem != "tutorial"]  # it has its own test
-    text = "\n".join(page.read_text() for page in [REPOSITORY / "README.md", *pages])
-    text = text.replace("\\\n", " ").replace("-m factual_dpo.train", "\nfactual-dpo train")
+    text = MANUAL.replace("\\\n", " ").replace("-m factual_dpo.train", "\nfactual-dpo train")
     lines = re.findall(r"^factual-dpo (.*)", text, re.MULTILINE)
     lines += re.findall(r"\| `factual-dpo (.* --output .*?)`", text)
     assert len(lines) > 20
@@ -73,6 +81,8 @@ def project(tmp_path_factory, tiny_model):
     for names, rows in files.items():
         for name in names:
             tiny.write_jsonl(folder / f"{name}.jsonl", rows)
+    for code, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", MANUAL, re.DOTALL):
+        (folder / name).write_text(code)
     suite = folder / "evals/grounded.yaml"
     suite.write_text(suite.read_text().replace("max_new_tokens: 256", "max_new_tokens: 8"))
 
@@ -91,7 +101,7 @@ def project(tmp_path_factory, tiny_model):
 
 
 @pytest.mark.parametrize("command", commands())
-def test_the_command_runs(command, project, tmp_path, monkeypatch):
+def test_the_command_runs(command, project, own_folder, tmp_path, monkeypatch):
     name, *words = shlex.split(command)
     if any(mark in command for mark in ONLY_PARSED):
         assert typer.main.get_command(app).commands[name].make_context(name, words).params
@@ -108,3 +118,32 @@ def test_the_command_runs(command, project, tmp_path, monkeypatch):
     assert result.exit_code == 0, result.output
     for flag in {"--output", "--output_dir"} & set(words) if "--dry_run" not in words else ():
         assert Path(words[words.index(flag) + 1]).stat().st_size
+
+
+def test_every_flag_and_python_name_that_it_shows_exists():
+    commands = typer.main.get_command(app).commands.values()
+    known = {flag for command in commands for option in command.params for flag in option.opts + option.secondary_opts}
+    known |= {f"--{key}" for key in (*FIELDS, "config", "help")}
+    own_lines = [line for line in MANUAL.splitlines() if not re.search(OTHER_PROGRAMS, line)]
+    assert set(re.findall(r"(?<![\w-])--[a-z_]+(?![\w-])", "\n".join(own_lines))) - known == set()
+    names = set(re.findall(r"`factual_dpo\.(\w+)", MANUAL)) | set(re.findall(r"`(\w+)` \|$", LABELLING, re.MULTILINE))
+    assert {"improve_model", "Compared", "corrupt_answers"} <= names
+    assert all(callable(getattr(factual_dpo, name)) for name in names)
+
+
+def test_the_examples_of_ones_own_code_do_what_they_say(project, own_folder, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(project, own_folder / "project"))
+    compared = factual_dpo.Compared(torch.tensor([[3.0, 1.0]]), torch.ones(1, 2), torch.tensor([0.25]), 0.5, 4.0)
+    assert load("my_losses:root_margin")(compared).item() == pytest.approx(math.log(2))  # it just meets 4 × √0.25
+    found = load("my_verifiers:numbers")("How long?", ["14 days", "Since 2020"], "14 or 30 days")
+    assert found == {"false_spans": [(6, 8)]}
+    (sweep,) = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/extending.md").read_text(), re.DOTALL)
+    Path("margins.yaml").write_text(sweep)
+    assert "lambda-20+root" in CliRunner().invoke(app, ["sweep", "margins.yaml", "--dry_run"]).output
+
+
+def test_the_script_on_data_runs(project, monkeypatch):
+    monkeypatch.chdir(project)
+    (code,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/data.md").read_text(), re.DOTALL)
+    exec(code, names := {})
+    assert len(names["pairs"]) == 200

@@ -38,7 +38,7 @@ def claim(
         links = [file for file in given.iterdir() if file.is_symlink()] if given.is_dir() else []
         for path in (given, *links):
             if _lies_in(folder, writes, path) or any(_is_same(path, file) for file in present):
-                raise UserError(f"This would replace the input {path}, which lies where this command writes. {fix}")
+                raise UserError(f"This would replace the input {path}, so it could be lost. {fix}")
     if named and not any(folder.resolve().is_relative_to(path.resolve()) for path in inputs):
         return
     recorded = _recorded(folder)

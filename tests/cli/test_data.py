@@ -19,7 +19,7 @@ def test_audit_prints_a_table_or_json(tmp_path):
     assert "h_w,h_l = 0,1" in text
     assert f"warning: Rows with identical answers: 1, the first at {tmp_path}/[red]\\x1b.jsonl, line 1" in text
     figures = json.loads(command(*arguments, "--json", "--max_length", 1))
-    assert (figures["format_version"], figures["tokens"]["share_without_answer"]) == (1, 1)
+    assert (figures["format_version"], figures["tokens"]["share_without_answer"]) == (2, 1)
 
 
 def test_aggregate_prints_each_rule_beside_the_step_count(tmp_path):
@@ -31,4 +31,4 @@ def test_aggregate_prints_each_rule_beside_the_step_count(tmp_path):
         "max": "0.500",
         "stepcount": "0.500",
     }
-    assert "The best rule is product" in text
+    assert "The best rule is min" in text

@@ -10,7 +10,7 @@ from factual_dpo import UserError, export, improve_model, sweep_status
 from factual_dpo.bundled import bundled
 from factual_dpo.cli.app import app
 from factual_dpo.improve import run
-from factual_dpo.improve.options import recipe_keys
+from factual_dpo.improve.defaults import recipe_keys
 from factual_dpo.improve.splitting import split_prompts
 from factual_dpo.recipes.reading import read_recipe
 from factual_dpo.runs.folders import SweepFolder
@@ -172,7 +172,7 @@ def test_other_sampling_is_refused_and_nothing_changes(improve):
 @pytest.mark.parametrize("name", ["sweep.json", "improve/notes.txt"])
 def test_another_programs_files_are_kept(improve, tmp_path, name):
     tiny.write_jsonl(tmp_path / "out" / name, [{}])
-    with pytest.raises(UserError, match="was not written by `improve`"):
+    with pytest.raises(UserError, match="`improve` did not write"):
         improve()
 
 

@@ -71,7 +71,7 @@ def test_aggregate_replaces_neither_its_input_nor_a_users_file(name):
     before = contents()
     with pytest.raises(UserError, match="would replace the input"):
         aggregate_scores(Path("out", name), "out")
-    with pytest.raises(UserError, match="your own file"):
+    with pytest.raises(UserError, match="did not write"):
         aggregate_scores("scores.jsonl", "chosen")
     assert contents() == before
 

@@ -192,12 +192,12 @@ def test_a_tool_call_in_the_prompt_is_sent_in_openais_spelling():
     assert requests[0]["tools"] == [{"type": "function", "function": {"name": "tide"}}]
 
 
-def test_a_reply_that_the_first_release_stored_is_found(private_cache):
+def test_a_reply_that_format_1_paid_for_is_found(private_cache):
     from factual_dpo.store import content_key
 
     with scripted_chat(lambda _: "new") as (url, _):
         request = {"conversation": [{"role": "user", "content": "0"}], "sample": 0}
         key = content_key(content_key(url, "model"), request, 9, 0.0, 0)
-        (folder := private_cache / "replies" / key[:2]).mkdir(parents=True)
-        (folder / f"{key}.json").write_text('{"format_version": 1, "text": "old", "finished": true}')
+        (folder := private_cache / "replies" / content_key(url, "model")).mkdir(parents=True)
+        (folder / "a.jsonl").write_text(f'{{"format_version": 1, "text": "old", "finished": true, "key": "{key}"}}\n')
         assert ask(url) + ask(url, extra_body={"top_k": 1}) + ask(url, cache_tag="b") == ["old", "new", "new"]

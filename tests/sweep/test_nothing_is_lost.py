@@ -61,7 +61,7 @@ def test_each_way_out_of_changed_settings_works(write, tmp_path):
 def test_data_that_lies_where_the_sweep_writes_is_refused(write, tmp_path, place):
     data = tmp_path / "out" / place.format(model=read_sweep(write()).runs[0].model)
     write_text(data, "mine")
-    with pytest.raises(UserError, match=f"{data} is read here"):
+    with pytest.raises(UserError, match=f"replace the input {data}"):
         run_sweep(write(overrides={"dataset_name": str(data)}))
     assert files_under(tmp_path / "out") == {data: b"mine"}
 
@@ -69,7 +69,7 @@ def test_data_that_lies_where_the_sweep_writes_is_refused(write, tmp_path, place
 def test_a_sweep_file_called_sweep_json_is_not_replaced_by_the_list_of_runs(write, tmp_path):
     file = write(output_dir=str(tmp_path)).rename(tmp_path / "sweep.json")
     before = files_under(tmp_path)
-    with pytest.raises(UserError, match="is read here"):
+    with pytest.raises(UserError, match="replace the input"):
         run_sweep(file)
     assert files_under(tmp_path) == before
 
@@ -135,7 +135,7 @@ def test_eval_keeps_a_users_file_that_is_named_like_a_result(tmp_path, tiny_mode
     (tmp_path / "project/work").mkdir(parents=True)  # a folder of `eval`'s has one of this name too
     tiny.write_jsonl(tmp_path / "project" / name, tiny.make_pairs(1))
     before = files_under(tmp_path / "project")
-    with pytest.raises(UserError, match=f"{name} was not written by `eval`"):
+    with pytest.raises(UserError, match=f"`eval` did not write .*{name}"):
         evaluate(run.path, output_dir=tmp_path / "project")
     assert files_under(tmp_path / "project") == before
     assert evaluate(run.path, output_dir=tmp_path / "another")["run"]["complete"]
@@ -152,7 +152,7 @@ def test_eval_keeps_earlier_answers_that_the_suite_reads_as_prompts(tmp_path, ti
         generation = {"verifier": {"kind": "reference"}, "prompts": {"test": str(prompts)}, "max_new_tokens": 2}
         return evaluate(run.path, suite=write_suite(tmp_path / "suite.yaml", pairs=False, generation=generation))
 
-    with pytest.raises(UserError, match="Name a copy of it"):
+    with pytest.raises(UserError, match="replace the input"):
         evaluate_on(file)
     assert file.read_bytes() == before
     assert list(evaluate_on(shutil.copy(file, tmp_path))["run"]["sections"]) == ["generation-test"]

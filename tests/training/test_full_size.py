@@ -19,7 +19,7 @@ from factual_dpo.logprobs import attention
 from factual_dpo.logprobs.forward import enable_tree, run_pack
 from factual_dpo.logprobs.head import LOGP
 from factual_dpo.logprobs.packer import Packer
-from factual_dpo.models.loading import load_causal_lm
+from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.reading import peft_config_of, read_recipe
 from factual_dpo.training.machine import GIB
 from factual_dpo.training.memory import recipe_workload
@@ -173,7 +173,7 @@ def test_the_estimate_is_near_the_real_peak(tmp_path, tiny_model, checkpointing,
     recipe = read_recipe(bundled("recipes/qwen3-8b/fdpo.yaml"), {"load_in_4bit": in_4bit})
     torch.cuda.empty_cache()
     before = torch.cuda.memory_allocated()
-    model, _ = load_causal_lm(folder, dtype="bfloat16", four_bit=("nf4", False) if in_4bit else None)
+    model = ModelRef(str(folder), dtype="bfloat16", four_bit=("nf4", False) if in_4bit else None).load()
     table = rows_of(*ROWS["pairs"])
     estimate = recipe_workload(recipe, model.config, table).total_bytes(checkpointing=checkpointing)
     model = get_peft_model(model, peft_config_of(recipe)).train()

@@ -9,11 +9,12 @@ from factual_dpo import FactualDPOConfig, FactualDPOTrainer
 from factual_dpo.bundled import bundled
 from factual_dpo.errors import UserError
 from factual_dpo.logprobs import attention
-from factual_dpo.models.loading import load_causal_lm, load_weights
+from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.reading import read_recipe
 from factual_dpo.training.machine import check_machine
 from factual_dpo.training.memory import describe_memory
 from tests import tiny
+from tests.parts import load_causal_lm
 from tests.training.test_memory import config_of
 from tests.training.test_nothing_is_lost import advised_flags
 from tests.training.trainers import assert_same, chat, ours, update
@@ -59,7 +60,7 @@ def test_cudnn_takes_no_call_of_decoding(tiny_model, calls):
 
 def test_cudnn_takes_no_call_of_a_verifier(tiny_model, tmp_path, calls):
     AutoModelForSequenceClassification.from_pretrained(tiny_model()).save_pretrained(tmp_path)
-    load_weights(AutoModelForSequenceClassification, str(tmp_path), dtype="auto", device="cpu")(torch.tensor([[5, 6]]))
+    ModelRef(str(tmp_path), device="cpu").load(AutoModelForSequenceClassification)(torch.tensor([[5, 6]]))
     assert calls == [(False, True)] * 2
 
 

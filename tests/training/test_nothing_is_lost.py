@@ -147,7 +147,7 @@ def test_the_recipe_file_is_kept(killed, tmp_path):
     write_recipe(mine, killed | {"output_dir": str(mine.parent)})
     refused({}, "recipe.yaml.* Choose another `output_dir`", mine.parent, mine)
     own.write_text(text := "# a note\n" + own.read_text())
-    refused(OVERWRITE | {"output_dir": own.parent, "beta": 0.2}, "recipe.yaml .* could be lost", own.parent, own)
+    refused(OVERWRITE | {"output_dir": own.parent, "beta": 0.2}, "recipe.yaml.* could be lost", own.parent, own)
     train_recipe(own, output_dir=own.parent)
     assert own.read_text() == text
 
