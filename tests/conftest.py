@@ -1,6 +1,8 @@
 import functools
+import gc
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -28,10 +30,24 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+def pytest_runtest_teardown():
+    """Trainers and loaders collect garbage, which takes 0.4 s each time if it has to look at all that is imported."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def scratch(tmp_path_factory):
+    """For what every test needs. pytest's own numbered folders get slower with each one."""
+    folder = tmp_path_factory.mktemp("scratch")
+    (folder / "slurm.conf").touch()
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def private_cache(tmp_path_factory, monkeypatch):
+def private_cache(scratch, monkeypatch):
     """Each test starts with a cold cache of its own."""
-    folder = tmp_path_factory.mktemp("cache")
+    folder = Path(tempfile.mkdtemp(prefix="cache", dir=scratch))
     monkeypatch.setenv("FACTUAL_DPO_CACHE", str(folder))
     return folder
 
@@ -66,9 +82,7 @@ def fresh_accelerate():
 
 
 @pytest.fixture(autouse=True)
-def no_site_controller(tmp_path_factory, monkeypatch, request):
+def no_site_controller(scratch, monkeypatch, request):
     """Outside the Slurm tests, Slurm's clients find an empty configuration and give up at once."""
     if not request.node.get_closest_marker("slurm"):
-        empty = tmp_path_factory.mktemp("no-slurm") / "slurm.conf"
-        empty.touch()
-        monkeypatch.setenv("SLURM_CONF", str(empty))
+        monkeypatch.setenv("SLURM_CONF", str(scratch / "slurm.conf"))

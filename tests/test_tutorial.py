@@ -5,6 +5,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
 from factual_dpo.cli.app import app
@@ -27,6 +28,7 @@ def price_in(text):
     return found[0] if found and re.search("cost\\?|price", text) else None
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs(tmp_path, tiny_model, monkeypatch, capsys):
     def read(_, asked):
         return [Reading(float(bool(price)), price) for price in (price_in(" ".join(each)) for each in asked)]

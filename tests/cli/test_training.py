@@ -15,6 +15,7 @@ def invoke(*words):
     return CliRunner().invoke(app, [str(word) for word in words], catch_exceptions=False).output
 
 
+@pytest.mark.slow
 def test_the_demo_ends_with_answers_before_and_after_and_repeats_no_work(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(run, "run_locally", in_this_process)  # the wheel's test starts the processes
     command = ("demo", "--model", tiny_model("smollm2"), "--output_dir", tmp_path / "demo")

@@ -91,6 +91,7 @@ def test_a_task_that_was_never_downloaded_points_to_task_data(tmp_path, monkeypa
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm2_gets_lm_evals_figures_on_the_first_30_questions(tmp_path, real_data, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # the figures are float32's
     file = real_data / "benchmarks" / "truthfulqa-mc.json"

@@ -170,6 +170,7 @@ def test_a_training_runs_summary_is_not_overwritten(tmp_path):
         run(tmp_path, scored_rows())
 
 
+@pytest.mark.slow
 def test_real_prm_scores(tmp_path, real_data, no_figure):
     summary = aggregate_scores(real_data / "steps" / "math500-prm-scores.jsonl", tmp_path)
     expected = {"product": 0.890, "mean": 0.885, "min": 0.875, "last": 0.861, "max": 0.860, "sum": 0.579}
