@@ -86,3 +86,11 @@ def no_site_controller(scratch, monkeypatch, request):
     """Outside the Slurm tests, Slurm's clients find an empty configuration and give up at once."""
     if not request.node.get_closest_marker("slurm"):
         monkeypatch.setenv("SLURM_CONF", str(scratch / "slurm.conf"))
+
+
+@pytest.fixture(autouse=True)
+def figures_are_not_rendered(monkeypatch, request):
+    """That is half the time of a report. The tests of figures and pages render them, and so do the slow ones."""
+    looks_at_them = request.path.parent.name == "report" or request.path.stem in ("test_figures", "test_aggregate")
+    if not (looks_at_them or request.node.get_closest_marker("slow")):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: Path(file).write_bytes(b"unseen"))

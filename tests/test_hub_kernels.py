@@ -21,6 +21,7 @@ print(send.called)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="bitsandbytes is installed on Linux only")
 @pytest.mark.parametrize(("first", "asks_the_hub"), [("", True), ("import factual_dpo", False)])
+@pytest.mark.slow
 def test_bitsandbytes_fetches_no_code(first, asks_the_hub, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name not in ("LOCAL_KERNELS", "HF_HUB_OFFLINE")}
     environment |= {"HF_ENDPOINT": "http://127.0.0.1:9", "HF_HOME": str(tmp_path)}

@@ -39,7 +39,9 @@ MODELS = {
 }
 SMALL = {"use_cpu": True, "bf16": False, "dtype": "float32", "load_in_4bit": False, "max_steps": 2, "report_to": "none"}
 LABELLING = (REPOSITORY / "docs/labelling.md").read_text().partition("## Rows")[0]
-OTHER_PROGRAMS = r"accelerate launch|vllm|sbatch|scancel|`options`|benchmarks/|\.py |pytest|--(mem|cpus|gres|gpus)"
+OTHER_PROGRAMS = (
+    r"accelerate launch|vllm|sbatch|scancel|`options`|benchmarks/|\.py |pytest|--(mem|cpus|gres|gpus|qos|num_processes)"
+)
 # These are only parsed: they need the Hub's data sets, a cluster, a judge or a W&B account.
 ONLY_PARSED = ("arc_easy", "--shards", "judge.yaml", "--watch")
 

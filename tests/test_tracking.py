@@ -59,6 +59,7 @@ def test_a_resumed_run_continues_its_own_curve(tiny_model, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(("key", "reason"), [(None, "has no key"), (KEY, "cannot be used online")], ids=["key", "net"])
+@pytest.mark.slow
 def test_without_a_key_or_a_network_it_logs_offline(tmp_path, key, reason):
     with socket.socket() as deaf:  # bound but not listening, so every connection is refused
         deaf.bind(("127.0.0.1", 0))

@@ -3,7 +3,7 @@
 A hidden ledger in the folder says which command wrote what, so that nothing has to be guessed from a file's content.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def claim(
     reads: Iterable[str | Path | None] = (),
     *,
     by: str,
-    proof: str | None = None,
+    proof: Sequence[str] = (),
     fix: str = "Choose another `--output_dir`.",
     named: bool = False,
     dry_run: bool = False,
@@ -28,7 +28,7 @@ def claim(
     """Refuse, or record that the command `by` writes here. Check early with `dry_run`, and claim just before writing.
 
     `writes` are glob patterns within the folder. `reads` are files and folders.
-    The claim lapses once nothing matches `proof`, by default the first of them: the results have then been removed.
+    The claim lapses once no file of `proof` is left, by default the first of `writes`: the results were then removed.
     A file that the user has `named` as the output may be anyone's, unless it lies in a folder that is read.
     """
     folder, writes = Path(folder).expanduser(), list(writes)
@@ -48,8 +48,8 @@ def claim(
             theirs = f" It is from `{writer}`." if writer else ""
             raise UserError(f"`{by}` did not write {path}, and would replace it.{theirs} {fix}")
     if not dry_run and (new := [pattern for pattern in writes if recorded.get(pattern) != by]):
-        others = [(pattern, writer, pattern) for pattern, writer in writers.items() if not recorded and writer != by]
-        entries = [*others, *((pattern, by, proof or writes[0]) for pattern in new)]
+        others = [(pattern, writer, [pattern]) for pattern, writer in writers.items() if not recorded and writer != by]
+        entries = [*others, *((pattern, by, proof or writes[:1]) for pattern in new)]
         append_records(folder / LEDGER, (dict(zip(("writes", "by", "proof"), entry, strict=True)) for entry in entries))
 
 
@@ -60,8 +60,8 @@ def writer_of(path: Path) -> str | None:
 
 def _recorded(folder: Path) -> dict[str, str]:
     entries = [entry for entry in read_records(folder / LEDGER, damaged={}) if entry]
-    holding = {proof for proof in {entry["proof"] for entry in entries} if any(folder.glob(proof))}
-    return {entry["writes"]: entry["by"] for entry in entries if entry["proof"] in holding}
+    holding = {proof for proof in {name for it in entries for name in it["proof"]} if any(folder.glob(proof))}
+    return {entry["writes"]: entry["by"] for entry in entries if holding.intersection(entry["proof"])}
 
 
 def _writer(writers: dict[str, str], folder: Path, path: Path) -> str | None:

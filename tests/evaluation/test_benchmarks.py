@@ -72,6 +72,7 @@ def test_training_questions_are_flagged_or_left_out(tmp_path, tiny_model):
     assert not journal.exists()
 
 
+@pytest.mark.slow
 def test_bad_tasks_are_named(tmp_path):
     wrong_columns = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.make_pairs(2))
     with pytest.raises(UserError, match=r"cannot read .*it has prompt, chosen"):

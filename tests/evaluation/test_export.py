@@ -36,6 +36,7 @@ def logp_of(folder):
     return plain_logp(AutoModelForCausalLM.from_pretrained(folder), PROMPT, ANSWER)
 
 
+@pytest.mark.slow
 def test_a_merge_matches_the_adapter_in_a_fresh_process_without_this_package(tmp_path, tiny_model, data):
     run, out = make_run(tmp_path / "run", tiny_model("smollm2"), data), tmp_path / "out"
     result = CliRunner().invoke(app, ["export", str(run.path), "--output_dir", str(out), "--merge"])

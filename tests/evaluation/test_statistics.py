@@ -42,6 +42,7 @@ def coverage(*, seeds, seed_noise, prompts=150, items=1, unscored=0.0, shift=0.4
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_interval_covers_the_true_difference_in_92_to_98_per_cent_of_trials(setting):
     covered = coverage(**setting)
     print(f"{setting}: {covered:.1%}")

@@ -7,6 +7,7 @@ import yaml
 from typer.testing import CliRunner
 
 from factual_dpo import UserError, export, improve_model, sweep_status
+from factual_dpo.answers.options import LogOptions
 from factual_dpo.bundled import bundled
 from factual_dpo.cli.app import app
 from factual_dpo.improve import run
@@ -15,7 +16,6 @@ from factual_dpo.improve.splitting import split_prompts
 from factual_dpo.recipes.reading import read_recipe
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import read_json, read_records
-from factual_dpo.verifiers.settings import verifier_settings
 from tests import tiny
 from tests.improve import loop
 from tests.improve.loop import SILENT, logs, perfect, year_in
@@ -164,7 +164,7 @@ def test_other_sampling_is_refused_and_nothing_changes(improve):
         improve(rows=logs(70))
     with pytest.raises(UserError, match=r"learning_rate: was 0\.01, now 0\.5"):
         improve(keys={"learning_rate": 0.5})
-    with pytest.raises(UserError, match="lies where this command writes"):
+    with pytest.raises(UserError, match="replace the input"):
         improve(prompts=folder / "improve/prompts")
     assert files_under(folder) == before
 
@@ -217,7 +217,7 @@ def test_a_verifier_that_passes_nothing_is_named_and_another_can_take_over(impro
 def test_a_passage_is_in_one_split_whatever_the_order_of_the_rows(tmp_path):
     rows = [row | {"question": f"{row['question']} Ask {again}."} for row in logs() for again in range(3)]
     found = [
-        split_prompts(tiny.write_jsonl(tmp_path / "rows.jsonl", order), None, None, verifier_settings("reader"))
+        split_prompts(tiny.write_jsonl(tmp_path / "rows.jsonl", order), LogOptions(verifier="reader"))
         for order in (rows, rows[::-1] + rows[:5])
     ]
     assert found[0] == found[1] and [len(own) for own in found[0].values()] == [108, 36, 36]
@@ -245,6 +245,7 @@ def test_a_dry_run_prints_the_plan_and_its_size_and_writes_nothing(tmp_path, tin
 
 
 @pytest.mark.parametrize(("name", "family"), [("qwen2.5-14b", "qwen2"), ("qwen3-8b", "qwen3"), ("llama3-8b", "llama")])
+@pytest.mark.slow
 def test_each_large_models_settings_train(improve, tiny_model, name, family):
     shipped = yaml.safe_load(bundled(f"recipes/{name}/improve.yaml").read_text())
     assert shipped["model_name_or_path"] == read_recipe(bundled(f"recipes/{name}/fdpo.yaml")).model.model_name_or_path

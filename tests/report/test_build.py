@@ -55,6 +55,7 @@ def study(tmp_path_factory):
     return sweep, subprocess.run(command, capture_output=True, text=True, check=True)
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_arms_and_the_verdict_without_importing_torch(study):
     sweep, process = study
     imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}

@@ -2,11 +2,14 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from factual_dpo.storage import read_json
 from tests.synthetic_sweep import plan, write_study
 from tests.wandb_files import offline_records
 
 
+@pytest.mark.slow
 def test_the_figures_the_table_and_the_verdict_go_to_a_run_in_the_sweeps_group(tmp_path, monkeypatch):
     for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "home"))

@@ -13,7 +13,7 @@ from factual_dpo.errors import UserError
 from factual_dpo.evaluation.run import evaluate
 from factual_dpo.report.build import build_report
 from factual_dpo.runs.folders import SweepFolder
-from factual_dpo.storage import locked, write_text
+from factual_dpo.storage import locked, write_records, write_text
 from factual_dpo.sweep.plan import read_sweep
 from factual_dpo.sweep.run import run_sweep
 from factual_dpo.sweep.status import sweep_status
@@ -32,6 +32,7 @@ def started(tmp_path):
 
 
 @pytest.mark.parametrize("content", ['{"settings": {"beta', "", "{}", "[]", None])
+@pytest.mark.slow
 def test_a_finished_runs_torn_identity_is_named_and_the_advice_works(write, tmp_path, content):
     finish_with_stand_in(file := write(lambdas=[0]))
     run = rig.folder_of(read_sweep(file), "dpo")
@@ -125,7 +126,7 @@ def test_report_keeps_a_users_own_report(tmp_path, name):
         build_report(sweep.path)
     assert own.rename(sweep.report_folder / "mine.txt").read_text() == "mine"
     build_report(sweep.path)
-    (sweep.report_folder / "verdict.json").unlink()  # as after a kill during the first report
+    (sweep.report_folder / "verdict.json").unlink()
     assert build_report(sweep.path).exists() and (sweep.report_folder / "mine.txt").exists()
 
 
@@ -144,7 +145,7 @@ def test_eval_keeps_a_users_file_that_is_named_like_a_result(tmp_path, tiny_mode
 def test_eval_keeps_earlier_answers_that_the_suite_reads_as_prompts(tmp_path, tiny_model):
     run = make_run(tmp_path / "run", tiny_model(), write_data(tmp_path / "data"))
     rows = [{"id": "a", "prompt_id": "a", "metrics": {}, "prompt": "Where?", "answer": "Rome"}]
-    file = tiny.write_jsonl(run.eval_folder / "generation-test.jsonl", rows)
+    write_records(file := run.eval_folder / "generation-test.jsonl", rows)
     (run.eval_folder / "work").mkdir()
     before = file.read_bytes()
 

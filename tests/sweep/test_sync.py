@@ -62,6 +62,7 @@ def test_a_resumed_run_is_uploaded_once_as_one_curve(run_dir, server):
     assert sync_runs(run_dir.parents[2]) == 0
 
 
+@pytest.mark.slow
 def test_watch_gets_past_a_killed_runs_log_follows_the_growing_one_and_ends_with_the_run(run_dir, server, monkeypatch):
     monkeypatch.setattr(sync, "_WATCH_SECONDS", 0.2)
     killed, log = sorted(run_dir.glob("wandb/offline-run-*/*.wandb"))

@@ -180,6 +180,7 @@ def test_a_dry_run_writes_nothing(settings, tmp_path, no_weights, capsys):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_launched_module_trains_without_wandb_and_bitsandbytes(settings, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(wandb=None, bitsandbytes=None)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -191,6 +192,7 @@ def test_the_launched_module_trains_without_wandb_and_bitsandbytes(settings, tmp
     assert read_yaml(recipe)["factuality_lambda"] == 20
 
 
+@pytest.mark.slow
 def test_a_nan_ends_the_command_without_a_traceback(settings, tmp_path):
     write_recipe(tmp_path / "recipe.yaml", settings | {"learning_rate": 1e30})
     command = [sys.executable, "-m", "factual_dpo", "train", "--config", tmp_path / "recipe.yaml"]
@@ -202,6 +204,7 @@ def test_a_nan_ends_the_command_without_a_traceback(settings, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["ultrafeedback.jsonl", "sharegpt.json", "halueval-qa.jsonl", "truthfulqa"])
+@pytest.mark.slow
 def test_public_pair_files_train(settings, real_data, name):
     changes = {"dataset_name": real_data / "pairs" / name, "factuality_lambda": 0, "max_train_pairs": 10}
     summary = train_recipe(**settings | changes | {"max_steps": 2, "validation_size": 4, "max_tokens_per_pack": 4096})

@@ -67,6 +67,7 @@ def test_unnamed_classes_are_refused(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_default_model_finds_support_past_its_window():
     filler = " ".join(f"Shop number {number} on the high street sells fresh bread and cake." for number in range(45))
     row = {

@@ -75,6 +75,7 @@ def test_pieces_hold_all_of_a_long_text():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_default_model_reads_past_its_window_and_finds_silence():
     settings, long = VerifierSettings(kind="reader"), "Gulls nest on the cliffs in spring. " * 70 + PASSAGE
     asked = {"prompt": "When was the lighthouse built?", "evidence": long}

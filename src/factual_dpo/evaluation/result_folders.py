@@ -22,7 +22,7 @@ def claim_results(folder: Path, sections: Sequence[str], reads: Sequence[Path], 
     """The folder is to hold these sections only, and a summary only once they are whole."""
     stale = [file for file in folder.glob("*.jsonl") if file.stem not in sections and writer_of(file) == "eval"]
     names = ["summary.json", *(f"{section}.jsonl" for section in sections), *(file.name for file in stale)]
-    claim(folder, map(glob.escape, names), reads, by="eval", proof="work", dry_run=dry_run)
+    claim(folder, map(glob.escape, names), reads, by="eval", proof=["work"], dry_run=dry_run)
     if not dry_run:
         (folder / "work").mkdir(exist_ok=True)
         (folder / "summary.json").unlink(missing_ok=True)

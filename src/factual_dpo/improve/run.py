@@ -74,7 +74,7 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
         if queued := queued_jobs(plan.folder.jobs_folder):
             say(f"Job {queued[0].array_id} is still queued or running for {plan.folder.path}. Nothing was started.")
             return SweepResult(plan.folder.path)
-        claim(folder.path.parent, _WRITTEN, by="improve", proof="improve/job.json")
+        claim(folder.path.parent, _WRITTEN, by="improve", proof=["improve/job.json"])
         folder.write(job, splits)
         plan = sweep_of(job, folder)
         planned_runs.write_plan(plan, plan_rounds(plan, 1))

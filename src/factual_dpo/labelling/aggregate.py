@@ -54,7 +54,7 @@ def aggregate_scores(
     values = {rule: np.array([aggregate(steps, rule) for steps in answers.step_scores]) for rule in RULES}
     summary = _summarise(answers, values)
     with storage.locked(folder):
-        claim(folder, written, by="aggregate", proof="histograms.pdf")
+        claim(folder, written, by="aggregate", proof=["histograms.pdf"])
         storage.write_json(folder / "summary.json", summary)
         picture, _ = save_figure(draw_histograms(values, answers.correct, summary["auroc"]), folder / "histograms")
         threshold = summary["rules"][summary["best_rule"]]["threshold"]

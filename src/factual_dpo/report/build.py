@@ -27,7 +27,13 @@ def build_report(sweep_dir: str | Path) -> Path:
 
     folder = sweep.report_folder
     files = ["verdict.json", "index.html", "results.csv", "intervals.csv", *plot_files(reports)]
-    claim(folder, map(glob.escape, files), by="report", fix="Move that away first.")
+    claim(
+        folder,
+        map(glob.escape, files),
+        by="report",
+        proof=["verdict.json", "reward_margin.pdf"],
+        fix="Move that away first.",
+    )
     verdicts = [_verdict_record(report) for report in reports]
     write_json(folder / "verdict.json", {"models": verdicts})
     rows = result_rows(reports)

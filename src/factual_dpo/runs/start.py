@@ -91,7 +91,7 @@ class Start:
             raise UserError(f"{folder} holds the model or the data, which could be lost. {_ELSEWHERE}.")
         reads += [cache_folder(recipe.operation.cache_dir), self._named if self._overwrite else None]
         reads += [] if self._reads_its_own_recipe() else [self._recipe_file]
-        claim(folder, _WRITES, reads, by="train", proof="identity.json", fix=f"{_ELSEWHERE}.", dry_run=dry_run)
+        claim(folder, _WRITES, reads, by="train", proof=["identity.json"], fix=f"{_ELSEWHERE}.", dry_run=dry_run)
 
     def _reads_its_own_recipe(self) -> bool:
         """The copy that this very run stored. Only the places of its files may have changed since."""

@@ -137,7 +137,7 @@ def write_plan(
     sweep: Sweep, planned: Sequence[PlannedRun], *, leave: Collection[str] = (), twins: Twins | None = None
 ) -> None:
     """Write sweep.json, and the recipe of each unfinished run but those named in `leave`, which others are using."""
-    claim(sweep.folder.path, [sweep.folder.manifest_file.name], by=sweep.command, proof="jobs", fix=_ELSEWHERE)
+    claim(sweep.folder.path, [sweep.folder.manifest_file.name], by=sweep.command, proof=["jobs"], fix=_ELSEWHERE)
     for entry in planned:
         if not entry.folder.finished and entry.run.name not in leave:
             write_recipe(entry.recipe_file, entry.written)
