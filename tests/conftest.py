@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 # Set before any library reads them. Subprocesses inherit them.
 os.environ.update(
@@ -93,4 +94,5 @@ def figures_are_not_rendered(monkeypatch, request):
     """That is half the time of a report. The tests of figures and pages render them, and so do the slow ones."""
     looks_at_them = request.path.parent.name == "report" or request.path.stem in ("test_figures", "test_aggregate")
     if not (looks_at_them or request.node.get_closest_marker("slow")):
-        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: Path(file).write_bytes(b"unseen"))
+        dot = Image.new("L", (1, 1))
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: dot.save(file, "png"))

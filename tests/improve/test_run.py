@@ -84,6 +84,7 @@ def test_by_default_an_arm_trains_on_the_best_answers_alone_and_its_export_says_
     assert str(tmp_path) not in page
 
 
+@pytest.mark.slow
 def test_held_out_answers_and_samples_can_come_from_vllm(improve, tiny_model):
     def never(_):
         raise AssertionError("an answer was written here")
@@ -116,6 +117,7 @@ EVASIONS = {
 
 
 @pytest.mark.parametrize("evasion", EVASIONS)
+@pytest.mark.slow
 def test_a_model_that_evades_is_not_shipped(improve, tmp_path, evasion):
     result = improve(trained=EVASIONS[evasion])
     assert (verdict_of(result)["ship"], list(verdict_of(result)["ruled_out"])) == ("base", ["lambda-0"])
@@ -138,6 +140,7 @@ def test_a_rows_own_truth_comes_first_and_the_verifier_does_the_rest(improve):
     assert len(improve.requests) == 20
 
 
+@pytest.mark.slow
 def test_a_second_round_goes_on_from_each_seeds_own_adapter(improve, tmp_path):
     (tmp_path / "more.yaml").write_text("variants: {sft: {lambdas: [0], loss_type: [sft], loss_weights: [1]}}")
     options = {"seeds": [0, 1], "sweep": tmp_path / "more.yaml"}
@@ -208,6 +211,7 @@ def test_a_job_that_cannot_work_is_refused_before_training(improve, tmp_path, op
 @pytest.mark.parametrize(
     ("reply", "message"), [('{"score": 0}', "No answer passes the judge"), ("Hm.", "have no score")]
 )
+@pytest.mark.slow
 def test_a_verifier_that_passes_nothing_is_named_and_another_can_take_over(improve, reply, message):
     with scripted_chat(lambda _: reply) as (url, _), pytest.raises(UserError, match=message):
         improve(verifier=judge_at(url))

@@ -102,6 +102,7 @@ def words(kind, text):
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.slow
 def test_every_piece_reaches_the_tokens_or_the_row_is_refused(tokenizer, template):
     refused = set()
     for name, row in ROWS.items():

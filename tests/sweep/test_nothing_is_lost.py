@@ -45,6 +45,7 @@ def test_a_finished_runs_torn_identity_is_named_and_the_advice_works(write, tmp_
     assert started(tmp_path) == ["dpo", "lambda-0", "dpo"]
 
 
+@pytest.mark.slow
 def test_each_way_out_of_changed_settings_works(write, tmp_path):
     finish_with_stand_in(write(lambdas=[0]))
     changed = {"lambdas": [0], "overrides": {"beta": 0.3}}

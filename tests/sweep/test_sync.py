@@ -56,6 +56,7 @@ def steps_on(server):
     return [rows[line]["step"] for line in sorted(rows)]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_uploaded_once_as_one_curve(run_dir, server):
     assert sync_runs(run_dir.parents[2]) == 2
     assert steps_on(server) == list(range(800))

@@ -15,6 +15,7 @@ SMALL = bundled("recipes/smollm2-135m/fdpo.yaml")
 
 @pytest.mark.parametrize("arm", ["fdpo", "dpo"])
 @pytest.mark.parametrize("model", FAMILIES)
+@pytest.mark.slow
 def test_each_recipe_trains_and_resolves_to_what_it_says(tiny_model, tmp_path, monkeypatch, model, arm):
     built, build = [], run.build_trainer
     monkeypatch.setattr(run, "build_trainer", lambda *args: built.append(build(*args)) or built[0])

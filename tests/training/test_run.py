@@ -128,6 +128,7 @@ def no_room_in(method):
         (partial(no_room_in, "_save_optimizer_and_scheduler"), "Cannot write .*free space"),
     ],
 )
+@pytest.mark.slow
 def test_running_out_of_memory_or_disk_loses_no_checkpoint(settings, fault, message):
     settings |= {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1, "optim": "adamw_torch"}
     folder = stop_after_one_step(settings)
