@@ -45,8 +45,10 @@ def claim(
     writers = recorded or writers_in(folder)
     for path in present:
         if (writer := _writer(writers, folder, path)) != by:
-            theirs = f" It is from `{writer}`." if writer else ""
-            raise UserError(f"`{by}` did not write {path}, and would replace it.{theirs} {fix}")
+            command, _, rows = by.partition(" ")  # a labelling command adds the key of its rows
+            made = " from these rows" if rows else ""
+            theirs = f" It is from `{writer}`." if writer and not rows else ""
+            raise UserError(f"`{command}` did not write {path}{made}, and would replace it.{theirs} {fix}")
     if not dry_run and (new := [pattern for pattern in writes if recorded.get(pattern) != by]):
         others = [(pattern, writer, [pattern]) for pattern, writer in writers.items() if not recorded and writer != by]
         entries = [*others, *((pattern, by, proof or writes[:1]) for pattern in new)]

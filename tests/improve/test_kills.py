@@ -67,7 +67,9 @@ def test_killed_in_each_stage_it_ends_with_the_same_weights_and_pays_for_nothing
             assert stage != "sampling" or len(sampled()) < 4 * 120
         subprocess.run(command(given, *flags), check=True)
         assert len(requests) == 150 + 1  # the call that the kill left unanswered
-        assert len(sampled()) == len(set(sampled())) == 2 * 4 * 120 + 150
+        assert (
+            len(sampled()) == len(set(sampled())) == 2 * 4 * 120 + 150 + 3 * 60
+        )  # samples, readings, held-out answers
         assert all("Resuming from" in log.read_text() for log in out.glob("*/*/seed-0/train.log"))
         scores = Counter(row["key"] for file in cache.glob("scores/*/*.jsonl") for row in read_records(file))
         assert set(scores.values()) == {1}

@@ -11,20 +11,8 @@ from factual_dpo import storage
 from factual_dpo.claim import claim
 from factual_dpo.figures import save_figure
 from factual_dpo.labelling.scored_answers import ScoredAnswers, read_scored_answers
-from factual_dpo.labelling.separation import (
-    aurocs_with_intervals,
-    best_of_n,
-    choosing_half,
-    held_out_threshold,
-)
-from factual_dpo.verifiers.rules import (
-    DEFAULT_RULE,
-    RULES,
-    THRESHOLD_FILE,
-    Rule,
-    aggregate,
-    log_product,
-)
+from factual_dpo.labelling.separation import aurocs_with_intervals, best_of_n, choosing_half, held_out_threshold
+from factual_dpo.verifiers.rules import DEFAULT_RULE, RULES, THRESHOLD_FILE, Rule, aggregate, log_product
 
 _TITLES = {
     "last": "Last PRM score",
