@@ -12,7 +12,7 @@ from factual_dpo.data.tables import Row
 from factual_dpo.evaluation.held_out import FOR_THE_VERIFIER, as_text
 from factual_dpo.evaluation.journal import Journal
 from factual_dpo.evaluation.suite import Generation
-from factual_dpo.evaluation.targets import Candidate
+from factual_dpo.evaluation.targets import Policy
 from factual_dpo.models.ref import Loader
 from factual_dpo.models.replies import Reply
 from factual_dpo.store import notice_reuse
@@ -21,15 +21,13 @@ from factual_dpo.verifiers.claims import is_echo, is_empty, is_refusal, is_repet
 _OF_A_REPLY = ("response", "finished", "error", "tokens")  # in the order of its fields
 
 
-def write_answers(
-    candidate: Candidate, items: Sequence[Row], split: str, settings: Generation, loader: Loader
-) -> list[Row]:
+def write_answers(policy: Policy, items: Sequence[Row], split: str, settings: Generation, loader: Loader) -> list[Row]:
     """The items with a greedy `response` each. They are kept apart from their scores: a new verifier reuses them."""
-    template_kwargs = candidate.tokens.chat_template_kwargs or {}
+    template_kwargs = policy.tokens.chat_template_kwargs or {}
     own = settings.model_dump(include={"max_new_tokens", "batch_size", "vllm_url"})
-    own |= {"cache_dir": candidate.recipe and candidate.recipe.operation.cache_dir}
+    own |= {"cache_dir": policy.recipe and policy.recipe.operation.cache_dir}
     own |= {"cache_tag": settings.verifier.cache_tag, "chat_template_kwargs": template_kwargs}
-    sampler = Sampler(candidate.weights, SamplerSettings.of(own), loader)
+    sampler = Sampler(policy.weights, SamplerSettings.of(own), loader)
 
     def answer(missing: list[Row]) -> list[Row]:
         return [
@@ -39,23 +37,23 @@ def write_answers(
         ]
 
     asked = [{name: value for name, value in item.items() if name not in FOR_THE_VERIFIER} for item in items]
-    identity = candidate.weights.key, *settings.writing, template_kwargs
-    file = candidate.folder / "work" / f"answers-{split}.jsonl"
+    identity = policy.weights.key, *settings.writing, template_kwargs
+    file = policy.folder / "work" / f"answers-{split}.jsonl"
     rows = Journal(file, asked, identity, usable=lambda row: "error" not in row).fill(answer)
     return [item | {name: row.get(name) for name in _OF_A_REPLY} for item, row in zip(items, rows, strict=True)]
 
 
-def grade_answers(candidate: Candidate, answers: Sequence[Row], split: str, grader: Grader) -> None:
-    """Fill the candidate's journal. Where the verifier fails, the answer stays unscored, and is tried next time."""
+def grade_answers(policy: Policy, answers: Sequence[Row], split: str, grader: Grader) -> None:
+    """Fill the policy's journal. Where the verifier fails, the answer stays unscored, and is tried next time."""
 
     def grade(missing: list[Row]) -> list[Row]:
         replies = [Reply(*(row[name] for name in _OF_A_REPLY)) for row in missing]
         return [_result(answer, grader) for answer in grader.grade(list(map(_question, missing)), replies)]
 
-    file = candidate.folder / f"generation-{split}.jsonl"
+    file = policy.folder / f"generation-{split}.jsonl"
     journal = Journal(file, answers, grader.key, usable=lambda row: row["metrics"]["hallucinated"] is not None)
     if grader.settings.base_url and len(journal.missing) < len(answers):
-        notice_reuse(f"{candidate.name}: the {split} verdicts that were given before are kept.", grader.settings.model)
+        notice_reuse(f"{policy.name}: the {split} verdicts that were given before are kept.", grader.settings.model)
     journal.fill(grade)
 
 

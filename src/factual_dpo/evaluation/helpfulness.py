@@ -7,7 +7,7 @@ from factual_dpo.data.tables import Row
 from factual_dpo.evaluation.held_out import as_text
 from factual_dpo.evaluation.journal import Journal
 from factual_dpo.evaluation.suite import Helpfulness
-from factual_dpo.evaluation.targets import Candidate
+from factual_dpo.evaluation.targets import Policy
 from factual_dpo.models.chat import ask_judge, instructed
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.models.replies import Chat, Prompt
@@ -26,14 +26,14 @@ _USUAL_MAX_TOKENS = 256
 
 
 def judge_helpfulness(
-    candidate: Candidate,
+    policy: Policy,
     answers: Sequence[Row],
     baseline: Sequence[Row],
     split: str,
     settings: Helpfulness,
     judge: Chat,
 ) -> None:
-    """Fill the candidate's journal. Each comparison is asked in both orders, so a taste for a position cancels."""
+    """Fill the policy's journal. Each comparison is asked in both orders, so a taste for a position cancels."""
     items = [
         {"id": own["id"], "prompt_id": own["prompt_id"], "prompt": as_text(own["prompt"])}
         | {"own": own["response"], "other": other["response"]}
@@ -66,14 +66,14 @@ def judge_helpfulness(
 
     given = filter(None, (settings.extra_body, settings.cache_tag))
     journal = Journal(
-        candidate.folder / f"helpfulness-{split}.jsonl",
+        policy.folder / f"helpfulness-{split}.jsonl",
         items,
         [ModelRef(settings.model).content, settings.base_url, _INSTRUCTIONS, *given],
         usable=lambda row: row["metrics"]["win"] is not None,
     )
     if settings.base_url and len(journal.missing) < len(items):
-        notice_reuse(f"{candidate.name}: the {split} comparisons that were judged before are kept.", settings.model)
-    journal.fill(compare, _PROMPTS_PER_CHUNK, f"{candidate.name}: {split} helpfulness")
+        notice_reuse(f"{policy.name}: the {split} comparisons that were judged before are kept.", settings.model)
+    journal.fill(compare, _PROMPTS_PER_CHUNK, f"{policy.name}: {split} helpfulness")
 
 
 def _question(prompt: str, answer_a: str, answer_b: str) -> Prompt:

@@ -11,31 +11,31 @@ import numpy as np
 
 from factual_dpo.data.tables import Row
 from factual_dpo.evaluation.journal import Journal
-from factual_dpo.evaluation.targets import Candidate
+from factual_dpo.evaluation.targets import Policy
 from factual_dpo.models.ref import Loader, ModelRef
 
 _PAIRS_PER_CHUNK = 256
 
 
-def score_pairs(candidate: Candidate, items: Sequence[Row], split: str, loader: Loader, base_folder: Path) -> None:
-    """Fill the candidate's journal. The base model's log-probs are kept in `base_folder`, for all of its runs."""
-    base = candidate.weights.base
-    title = f"{candidate.name}: {split} pairs"
+def score_pairs(policy: Policy, items: Sequence[Row], split: str, loader: Loader, base_folder: Path) -> None:
+    """Fill the policy's journal. The base model's log-probs are kept in `base_folder`, for all of its runs."""
+    base = policy.weights.base
+    title = f"{policy.name}: {split} pairs"
     stored = Journal(base_folder / "work" / f"reference-{base.key}-{split}.jsonl", items, base.key)
     references = {row["id"]: row["logps"] for row in stored.fill(_scorer(loader, base), _PAIRS_PER_CHUNK, title)}
-    beta = candidate.recipe.loss.beta if candidate.recipe else None
+    beta = policy.recipe.loss.beta if policy.recipe else None
 
     def measure(chunk: list[Row]) -> list[Row]:
-        if candidate.weights == base:
+        if policy.weights == base:
             logps = [references[item["id"]] for item in chunk]
         else:
-            logps = [row["logps"] for row in _scorer(loader, candidate.weights)(chunk)]
+            logps = [row["logps"] for row in _scorer(loader, policy.weights)(chunk)]
         return [
             {"metrics": _metrics(item, own, references[item["id"]], beta)}
             for item, own in zip(chunk, logps, strict=True)
         ]
 
-    journal = Journal(candidate.folder / f"pairs-{split}.jsonl", items, [candidate.weights.key, beta])
+    journal = Journal(policy.folder / f"pairs-{split}.jsonl", items, [policy.weights.key, beta])
     journal.fill(measure, _PAIRS_PER_CHUNK, title)
 
 

@@ -12,7 +12,7 @@ from factual_dpo.claim import claim, writer_of
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.eval_set import EvalSet
 from factual_dpo.evaluation.journal import set_aside
-from factual_dpo.evaluation.targets import Candidate
+from factual_dpo.evaluation.targets import Policy
 from factual_dpo.storage import read_json
 
 APART = "apart"  # the subfolder of results that a sweep's report does not read
@@ -30,30 +30,28 @@ def claim_results(folder: Path, sections: Sequence[str], reads: Sequence[Path], 
             set_aside(file)
 
 
-def fits_the_sweep(eval_set: EvalSet, base: Candidate, *, with_limit: bool) -> bool:
+def fits_the_sweep(eval_set: EvalSet, base: Policy, *, with_limit: bool) -> bool:
     """Whether one run's results on this set can stand beside those that the model's other arms have."""
     ours = eval_set.keys, eval_set.suite.tolerances.model_dump()
     stored = [(summary["item_keys"], summary["tolerances"]) for summary in _stored_summaries(base)]
     return all(theirs == ours for theirs in stored) if stored else not with_limit
 
 
-def has_more_items(base: Candidate, limit: int) -> bool:
+def has_more_items(base: Policy, limit: int) -> bool:
     """Whether a quick look would take the place of fuller results, on which the sweep's choice rests."""
     sections = [section for summary in _stored_summaries(base) for section in summary["sections"].values()]
     return any(mean["items"] + mean["unscored"] > limit for section in sections for mean in section.values())
 
 
-def set_apart(family: Sequence[Candidate]) -> list[Candidate]:
+def set_apart(family: Sequence[Policy]) -> list[Policy]:
     @cache
-    def moved(candidate: Candidate) -> Candidate:
-        return replace(
-            candidate, folder=candidate.folder / APART, baseline=candidate.baseline and moved(candidate.baseline)
-        )
+    def moved(policy: Policy) -> Policy:
+        return replace(policy, folder=policy.folder / APART, baseline=policy.baseline and moved(policy.baseline))
 
     return list(map(moved, family))
 
 
-def _stored_summaries(base: Candidate) -> list[dict[str, Any]]:
+def _stored_summaries(base: Policy) -> list[dict[str, Any]]:
     """Of a sweep's base model and of all its runs."""
     stored = []
     for file in [*base.folder.parents[1].glob("*/seed-*/eval/summary.json"), base.folder / "summary.json"]:

@@ -17,7 +17,7 @@ from factual_dpo.evaluation.pair_scores import score_pairs
 from factual_dpo.evaluation.result_folders import APART, claim_results, fits_the_sweep, has_more_items, set_apart
 from factual_dpo.evaluation.suite import Benchmarks, Suite, read_suite, suite_files
 from factual_dpo.evaluation.summary import print_summaries, write_summary
-from factual_dpo.evaluation.targets import Candidate, find_target
+from factual_dpo.evaluation.targets import Policy, find_target
 from factual_dpo.evaluation.tasks import load_tasks
 from factual_dpo.models.chat import open_chat
 from factual_dpo.models.ref import Loader, ModelRef
@@ -25,7 +25,7 @@ from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import atomic, locked
 from factual_dpo.verifiers.settings import VerifierChoice
 
-Answers = dict[Candidate, dict[str, list[Row]]]  # for each split
+Answers = dict[Policy, dict[str, list[Row]]]  # for each split
 
 
 def evaluate(
@@ -79,8 +79,8 @@ def evaluate(
             "of its report. To have them in it, write `limit` into the suite."
         )
     for family, eval_set in zip(families, eval_sets, strict=True):
-        for candidate in family:
-            claim_results(candidate.folder, _sections(candidate, eval_set), suite_files(settings), dry_run=True)
+        for policy in family:
+            claim_results(policy.folder, _sections(policy, eval_set), suite_files(settings), dry_run=True)
     summaries = []
     for family, eval_set in zip(families, eval_sets, strict=True):
         with locked(family[0].folder):  # whoever evaluates a run evaluates its base model too
@@ -90,44 +90,44 @@ def evaluate(
     return {summary["name"]: summary for summary in summaries}
 
 
-def _evaluate_family(family: Sequence[Candidate], eval_set: EvalSet, cache_dir: str | None) -> list[dict[str, Any]]:
+def _evaluate_family(family: Sequence[Policy], eval_set: EvalSet, cache_dir: str | None) -> list[dict[str, Any]]:
     summaries = []
     answers: Answers = {}
     loader = Loader()
-    for number, candidate in enumerate(family, 1):
-        notice(f"Evaluating {candidate.name} ({number} of {len(family)})")
-        claim_results(candidate.folder, _sections(candidate, eval_set), ())
-        _take_over_results(candidate, family, _sections(candidate, eval_set))
-        for split, items in eval_set.pairs(candidate).items():
-            score_pairs(candidate, items, split, loader, family[0].folder)
+    for number, policy in enumerate(family, 1):
+        notice(f"Evaluating {policy.name} ({number} of {len(family)})")
+        claim_results(policy.folder, _sections(policy, eval_set), ())
+        _take_over_results(policy, family, _sections(policy, eval_set))
+        for split, items in eval_set.pairs(policy).items():
+            score_pairs(policy, items, split, loader, family[0].folder)
         if eval_set.benchmarks:
-            load, seen = partial(loader.load, candidate.weights), eval_set.training_data(candidate).questions
-            title = f"{candidate.name}: benchmarks"
-            score_benchmarks(eval_set.benchmarks, candidate.folder, candidate.weights.key, load, seen, title)
+            load, seen = partial(loader.load, policy.weights), eval_set.training_data(policy).questions
+            title = f"{policy.name}: benchmarks"
+            score_benchmarks(eval_set.benchmarks, policy.folder, policy.weights.key, load, seen, title)
         if generation := eval_set.suite.generation:
-            answers[candidate] = {
-                split: write_answers(candidate, items, split, generation, loader)
+            answers[policy] = {
+                split: write_answers(policy, items, split, generation, loader)
                 for split, items in eval_set.prompts.items()
             }
         else:
-            summaries.append(write_summary(candidate, eval_set, _sections(candidate, eval_set)))
+            summaries.append(write_summary(policy, eval_set, _sections(policy, eval_set)))
     loader.release()  # a local verifier or judge needs the room
     if grader := eval_set.grader:
-        for candidate, splits in answers.items():
+        for policy, splits in answers.items():
             for split, rows in splits.items():
-                grade_answers(candidate, rows, split, grader)
+                grade_answers(policy, rows, split, grader)
         grader.release()
     _judge(answers, eval_set.suite, cache_dir)
-    return summaries + [write_summary(candidate, eval_set, _sections(candidate, eval_set)) for candidate in answers]
+    return summaries + [write_summary(policy, eval_set, _sections(policy, eval_set)) for policy in answers]
 
 
-def _take_over_results(candidate: Candidate, family: Sequence[Candidate], sections: Sequence[str]) -> None:
+def _take_over_results(policy: Policy, family: Sequence[Policy], sections: Sequence[str]) -> None:
     """From an earlier arm with the same weights. A row counts only where its key fits, so none can be misapplied."""
     names = [f"{section}.jsonl" for section in sections if section.startswith(("pairs", "benchmark"))]  # not cached
-    for twin in (other for other in family[: family.index(candidate)] if other.weights.key == candidate.weights.key):
+    for twin in (other for other in family[: family.index(policy)] if other.weights.key == policy.weights.key):
         for name in names:
-            if (twin.folder / name).exists() and not (candidate.folder / name).exists():
-                with atomic(candidate.folder / name) as scratch:
+            if (twin.folder / name).exists() and not (policy.folder / name).exists():
+                with atomic(policy.folder / name) as scratch:
                     shutil.copyfile(twin.folder / name, scratch)
 
 
@@ -136,16 +136,16 @@ def _judge(answers: Answers, suite: Suite, cache_dir: str | None) -> None:
         judge = open_chat(
             ModelRef.of(settings.model), settings.model_copy(update={"cache_dir": settings.cache_dir or cache_dir})
         )
-        for candidate, splits in answers.items():
-            if rival := candidate if candidate.is_baseline else candidate.baseline:
+        for policy, splits in answers.items():
+            if rival := policy if policy.is_baseline else policy.baseline:
                 for split, rows in splits.items():
-                    judge_helpfulness(candidate, rows, answers[rival][split], split, settings, judge)
+                    judge_helpfulness(policy, rows, answers[rival][split], split, settings, judge)
 
 
-def _sections(candidate: Candidate, eval_set: EvalSet) -> list[str]:
-    judged = eval_set.suite.helpfulness and (candidate.baseline or candidate.is_baseline)
+def _sections(policy: Policy, eval_set: EvalSet) -> list[str]:
+    judged = eval_set.suite.helpfulness and (policy.baseline or policy.is_baseline)
     return [
-        *(f"pairs-{split}" for split in eval_set.pairs(candidate)),
+        *(f"pairs-{split}" for split in eval_set.pairs(policy)),
         *(benchmark.section for benchmark in eval_set.benchmarks),
         *(f"generation-{split}" for split in eval_set.prompts),
         *(f"helpfulness-{split}" for split in eval_set.prompts if judged),

@@ -9,7 +9,7 @@ from factual_dpo.data.tables import Row
 from factual_dpo.evaluation.eval_set import EvalSet
 from factual_dpo.evaluation.outcome_figures import PARTS, by_answerability
 from factual_dpo.evaluation.statistics import mean_with_interval
-from factual_dpo.evaluation.targets import Candidate
+from factual_dpo.evaluation.targets import Policy
 from factual_dpo.storage import read_records, write_json
 
 _HEADLINES = {
@@ -19,15 +19,15 @@ _HEADLINES = {
 }
 
 
-def write_summary(candidate: Candidate, eval_set: EvalSet, sections: Sequence[str]) -> dict[str, Any]:
-    journals = {section: read_records(candidate.folder / f"{section}.jsonl") for section in sections}
+def write_summary(policy: Policy, eval_set: EvalSet, sections: Sequence[str]) -> dict[str, Any]:
+    journals = {section: read_records(policy.folder / f"{section}.jsonl") for section in sections}
     summary = {
-        "name": candidate.name,
-        "weights": candidate.weights.key,
+        "name": policy.name,
+        "weights": policy.weights.key,
         "complete": True,
         "limit": eval_set.suite.limit,
         "item_keys": eval_set.keys,
-        "trained_on": eval_set.held_out.seen_in(eval_set.training_data(candidate).prompts),
+        "trained_on": eval_set.held_out.seen_in(eval_set.training_data(policy).prompts),
         "sections": {section: _figures(rows) for section, rows in journals.items()},
         "by_answerability": {
             section: {part: _figures(own) for part, own in parts.items()}
@@ -37,11 +37,11 @@ def write_summary(candidate: Candidate, eval_set: EvalSet, sections: Sequence[st
         "benchmarks": {
             benchmark.name: benchmark.figures(journals[benchmark.section]) for benchmark in eval_set.benchmarks
         },
-        "verifier": _verifier(candidate, eval_set),
+        "verifier": _verifier(policy, eval_set),
         "tolerances": eval_set.suite.tolerances.model_dump(),
-        "warnings": list(dict.fromkeys([*eval_set.held_out.warnings, *_warnings(candidate, eval_set, journals)])),
+        "warnings": list(dict.fromkeys([*eval_set.held_out.warnings, *_warnings(policy, eval_set, journals)])),
     }
-    write_json(candidate.folder / "summary.json", summary)
+    write_json(policy.folder / "summary.json", summary)
     return summary
 
 
@@ -79,18 +79,18 @@ def _figures(rows: Sequence[Row]) -> dict[str, Any]:
     return {name: mean_with_interval([own.get(name) for own in metrics], prompts, name) for name in names}
 
 
-def _verifier(candidate: Candidate, eval_set: EvalSet) -> dict[str, Any] | None:
+def _verifier(policy: Policy, eval_set: EvalSet) -> dict[str, Any] | None:
     if eval_set.suite.generation is None:
         return None
     verifier = eval_set.suite.generation.verifier
     items = [item for own in eval_set.prompts.values() for item in own]
     has_gold = all(item.get("answer") or item.get("answerable") is False for item in items)
     by_gold = has_gold and verifier.takes_gold and verifier.verifier_class.blind_to_gold  # its model is never asked
-    made_labels = not by_gold and (verifier.kind, verifier.model) in eval_set.training_data(candidate).labelled_by
+    made_labels = not by_gold and (verifier.kind, verifier.model) in eval_set.training_data(policy).labelled_by
     return {"kind": verifier.kind, "model": verifier.model, "made_training_labels": made_labels}
 
 
-def _warnings(candidate: Candidate, eval_set: EvalSet, journals: Mapping[str, Sequence[Row]]) -> Iterator[str]:
+def _warnings(policy: Policy, eval_set: EvalSet, journals: Mapping[str, Sequence[Row]]) -> Iterator[str]:
     for benchmark in eval_set.benchmarks:
         rows = journals[benchmark.section]
         if seen := sum(row["seen_in_training"] for row in rows):
@@ -98,17 +98,17 @@ def _warnings(candidate: Candidate, eval_set: EvalSet, journals: Mapping[str, Se
                 f"{seen} of {len(rows)} questions of {benchmark.name} were in the training data, so its figure "
                 "flatters the trained models. Set `benchmarks.only_test_questions`."
             )
-    who = f" {candidate.name} is not compared with the other arms." if eval_set.of_sweep else ""
-    for split, seen in eval_set.held_out.seen_in(eval_set.training_data(candidate).prompts).items():
+    who = f" {policy.name} is not compared with the other arms." if eval_set.of_sweep else ""
+    for split, seen in eval_set.held_out.seen_in(eval_set.training_data(policy).prompts).items():
         yield f"{seen} {split} prompts were also in the training data, so they are not held out.{who}"
     for section, rows in journals.items():
         failed = [row for row in rows if any(v is None for k, v in row["metrics"].items() if k != "factuality_score")]
         if failed:
             cause = f" ({failed[0]['error']})" if failed[0].get("error") else ""
-            yield f"{candidate.name}: {len(failed)} of {len(rows)} items of {section} are unscored and left out{cause}."
+            yield f"{policy.name}: {len(failed)} of {len(rows)} items of {section} are unscored and left out{cause}."
     if any(len(rows) == eval_set.suite.limit for rows in journals.values()):
         yield f"`limit` kept each section to its first {eval_set.suite.limit} items."
-    if eval_set.suite.helpfulness and not (candidate.baseline or candidate.is_baseline):
-        yield f"{candidate.name} has no finished baseline, so its helpfulness was not judged."
-    if (_verifier(candidate, eval_set) or {}).get("made_training_labels"):
+    if eval_set.suite.helpfulness and not (policy.baseline or policy.is_baseline):
+        yield f"{policy.name} has no finished baseline, so its helpfulness was not judged."
+    if (_verifier(policy, eval_set) or {}).get("made_training_labels"):
         yield "The verifier also made the training labels: the models may have learnt to please it. Check with another."

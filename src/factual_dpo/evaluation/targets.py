@@ -14,14 +14,14 @@ from factual_dpo.runs.twins import copy_twins
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class Policy:
     """A model to measure."""
 
     name: str
     weights: ModelRef
     folder: Path
     recipe: Recipe | None = None  # a base model has its first run's; a plain model has none
-    baseline: "Candidate | None" = None  # whose answers its helpfulness is judged against
+    baseline: "Policy | None" = None  # whose answers its helpfulness is judged against
     is_baseline: bool = False
 
     @property
@@ -32,7 +32,7 @@ class Candidate:
 @dataclass(frozen=True)
 class Target:
     # A family is a base model and then its runs, measured on the same items; or one plain model.
-    families: list[list[Candidate]]
+    families: list[list[Policy]]
     folder: Path  # all results lie under it
     suite: str | None = None  # a sweep's own
     cache_dir: str | None = None
@@ -57,7 +57,7 @@ def find_target(target: str | Path, output_dir: str | Path | None) -> Target:
         locate(path)  # its faults come before any download
     name = path.resolve().name
     weights = ModelRef.of(str(path if path.exists() else target))
-    model = Candidate(name, weights, output or Path("runs", "eval", name))
+    model = Policy(name, weights, output or Path("runs", "eval", name))
     return Target([[model]], model.folder, is_plain_model=True)
 
 
@@ -77,8 +77,8 @@ def _run_target(run: RunFolder, path: Path, output: Path | None) -> Target:
             if sweep.folder_of(planned).path == run.path.resolve():
                 return _sweep_target(sweep, {planned, _baseline_of(planned, sweep.runs())}, sweep)
     folder = output or eval_folder_of(run, path)
-    base = Candidate("base", weights.base, folder / "base", recipe, is_baseline=True)
-    trained = Candidate(path.resolve().name, weights, folder, recipe, baseline=base)
+    base = Policy("base", weights.base, folder / "base", recipe, is_baseline=True)
+    trained = Policy(path.resolve().name, weights, folder, recipe, baseline=base)
     return Target([[base, trained]], folder, cache_dir=recipe.operation.cache_dir)
 
 
@@ -93,18 +93,18 @@ def _sweep_target(sweep: SweepFolder, wanted: list[SweepRun] | set[SweepRun], re
     families, stored = [], StoredRuns()
     for model in dict.fromkeys(run.model for run in runs if run in wanted):
         own = [run for run in runs if run.model == model]
-        candidates: dict[SweepRun, Candidate] = {}
+        policies: dict[SweepRun, Policy] = {}
         for run in own:
             recipe = stored.recipe(sweep.folder_of(run))
             weights = recipe.model.ref(sweep.folder_of(run).path)
             baseline = _baseline_of(run, planned)
             folder = results.folder_of(run).eval_folder
-            candidates[run] = Candidate(run.name, weights, folder, recipe, candidates.get(baseline), run == baseline)
+            policies[run] = Policy(run.name, weights, folder, recipe, policies.get(baseline), run == baseline)
         refuse_edited_losses([sweep.folder_of(run) for run in own])
-        first = candidates[own[0]]
+        first = policies[own[0]]
         rival = first if first.is_baseline else None
-        base = Candidate(f"{model}/base", first.weights.base, results.base_eval_folder(model), first.recipe, rival)
-        families.append([base, *(candidates[run] for run in own if run in wanted or candidates[run] is rival)])
+        base = Policy(f"{model}/base", first.weights.base, results.base_eval_folder(model), first.recipe, rival)
+        families.append([base, *(policies[run] for run in own if run in wanted or policies[run] is rival)])
     manifest = sweep.manifest()
     suite, cache_dir = stored.moved_along(manifest.get("suite")), stored.cache_dir(manifest.get("cache_dir"))
     return Target(families, results.path, suite, cache_dir)
