@@ -19,6 +19,8 @@ from tests.evaluation.made_runs import let_training_win, make_run, make_sweep, w
 from tests.evaluation.test_verdict import generated, judge
 from tests.synthetic_sweep import answers, on_both_splits, write_arms, write_evaluation
 
+pytestmark = pytest.mark.slow
+
 USUAL = {"base": generated(50), "dpo": generated(45), "lambda-0": generated(40), "lambda-20": generated(30)}
 
 

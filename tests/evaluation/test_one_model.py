@@ -27,6 +27,8 @@ from tests.evaluation.made_runs import column, make_run, plain_logp, write_data,
 from tests.parts import load_causal_lm
 from tests.training.trainers import lora, ours, update
 
+pytestmark = pytest.mark.slow
+
 KEYS = {"use_peft": True, "lora_r": 4, "lora_target_modules": "all-linear", "dtype": "float32", "bf16": False}
 KEYS |= {"use_cpu": True, "report_to": "none", "max_steps": 2, "pairs_per_step": 4, "learning_rate": 1e-2}
 KEYS |= {"factuality_lambda": 0, "logging_steps": 1, "disable_tqdm": True}

@@ -16,6 +16,8 @@ from factual_dpo.sweep.plan import read_sweep
 from factual_dpo.sweep.status import sweep_status
 from tests.sweep import rig
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.usefixtures("stand_in")
 
 
@@ -155,7 +157,6 @@ def test_a_run_that_another_process_holds_is_waited_for_and_not_repeated(sweep):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-@pytest.mark.slow
 def test_a_signal_saves_and_stops_and_the_same_command_goes_on(sweep, held, number):
     if signal.getsignal(number) == signal.SIG_IGN and number == signal.SIGHUP:
         pytest.skip("under nohup")

@@ -18,8 +18,9 @@ from tests import tiny
 from tests.sweep import rig
 from tests.sweep.rig import files_under, finish_with_stand_in
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_a_real_sweep_trains_evaluates_and_reports_on_one_reference_pass(write, tmp_path):
     file = write(lambdas=[0], output_dir=str(tmp_path / "my sweep"))
     outcome = CliRunner().invoke(app, ["sweep", str(file)], catch_exceptions=False)

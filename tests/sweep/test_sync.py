@@ -15,6 +15,8 @@ from factual_dpo.sweep.sync import sync_runs
 from tests.sweep.mock_servers import mock_wandb
 from tests.sweep.rig import wait_for
 
+pytestmark = pytest.mark.slow
+
 LOG_A_RUN_AND_ITS_RESUME = """
 import sys, time
 from pathlib import Path
@@ -56,14 +58,12 @@ def steps_on(server):
     return [rows[line]["step"] for line in sorted(rows)]
 
 
-@pytest.mark.slow
 def test_a_resumed_run_is_uploaded_once_as_one_curve(run_dir, server):
     assert sync_runs(run_dir.parents[2]) == 2
     assert steps_on(server) == list(range(800))
     assert sync_runs(run_dir.parents[2]) == 0
 
 
-@pytest.mark.slow
 def test_watch_gets_past_a_killed_runs_log_follows_the_growing_one_and_ends_with_the_run(run_dir, server, monkeypatch):
     monkeypatch.setattr(sync, "_WATCH_SECONDS", 0.2)
     killed, log = sorted(run_dir.glob("wandb/offline-run-*/*.wandb"))

@@ -21,6 +21,8 @@ from tests.training.jobs import job, saved_weights
 from tests.training.test_run import no_memory, stop_after_one_step
 from tests.training.trainers import assert_same, chat, lora, ours, weights
 
+pytestmark = pytest.mark.slow
+
 OVERWRITE = {"overwrite_output_dir": True}
 
 

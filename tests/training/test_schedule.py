@@ -11,6 +11,8 @@ from tests import tiny
 from tests.training.jobs import job, saved_weights
 from tests.training.trainers import ours
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("seed", range(20))
 def test_drawing_by_kin_takes_each_row_once_in_full_steps(seed):
