@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from factual_dpo.answers.question import Question
 from factual_dpo.models.replies import Reply
-from factual_dpo.verifiers.claims import claiming_sentences
+from factual_dpo.verifiers.interface import Kind, ScoredAnswer
+from factual_dpo.verifiers.markup import answer_start
 from factual_dpo.verifiers.rules import Rule, aggregate
 from factual_dpo.verifiers.steps import split_steps, step_offsets
 
 OUTCOMES = ("right", "declined", "hallucinated")
-Kind = Literal["claim", "decline", "neither"]
 _MOST_CAUSES = 10  # that are shown; a user's exceptions may all differ
 
 
@@ -22,6 +22,8 @@ class Part:
     span: list[int] | None  # None where a file's own steps are no passages of its response
     kind: Kind
     support: float  # for a claim, P(it is supported); for a decline, P(the evidence is silent); otherwise 1
+    reason: str | None = None  # why it would fail
+    cites_wrongly: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,12 @@ class Judged:
     steps: list[str] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)  # one for each step; none where it is unscored
     error: str | None = None  # why it is unscored
-    declined: bool = False
+    declined: bool = False  # it does not answer, though it may still claim something
     answerable: bool | None = None  # whether the evidence answers the question, by the row or else the verifier
     right_answer: str | None = None  # the gold answer, or the verifier's own
     completeness: float | None = None
+    key_points: list[str] = field(default_factory=list)  # that completeness is a share of, where they are listed
     factuality_score: float | None = None
-    has_exact_spans: bool = False  # the verifier itself said which text is false
 
     @property
     def text(self) -> str:
@@ -49,39 +51,55 @@ class Judged:
         return [part.support for part in self.parts] or None
 
     @cached_property
+    def support(self) -> float:
+        """The rule's aggregate of its claims. Only of an answer without an `error`, as `score` and `h` are."""
+        claims = [part.support for part in self.parts if part.kind == "claim"]
+        return aggregate(claims, self.rule.name) if claims else max(1.0, self.rule.threshold)
+
+    @property
     def score(self) -> float:
-        """Only of an answer without an `error`, as `h` is."""
-        return aggregate(self.step_scores or [], self.rule.name)
+        """Declining is false where the evidence answers, and talking past the question always is."""
+        declines = [part.support for part in self.parts if part.kind == "decline"]
+        if not self.declined:
+            return self.support
+        return min(self.support, aggregate(declines, self.rule.name) if declines else 0.0)
 
     @property
     def h(self) -> int:
-        """The label. Declining is false where the evidence answers."""
+        """The label."""
         return int(self.score < self.rule.threshold)
 
     @property
     def outcome(self) -> str:
-        return "declined" if self.declined else "unscored" if self.error else "hallucinated" if self.h else "right"
+        if self.error:
+            return "declined" if self.declined else "unscored"
+        return "hallucinated" if self.support < self.rule.threshold else "declined" if self.declined else "right"
+
+    @cached_property
+    def failed(self) -> list[Part]:
+        """The parts that make `h` 1: those below the threshold, or else the worst."""
+        if self.error or not self.h:
+            return []
+        kind = "claim" if self.outcome == "hallucinated" else "decline"
+        own = [part for part in self.parts if part.kind == kind and part.span and part.span[0] < part.span[1]]
+        worst = sorted(own, key=lambda part: part.support)[:1]
+        return [part for part in own if part.support < self.rule.threshold] or worst
 
     @property
     def false_spans(self) -> list[list[int]]:
-        """For training's masks: the steps below the threshold, or else the worst. All, if they are not in the text."""
+        """For training's masks. All of the text, where no part of it can be named."""
         if self.error or not self.h:
             return []
-        placed = [(part.support, part.span) for part in self.parts if part.span and part.span[0] < part.span[1]]
-        if not placed:
-            return [list(span) for span in split_steps(self.text, "whole")]
-        return [span for support, span in placed if support < self.rule.threshold] or [min(placed)[1]]
+        return [part.span for part in self.failed if part.span] or list(map(list, split_steps(self.text, "whole")))
 
-    @cached_property
+    @property
     def failed_sentences(self) -> list[list[int]]:
-        """For a reader's eyes: without the greetings, which a verifier of whole answers fails along with the rest."""
-        spans = self.false_spans if self.outcome == "hallucinated" else []
-        claiming = [
-            [start + first, start + last]
-            for start, end in ([] if self.has_exact_spans else spans)
-            for first, last in step_offsets(self.text[start:end], claiming_sentences(self.text[start:end])) or ()
-        ]
-        return claiming or spans
+        """For a reader's eyes, to whom declining is no false claim."""
+        return self.false_spans if self.outcome == "hallucinated" else []
+
+    @property
+    def step_offsets(self) -> list[list[int]] | None:
+        return offsets_in(self.text, self.steps)
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -90,10 +108,22 @@ class Judged:
         return dict(zip(names, (*self.verifier, *self.rule), strict=True))
 
 
-def parts_of(text: str, steps: Sequence[str], scores: Sequence[float], kinds: Sequence[Kind] = ()) -> list[Part]:
-    spans = step_offsets(text, [step.strip() for step in steps]) if len(steps) == len(scores) else None
+def offsets_in(text: str, steps: Sequence[str]) -> list[list[int]] | None:
+    """A model's thoughts often hold its answer word for word, so the search starts after them where it can."""
+    return step_offsets(text, steps, answer_start(text)) or step_offsets(text, steps)
+
+
+def parts_of(text: str, scored: ScoredAnswer) -> list[Part]:
+    scores = scored.step_scores or []
+    spans = offsets_in(text, [step.strip() for step in scored.steps]) if len(scored.steps) == len(scores) else None
     return [
-        Part(spans[number] if spans else None, kinds[number] if kinds else "claim", score)
+        Part(
+            spans[number] if spans else None,
+            scored.kinds[number] if scored.kinds else "claim",
+            score,
+            scored.reasons[number] if scored.reasons else None,
+            number in scored.wrong_citations,
+        )
         for number, score in enumerate(scores)
     ]
 

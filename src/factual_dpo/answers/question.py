@@ -15,7 +15,6 @@ from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.models.chat_template import template_options
 from factual_dpo.models.replies import Prompt, Reply
-from factual_dpo.verifiers.settings import VerifierSettings
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,8 @@ class Question:
     answerable: bool | None = None  # by the row's own word
     where: str = "A row"
     extra: Row = field(default_factory=dict)  # the whole row, with the user's other columns
+    key_points: list[str] = field(default_factory=list)  # what a complete answer states, by the row's own word
+    empty_search: bool = False  # it was to be answered from passages, and none were found
 
     @classmethod
     def of(cls, row: Row, where: str = "A row") -> "Question":
@@ -34,7 +35,10 @@ class Question:
         given = [] if is_blank(gold := row.get("answer")) else gold if isinstance(gold, list) else [gold]
         golds = [text for each in given if (text := plain_text(each).strip())]
         answerable = as_flag(row.get("answerable"), "answerable", where)
-        return cls(conversation_of(row), question_of(row), passages_of(row), golds, answerable, where, row)
+        empty_search = row.get("evidence") == []
+        return cls(
+            conversation_of(row), question_of(row), passages_of(row), golds, answerable, where, row, [], empty_search
+        )
 
     def prompt(self, shared_options: Mapping[str, Any] | None = None) -> Prompt:
         """With the row's own options for the chat template over a recipe's. Defaults are added where it is rendered."""
@@ -105,20 +109,6 @@ def one_row_an_answer(row: Row, where: str) -> Iterator[tuple[str, Row]]:
         own = {"response": completion} | ({} if scores is None else {"step_scores": scores[index]})
         own |= {"correct": flags[index]} if isinstance(flags, list) else {}
         yield f"{where}, completion {index + 1}", shared | own
-
-
-def require_needed_column(questions: Sequence[Question], settings: VerifierSettings, *, or_gold: bool = False) -> None:
-    """A row without it is only unscored, but a file without it is a mistake. `or_gold` lets each row's own truth do."""
-    name = settings.verifier_class.needs
-    if not name or (or_gold and all(each.gold or each.answerable is False for each in questions)):
-        return
-    if all(is_blank(each.extra.get(name)) for each in questions):
-        first = questions[0]
-        if name not in first.extra:
-            raise missing_column(name, first.extra, first.where)
-        raise UserError(
-            f"{first.where}: `{name}` is empty here and in every other row. The {settings.kind} verifier needs it."
-        )
 
 
 def warn_of_unshown_evidence(questions: Sequence[Question]) -> None:

@@ -61,10 +61,6 @@ class Scorer:
             free_memory()
 
 
-def is_past_limits(answer: Answer) -> bool:
-    return len(answer.response) > MAX_ANSWER_CHARACTERS or len(answer.evidence) > MAX_EVIDENCE_CHARACTERS
-
-
 def _fault(answer: Answer, settings: VerifierSettings) -> str | None:
     if not any(step.strip() for step in answer.steps):
         return "the answer is empty, so it has no steps"
@@ -72,9 +68,10 @@ def _fault(answer: Answer, settings: VerifierSettings) -> str | None:
         return f"the answer is longer than the limit of {MAX_ANSWER_CHARACTERS:,} characters"
     if len(answer.evidence) > MAX_EVIDENCE_CHARACTERS:
         return f"the evidence is longer than the limit of {MAX_EVIDENCE_CHARACTERS:,} characters"
-    if settings.verifier_class.needs == "evidence" and not answer.evidence:
+    is_settled = answer.gold or answer.answerable is False or answer.empty_search  # by the row itself
+    if settings.verifier_class.needs == "evidence" and not (answer.evidence or is_settled):
         return "the row has no `evidence`"
-    if settings.verifier_class.needs == "answer" and not answer.gold:
+    if settings.verifier_class.needs == "answer" and not is_settled:
         return "the row has no gold `answer`"
     return None
 

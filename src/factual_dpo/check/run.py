@@ -4,8 +4,9 @@ from pathlib import Path
 
 from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.judged import describe_counts
-from factual_dpo.answers.question import read_questions, read_served, require_needed_column, warn_of_unshown_evidence
+from factual_dpo.answers.question import read_questions, read_served, warn_of_unshown_evidence
 from factual_dpo.answers.sampler import Sampler
+from factual_dpo.answers.suitability import require_suitable
 from factual_dpo.check.findings import Findings
 from factual_dpo.check.options import CheckOptions
 from factual_dpo.check.page import render_check
@@ -31,7 +32,7 @@ def check_answers(source: Path, job: CheckOptions, next_command: str) -> Finding
         _require_responses(source, job)
         questions, replies = read_served(source, job.columns, job.prompt_template)
         replies = [Reply(reply.text) for reply in replies]  # a log's `steps` may be an agent's, and not the answer's
-    require_needed_column(questions, settings, or_gold=True)
+    require_suitable(settings, questions, () if job.model else replies, or_gold=True)
     claim(folder, _WRITTEN, [source], by="check", dry_run=True)
     writable_table(folder / _TABLE)
 

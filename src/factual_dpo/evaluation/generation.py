@@ -16,7 +16,7 @@ from factual_dpo.evaluation.targets import Policy
 from factual_dpo.models.ref import Loader
 from factual_dpo.models.replies import Reply
 from factual_dpo.store import notice_reuse
-from factual_dpo.verifiers.claims import is_echo, is_empty, is_refusal, is_repetitive
+from factual_dpo.verifiers._old_claims import is_echo, is_empty, is_refusal, is_repetitive
 
 _OF_A_REPLY = ("response", "finished", "error", "tokens")  # in the order of its fields
 

@@ -9,7 +9,7 @@ from factual_dpo.answers.options import LogOptions
 from factual_dpo.answers.sampler import MAX_SAMPLES
 from factual_dpo.data.prompts import DECLINING_ANSWER
 from factual_dpo.options import option
-from factual_dpo.verifiers.claims import declines
+from factual_dpo.verifiers.sorter import declines
 
 MAX_ROUNDS = 20
 

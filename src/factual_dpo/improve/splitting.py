@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from factual_dpo.answers.options import LogOptions
-from factual_dpo.answers.question import Question, require_needed_column, warn_of_unshown_evidence
+from factual_dpo.answers.question import Question, warn_of_unshown_evidence
+from factual_dpo.answers.suitability import require_suitable
 from factual_dpo.console import notice
 from factual_dpo.data.cells import is_blank, plain_text
 from factual_dpo.data.prompts import question_of, with_prompt
@@ -56,7 +57,7 @@ def split_prompts(source: str | Path, options: LogOptions) -> dict[str, list[Row
 
 
 def _check_columns(questions: list[Question], verifier: VerifierSettings) -> None:
-    require_needed_column(questions, verifier, or_gold=True)
+    require_suitable(verifier, questions, or_gold=True)
     if questions and all(question.answerable is False for question in questions):
         raise UserError(
             f"{questions[0].where}: `answerable` is false here and in every other row. A model would learn only to "

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from factual_dpo.answers.grader import Grader
-from factual_dpo.answers.question import Question, read_questions, require_needed_column
+from factual_dpo.answers.question import Question, read_questions
+from factual_dpo.answers.suitability import require_suitable
 from factual_dpo.data.cells import as_flag
 from factual_dpo.data.columns import missing_column
 from factual_dpo.data.messages import answer_text
@@ -37,7 +38,7 @@ def corrupt_answers(source: str | Path, output: str | Path, **options: Any) -> d
     questions, grader = read_questions(source, job.columns), Grader(job.verifier, job.label_rule())
     rows = [question.extra for question in questions]
     maker = PairMaker(Output(output, source, rows, job.threshold_file, job.model, job.verifier.model))
-    require_needed_column(questions, job.verifier)
+    require_suitable(job.verifier, questions)
     claimed = [
         _true_answer(each)
         for each in questions

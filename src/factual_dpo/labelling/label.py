@@ -10,7 +10,8 @@ import numpy as np
 
 from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.judged import Judged, describe_counts
-from factual_dpo.answers.question import Question, require_needed_column
+from factual_dpo.answers.question import Question
+from factual_dpo.answers.suitability import require_suitable
 from factual_dpo.data.cells import as_label, structured
 from factual_dpo.data.groups import answers_of, as_rated, comparisons, is_pair, label_counts, marks_of
 from factual_dpo.data.layouts import standard_rows
@@ -49,8 +50,8 @@ def label_pairs(source: str | Path, output: str | Path, **options: Any) -> dict[
     questions = [
         Question.of(in_our_names(group | own), where) for where, group, _ in standard for own in group["answers"]
     ]
-    require_needed_column(questions, job.verifier)
     replies = [Reply(answer.text) for _, group, _ in standard for answer in answers_of(group)]
+    require_suitable(job.verifier, questions, replies)
     results = iter(Grader(job.verifier, rule).grade(questions, replies))
 
     threshold = None if job.graded else rule.threshold

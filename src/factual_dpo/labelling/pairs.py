@@ -13,18 +13,20 @@ from factual_dpo.answers.question import (
     Question,
     read_questions,
     read_served,
-    require_needed_column,
     warn_of_unshown_evidence,
 )
+from factual_dpo.answers.suitability import require_suitable
 from factual_dpo.data.cells import as_flag, as_number, is_blank, shown
 from factual_dpo.errors import UserError
 from factual_dpo.labelling.options import PairsOptions
 from factual_dpo.labelling.output import Output
 from factual_dpo.labelling.pair_rows import PairMaker, group_row, pair_row, unanswered
+from factual_dpo.labelling.scored_answers import step_kinds
 from factual_dpo.models.replies import Reply
 from factual_dpo.store import content_key
-from factual_dpo.verifiers.claims import declines
+from factual_dpo.verifiers.interface import ScoredAnswer
 from factual_dpo.verifiers.rules import Rule
+from factual_dpo.verifiers.sorter import declines
 from factual_dpo.verifiers.steps import split_steps
 
 T = TypeVar("T")
@@ -48,7 +50,7 @@ def build_pairs(source: str | Path, output: str | Path, **options: Any) -> dict[
     rows = [question.extra for question in questions]
     maker = PairMaker(Output(output, source, rows, job.threshold_file, job.model, settings and settings.model))
     if settings:
-        require_needed_column(questions, settings)
+        require_suitable(settings, questions, () if job.model else replies)
     if settings and job.model:
         firsts = [unanswered(own[0], sampled_from=job.model) for own in _by_prompt(questions, questions)]
         texts = maker.draw(firsts, firsts, job)
@@ -125,4 +127,6 @@ def _as_scored(question: Question, reply: Reply, rule: Rule) -> Judged:
     declined, answerable = (as_flag(row.get(name), name, where) for name in ("score_declined", "score_answerable"))
     if declined is None:
         declined = bool(row.get("score_verifier")) and declines(text)
-    return replace(judged, parts=parts_of(text, steps, numbers), declined=declined, answerable=answerable)
+    kinds = step_kinds(row, len(numbers), where) or (["decline"] * len(numbers) if declined else None)
+    parts = parts_of(text, ScoredAnswer(steps, numbers, kinds=kinds))
+    return replace(judged, parts=parts, declined=declined, answerable=answerable)

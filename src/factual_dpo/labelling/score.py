@@ -7,15 +7,15 @@ from typing import Any
 
 from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.judged import Judged, count_errors, describe_counts
-from factual_dpo.answers.question import read_served, require_needed_column
+from factual_dpo.answers.question import read_served
+from factual_dpo.answers.suitability import require_suitable
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.labelling.output import Output
 from factual_dpo.verifiers.settings import VerifierChoice, VerifierSettings, verifier_settings
-from factual_dpo.verifiers.steps import step_offsets
 
 SCORE_COLUMNS = (
-    *("steps", "step_offsets", "step_scores", "factuality_score"),
+    *("steps", "step_offsets", "step_scores", "step_kinds", "step_reasons", "factuality_score"),
     *("score_answerable", "score_declined", "score_completeness", "score_error", "score_verifier", "score_model"),
 )
 
@@ -56,7 +56,7 @@ class ScoreJob:
         *also_read: Path,
     ) -> None:
         self.settings, (self.questions, self.replies) = settings, read_served(source, columns)
-        require_needed_column(self.questions, settings)
+        require_suitable(settings, self.questions, self.replies)
         self.output = Output(output, source, [each.extra for each in self.questions], settings.model, *also_read)
 
 
@@ -65,16 +65,21 @@ def _scored_row(answer: Judged, settings: VerifierSettings) -> Row:
     kept = {name: value for name, value in row.items() if name not in SCORE_COLUMNS}
     if row.get("steps") and row["steps"] != answer.steps:
         kept.setdefault("original_steps", row["steps"])
-    says_answerable = verifier.reads_question or settings.is_users_code or answer.answerable is False
+    of_facts = {
+        "step_kinds": [part.kind for part in answer.parts] or None,
+        "step_reasons": [part.reason if part in answer.failed else None for part in answer.parts] or None,
+        or None,
+        "score_answerable": answer.answerable,
+        "score_declined": answer.declined,
+        "score_completeness": answer.completeness,
+    }
     return kept | {
         "response": row.get("response") or answer.text,
         "steps": answer.steps,
-        "step_offsets": step_offsets(answer.text, answer.steps),
+        "step_offsets": answer.step_offsets,
         "step_scores": answer.step_scores,
         **({"factuality_score": answer.factuality_score} if verifier.rates else {}),
-        **({"score_answerable": answer.answerable} if says_answerable else {}),
-        **({"score_declined": answer.declined} if settings.is_users_code else {}),
-        **({"score_completeness": answer.completeness} if settings.is_users_code else {}),
+        **(of_facts if verifier.judges_facts else {}),
         "score_error": answer.error,
         "score_verifier": settings.kind,
         "score_model": settings.model,

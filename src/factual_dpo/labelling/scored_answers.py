@@ -4,18 +4,19 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from factual_dpo.answers.question import one_row_an_answer
-from factual_dpo.data.cells import as_flag, as_number, is_blank, shown
+from factual_dpo.data.cells import as_flag, as_number, is_blank, shown, structured
 from factual_dpo.data.columns import missing_column
 from factual_dpo.data.prompts import PROMPT_COLUMNS
 from factual_dpo.data.splits import prompt_key
 from factual_dpo.data.tables import iter_rows
 from factual_dpo.errors import UserError
+from factual_dpo.verifiers.interface import Kind
 from factual_dpo.verifiers.reference import matches_math
 
 MAX_STEPS = 10_000
@@ -41,7 +42,9 @@ def read_scored_answers(path: str | Path, columns: Mapping[str, str] | None) -> 
             if answer["step_scores"] is None:
                 unscored += 1
                 continue
-            step_scores.append(_checked_scores(answer["step_scores"], where))
+            scores = _checked_scores(answer["step_scores"], where)
+            kinds = step_kinds(answer, len(scores), where) or []
+            step_scores.append([score for score, kind in zip(scores, kinds, strict=False) if kind == "claim"] or scores)
             correct.append(_is_correct(answer, where))
             questions.append(question)
     if not step_scores:
@@ -52,6 +55,15 @@ def read_scored_answers(path: str | Path, columns: Mapping[str, str] | None) -> 
             "Comparing rules needs both correct and incorrect answers."
         )
     return ScoredAnswers(step_scores, np.array(correct), np.unique(questions, return_inverse=True)[1], unscored)
+
+
+def step_kinds(row: Mapping[str, Any], count: int, where: str) -> list[Kind] | None:
+    """The rules aggregate an answer's claims, and not its greetings."""
+    if is_blank(kinds := structured(row.get("step_kinds"))):
+        return None
+    if not isinstance(kinds, list) or len(kinds) != count or not all(kind in get_args(Kind) for kind in kinds):
+        raise UserError(f"{where}: `step_kinds` is {shown(kinds)}. Each step is one of {', '.join(get_args(Kind))}.")
+    return kinds
 
 
 def _question_key(row: Mapping[str, Any], number: int, where: str) -> str:

@@ -8,9 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from factual_dpo import import_paths
 from factual_dpo.errors import describe_invalid
-from factual_dpo.verifiers.claims import declines
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
 from factual_dpo.verifiers.settings import VerifierSettings
+from factual_dpo.verifiers.sorter import SORTER_MODEL, declines
 
 
 class _Result(BaseModel):
@@ -22,7 +22,8 @@ class _Result(BaseModel):
 
 
 class FunctionVerifier(Verifier):
-    reads_whole = uses_gold = fails_by_chance = True
+    step_unit, helper_models = "whole", (SORTER_MODEL,)
+    uses_gold = fails_by_chance = True
 
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
         self.settings, self._verify = settings, import_paths.load(settings.kind)

@@ -35,7 +35,7 @@ _FLAT_OBJECT = re.compile(r"\{[^{}]*\}")
 
 class JudgeVerifier(Verifier):
     takes: ClassVar = {"model", "steps", "use_gold", "base_url", "extra_body", "max_tokens"}
-    reads_question = rates = True
+    rates = True
 
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
         self.settings, self._chat = settings, open_chat(settings.model_ref(device), settings)

@@ -25,7 +25,7 @@ class NliVerifier(Verifier):
     blind_to_gold = True
 
     @classmethod
-    def open(cls, settings: VerifierSettings, device: str | None = None) -> Verifier:
+    def open(cls, settings: VerifierSettings, device: str | None = None) -> Any:
         return (cls if family_of(settings) == "nli" else FactChecker)(settings, device)
 
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:

@@ -37,7 +37,7 @@ _MODEL_CLASSES = {
 
 class PrmVerifier(Verifier):
     takes: ClassVar = {"model", "steps", "prm_family"}
-    step_unit, reads_whole, judges_facts = "paragraphs", True, False
+    step_unit, judges_facts = "paragraphs", False
 
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
         self.settings, model = settings, settings.model_ref(device)

@@ -119,6 +119,8 @@ class VerifierSettings(ChatSettings):
             require_extra("openai", "label")
         elif self.model:
             self.model_ref().fetch()
+        for name in self.verifier_class.helper_models:
+            ModelRef(name).fetch()
 
 
 VerifierChoice = str | Mapping[str, Any] | VerifierSettings  # a kind, or settings

@@ -28,9 +28,9 @@ def split_steps(text: str, unit: str) -> list[Span]:
     return [(start, end) for start, end in spans if start < end]
 
 
-def step_offsets(response: str, steps: Iterable[str]) -> list[list[int]] | None:
+def step_offsets(response: str, steps: Iterable[str], position: int = 0) -> list[list[int]] | None:
     """None where given steps are not passages of the response."""
-    offsets, position = [], 0
+    offsets = []
     for step in steps:
         if (start := response.find(step, position)) < 0:
             return None
