@@ -8,13 +8,15 @@ from typing import Any
 
 from factual_dpo.console import notice_once
 from factual_dpo.data.cells import as_flag, is_blank, plain_text, shown
-from factual_dpo.data.columns import missing_column
+from factual_dpo.data.columns import missing_column, renamed
 from factual_dpo.data.messages import Text, answer_text, as_messages, decoded, message
-from factual_dpo.data.prompts import conversation_of, passages_of, question_of, read_prompts
-from factual_dpo.data.tables import Row
+from factual_dpo.data.prompts import conversation_of, passages_of, question_of, with_prompt
+from factual_dpo.data.tables import Row, iter_originals
 from factual_dpo.errors import UserError
 from factual_dpo.models.chat_template import template_options
 from factual_dpo.models.replies import Prompt, Reply
+
+NO_ANSWER = "the row holds no answer: it is null, or the turn only calls a tool"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Question:
     extra: Row = field(default_factory=dict)  # the whole row, with the user's other columns
     key_points: list[str] = field(default_factory=list)  # what a complete answer states, by the row's own word
     empty_search: bool = False  # it was to be answered from passages, and none were found
+    original: Row = field(default_factory=dict)  # the row as the file has it, before any mapping
 
     @classmethod
     def of(cls, row: Row, where: str = "A row") -> "Question":
@@ -71,21 +74,32 @@ class Question:
         steps = self.extra.get("steps")
         if steps is not None and not (isinstance(steps, list) and all(isinstance(step, str) for step in steps)):
             raise UserError(f"{self.where}: `steps` is {shown(steps)}. It must be a list of texts.")
-        return Reply(answer_text(self.response), steps=steps or None)
+        response = self.response
+        text = answer_text(response)
+        only_calls = not text and not isinstance(response, str)
+        if only_calls or (self.extra.get("response") is None and not steps):
+            return Reply(None, error=NO_ANSWER)
+        return Reply(text, steps=steps or None)
 
 
 def read_questions(
     source: str | Path, columns: Mapping[str, str] | None, template: str | None = None
 ) -> list[Question]:
-    return [Question.of(row, where) for where, row in read_prompts(source, columns, template)]
+    return [
+        replace(Question.of(with_prompt(renamed(original, columns), where, template), where), original=original)
+        for where, original in iter_originals(source, columns)
+    ]
 
 
 def read_served(
     source: str | Path, columns: Mapping[str, str] | None, template: str | None = None
 ) -> tuple[list[Question], list[Reply]]:
     """A question for each answer, also from search-and-learn's layout, which holds all of a question's in one row."""
-    placed = (each for where, row in read_prompts(source, columns, template) for each in one_row_an_answer(row, where))
-    questions = [Question.of(row, where) for where, row in placed]
+    questions = [
+        replace(each, where=where, extra=row)
+        for each in read_questions(source, columns, template)
+        for where, row in one_row_an_answer(each.extra, each.where)
+    ]
     for question in questions:
         if question.extra.keys().isdisjoint(("response", "steps")):
             raise missing_column("response", question.extra, question.where)

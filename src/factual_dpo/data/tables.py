@@ -34,14 +34,23 @@ def read_rows(path: str | Path, columns: Mapping[str, str] | None = None) -> lis
 
 def iter_rows(path: str | Path, columns: Mapping[str, str] | None = None) -> PlacedRows:
     """Each row that is not empty, under our column names. `columns` maps our names to the file's."""
+    return ((where, renamed(row, columns)) for where, row in iter_originals(path, columns))
+
+
+def iter_originals(path: str | Path, columns: Mapping[str, str] | None = None) -> PlacedRows:
+    """The same rows as the file has them."""
     path = Path(path).expanduser()
     if not path.exists() or path.is_dir():
         raise UserError(f"There is no file {path}." + (" It is a folder: name a file in it." if path.is_dir() else ""))
-    return tidy_rows(_stored_rows(path, columns), columns, str(path))
+    return _checked_rows(_stored_rows(path, columns), columns, str(path))
 
 
 def tidy_rows(rows: Iterable[tuple[str, Row]], columns: Mapping[str, str] | None, name: str) -> PlacedRows:
     """What every source's rows go through, a file's or the Hub's."""
+    return ((where, renamed(row, columns)) for where, row in _checked_rows(rows, columns, name))
+
+
+def _checked_rows(rows: Iterable[tuple[str, Row]], columns: Mapping[str, str] | None, name: str) -> PlacedRows:
     is_first = True
     names: set[str] = set()
     for where, row in rows:
@@ -54,7 +63,7 @@ def tidy_rows(rows: Iterable[tuple[str, Row]], columns: Mapping[str, str] | None
             is_first = False
         if isinstance(row.get("format_version"), int):
             storage.check_format_version(row, where)
-        yield where, renamed(row, columns)
+        yield where, row
     if is_first:
         raise UserError(f"{name} is empty: it has no rows.")
 
