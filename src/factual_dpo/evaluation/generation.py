@@ -8,6 +8,7 @@ from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.judged import OUTCOMES, Judged
 from factual_dpo.answers.question import Question
 from factual_dpo.answers.sampler import Sampler, SamplerSettings
+from factual_dpo.answers.wording_measures import copied_share, is_repetitive
 from factual_dpo.data.tables import Row
 from factual_dpo.evaluation.held_out import FOR_THE_VERIFIER, as_text
 from factual_dpo.evaluation.journal import Journal
@@ -16,7 +17,7 @@ from factual_dpo.evaluation.targets import Policy
 from factual_dpo.models.ref import Loader
 from factual_dpo.models.replies import Reply
 from factual_dpo.store import notice_reuse
-from factual_dpo.verifiers._old_claims import is_echo, is_empty, is_refusal, is_repetitive
+from factual_dpo.verifiers.markup import is_empty
 
 _OF_A_REPLY = ("response", "finished", "error", "tokens")  # in the order of its fields
 
@@ -65,10 +66,11 @@ def _result(answer: Judged, grader: Grader) -> Row:
     question, reply, text = answer.question, answer.reply, answer.text
     metrics: dict[str, Any] = {
         **{name: None if answer.outcome == "unscored" else float(name == answer.outcome) for name in OUTCOMES},
-        "refusal": float(is_refusal(text) and not is_echo(text, question.messages)),
+        "refusal": float(any(part.kind == "decline" for part in answer.parts) and not is_empty(text)),
         "empty": float(is_empty(text)),
         "repetition": float(is_repetitive(text)),
         "length": reply.tokens,
+        **({"copied": copied_share(text, " ".join(question.evidence))} if question.evidence else {}),
         **({"factuality_score": answer.factuality_score} if grader.settings.verifier_class.rates else {}),
         **({} if answer.completeness is None else {"completeness": answer.completeness}),
     }
