@@ -3,11 +3,11 @@
 import json
 
 import pytest
+from factual_dpo.verifiers.claims import claim_of, declines, is_copy
 
 from factual_dpo import UserError, build_pairs, label_pairs, load_pairs, score_file
 from factual_dpo.data.prompts import read_prompts
 from factual_dpo.data.tables import read_rows
-from factual_dpo.verifiers.claims import claim_of, declines, is_copy
 from factual_dpo.verifiers.interface import ScoredAnswer
 from factual_dpo.verifiers.nli import NliVerifier
 from tests import tiny

@@ -3,13 +3,13 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from factual_dpo.verifiers.claims import is_echo, is_empty, is_refusal, is_repetitive
 
 from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.evaluation.run import evaluate
 from factual_dpo.models import generation
 from factual_dpo.models.replies import Reply
 from factual_dpo.storage import read_records
-from factual_dpo.verifiers.claims import is_echo, is_empty, is_refusal, is_repetitive
 from tests import tiny
 from tests.evaluation.made_runs import column, make_run, make_sweep, write_data, write_suite
 from tests.scripted_chat import completion, data_of, judge_at, reasoning_model, scripted_chat

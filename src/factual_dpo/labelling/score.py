@@ -68,7 +68,6 @@ def _scored_row(answer: Judged, settings: VerifierSettings) -> Row:
     of_facts = {
         "step_kinds": [part.kind for part in answer.parts] or None,
         "step_reasons": [part.reason if part in answer.failed else None for part in answer.parts] or None,
-        or None,
         "score_answerable": answer.answerable,
         "score_declined": answer.declined,
         "score_completeness": answer.completeness,
