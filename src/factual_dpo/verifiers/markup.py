@@ -39,6 +39,10 @@ def without_markup(step: str) -> str:
     return _LOOSE_SIGN.sub("", " ".join(text.split()))
 
 
+def is_list_item(step: str) -> bool:
+    return (sign := _LIST_SIGN.match(step)) is not None and sign[0][0] not in "#>"
+
+
 def is_empty(text: str) -> bool:
     """After its thoughts, it has no letter and no digit."""
     return not any(character.isalnum() for character in text[answer_start(text) :])
