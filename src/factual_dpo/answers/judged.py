@@ -27,6 +27,14 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """The user's own, from a review."""
+
+    outcome: str
+    h: int
+
+
+@dataclass(frozen=True)
 class Judged:
     question: Question
     reply: Reply
@@ -41,6 +49,7 @@ class Judged:
     completeness: float | None = None
     key_points: list[str] = field(default_factory=list)  # that completeness is a share of, where they are listed
     factuality_score: float | None = None
+    verdict: Verdict | None = None  # it replaces the verifier's
 
     @property
     def text(self) -> str:
@@ -59,6 +68,8 @@ class Judged:
     @property
     def score(self) -> float:
         """Declining is false where the evidence answers, and talking past the question always is."""
+        if self.verdict:
+            return 0.0 if self.verdict.h else max(1.0, self.rule.threshold)
         declines = [part.support for part in self.parts if part.kind == "decline"]
         if not self.declined:
             return self.support
@@ -67,10 +78,12 @@ class Judged:
     @property
     def h(self) -> int:
         """The label."""
-        return int(self.score < self.rule.threshold)
+        return self.verdict.h if self.verdict else int(self.score < self.rule.threshold)
 
     @property
     def outcome(self) -> str:
+        if self.verdict:
+            return self.verdict.outcome
         if self.error:
             return "declined" if self.declined else "unscored"
         return "hallucinated" if self.support < self.rule.threshold else "declined" if self.declined else "right"
@@ -84,6 +97,14 @@ class Judged:
         own = [part for part in self.parts if part.kind == kind and part.span and part.span[0] < part.span[1]]
         worst = sorted(own, key=lambda part: part.support)[:1]
         return [part for part in own if part.support < self.rule.threshold] or worst
+
+    @property
+    def false_claims(self) -> list[Part]:
+        """The failed parts, for a reader's eyes. None where only the user failed the answer."""
+        return self.failed if self.outcome == "hallucinated" else []
+
+    def text_of(self, part: Part) -> str:
+        return self.text[slice(*part.span)] if part.span else ""
 
     @property
     def false_spans(self) -> list[list[int]]:

@@ -43,7 +43,14 @@ class PromptOptions(Options):
     vllm_url: Url | None = option(None, "A vLLM server of the model, to sample from.")
 
 
-class LogOptions(GradingOptions, PromptOptions):
+class ReviewOptions(Options):
+    review: Annotated[Path | None, AfterValidator(lambda path: path and path.expanduser())] = option(
+        None, "Write a blind sample to this CSV; once you have judged it, your verdicts replace the verifier's."
+    )
+    review_size: int = option(100, "Answers in that sample.", ge=1)
+
+
+class LogOptions(ReviewOptions, GradingOptions, PromptOptions):
     """For an assistant's logs, in `check` and `improve`."""
 
     verifier: ChosenVerifier

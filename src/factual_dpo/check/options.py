@@ -12,6 +12,8 @@ from factual_dpo.options import option
 class CheckOptions(LogOptions):
     output_dir: Path = option(Path("runs/check"), "For the page and the table.")
     model: str | None = option(None, "Have this model answer the prompts anew.")
+    by: str | None = option(None, "Give the rates for each value of this column; a timestamp's, by month.")
+    max_hallucinated: float | None = option(None, "Exit with 3 if the rate is above this, such as 0.05.", ge=0, le=1)
 
     @model_validator(mode="after")
     def _has_model(self) -> Self:

@@ -8,10 +8,12 @@ from typing import Annotated, Any
 import typer
 
 from factual_dpo.answers.judged import listed_counts
+from factual_dpo.answers.review import HOW_TO_MARK
 from factual_dpo.cli.flags import Columns, as_arguments, given_options, with_flags
 from factual_dpo.console import notice, print_table, say
 from factual_dpo.errors import UserError
 from factual_dpo.labelling.options import LabelOptions, PairsOptions
+from factual_dpo.models.settings import without_bodies
 from factual_dpo.storage import cache_folder
 from factual_dpo.verifiers.settings import verifier_settings
 
@@ -66,7 +68,7 @@ def label(
         if key in summary:
             _print_agreement(other, summary[key])
     if count := summary.get("review_answers"):
-        say(f"Mark the {count} answers in {flags['review']} yes or no under `correct`, then run this again.")
+        say(f"Judge the {count} answers in {flags['review']}, then run this again. {HOW_TO_MARK}")
     _print_losses(summary)
 
 
@@ -110,6 +112,7 @@ def _submit(answers: Path, output: Path, options: dict[str, Any], slurm: Path, c
     settings.fetch()
     # The tasks leave their scores in the cache, and the last job collects them from there.
     options["verifier"]["cache_dir"] = cache_folder(settings.cache_dir).resolve()
+    options["verifier"] = without_bodies(options["verifier"])
     command = [sys.executable, "-m", "factual_dpo", "score", str(answers.resolve()), f"--output={output.resolve()}"]
     command += as_arguments(options)
     submit_array(

@@ -17,6 +17,7 @@ from scipy.special import ndtr, stdtrit
 _RESAMPLES = 2000
 _TAIL = 0.025
 FEW_PROMPTS = 30
+_MANY_PROMPTS = 1000
 _FEW_UNUSUAL = 10  # prompts that differ from the commonest value
 _NO_WIDTH = 1e-12
 
@@ -137,9 +138,7 @@ def _interval(low: float, high: float, limits: Limits) -> tuple[float, float] | 
 def _prompt_ends(sums: np.ndarray, counts: np.ndarray, limits: Limits) -> list[float]:
     """The points that an interval over these prompts has to hold."""
     prompts = len(sums)
-    draws = _draws(prompts)
-    drawn_items = counts.sum() if np.ptp(counts) == 0 else np.einsum("rp,p->r", draws, counts)
-    ends = _percentiles(np.einsum("rp,p->r", draws, sums) / drawn_items, prompts)
+    ends = _percentiles(_resampled_means(sums, counts), prompts)
     unusual = prompts - np.unique((sums / counts).round(12), return_counts=True)[1].max()
     if prompts >= FEW_PROMPTS and unusual >= _FEW_UNUSUAL:
         return ends
@@ -152,6 +151,18 @@ def _prompt_ends(sums: np.ndarray, counts: np.ndarray, limits: Limits) -> list[f
         missed, value = 1 - _TAIL ** (1 / prompts), sums.sum() / counts.sum()
         ends += [value + missed * (limit - value) for limit in limits]
     return ends
+
+
+def _resampled_means(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    prompts = len(sums)
+    if prompts > _MANY_PROMPTS:
+        kinds, often = np.unique([sums, counts], axis=1, return_counts=True)
+        if 10 * len(often) < prompts:  # the same resampling, without a column for each prompt
+            totals = np.random.default_rng(0).multinomial(prompts, often / prompts, _RESAMPLES) @ kinds.T
+            return totals[:, 0] / totals[:, 1]
+    draws = _draws(prompts)
+    drawn_items = counts.sum() if np.ptp(counts) == 0 else np.einsum("rp,p->r", draws, counts)
+    return np.einsum("rp,p->r", draws, sums) / drawn_items
 
 
 def _percentiles(resampled: np.ndarray, prompts: int) -> list[float]:

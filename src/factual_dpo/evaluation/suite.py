@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, PositiveInt, ValidationError, Valida
 from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.options import PromptOptions
 from factual_dpo.answers.question import read_questions, warn_of_unshown_evidence
+from factual_dpo.answers.review import ReviewedGrader
 from factual_dpo.bundled import bundled
 from factual_dpo.data.tables import Row
 from factual_dpo.data.yaml_files import read_yaml
@@ -48,6 +49,7 @@ class Generation(PromptOptions):
     rule: str = DEFAULT_RULE
     threshold: float = DEFAULT_THRESHOLD
     prompts: dict[Split, InputFile] | None = None
+    review: InputFile | None = None
     max_new_tokens: PositiveInt = 256
     batch_size: PositiveInt = 32
 
@@ -65,7 +67,7 @@ class Generation(PromptOptions):
 
     def grader(self, cache_dir: str | None) -> Grader:
         verifier = self.verifier.model_copy(update={"cache_dir": self.verifier.cache_dir or cache_dir})
-        return Grader(verifier, Rule(self.rule, self.threshold), empty_declines=True)
+        return ReviewedGrader(verifier, Rule(self.rule, self.threshold), self.review, empty_declines=True)
 
 
 class Helpfulness(ChatSettings):

@@ -6,23 +6,27 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import Field
 
 from factual_dpo.answers.sampler import SamplerSettings
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.models.ref import ModelRef
+from factual_dpo.models.settings import without_bodies
 from factual_dpo.options import Options
 from factual_dpo.recipes.recipe import write_recipe
 from factual_dpo.report.settings import verifier_name
 from factual_dpo.runs.folders import SweepRun
 from factual_dpo.runs.identity import changed_values, listed
 from factual_dpo.storage import FORMAT_VERSION, read_json, write_json, write_records, write_text
+from factual_dpo.store import content_key
 from factual_dpo.sweep.plan import Sweep, plan_sweep
 from factual_dpo.verifiers.rules import Rule
 from factual_dpo.verifiers.settings import VerifierSettings
 
 # It declines more than the arms with comparisons do. That wins once there are prompts enough to teach reading too.
 SFT_ALONE = {"lambdas": [0], "loss_type": ["sft"], "loss_weights": [1]}
+_NO_VERDICTS = "none"
 
 
 class Job(Options):
@@ -36,6 +40,7 @@ class Job(Options):
     recipe: dict[str, Any]
     suite: dict[str, Any]
     sweep: dict[str, Any]  # the keys of a sweep file, but for its recipe, suite and folder
+    marks: dict[str, str] = Field(default_factory=dict)  # of the user's review, as they stood at the start
 
     def groups_identity(self) -> dict[str, Any]:
         """All that decides the groups."""
@@ -46,6 +51,7 @@ class Job(Options):
             "the prompts": self.prompts_key,
             "the model": ModelRef(self.recipe["model_name_or_path"]).content,
             "the verifier": f"{self.verifier.kind} ({self.verifier.identity[:8]})",
+            "your verdicts": f"{len(self.marks)} ({content_key(self.marks)[:8]})" if self.marks else _NO_VERDICTS,
         }
 
     def about(self) -> dict[str, str]:
@@ -54,6 +60,7 @@ class Job(Options):
             "Data": f"{self.source or 'The prompts'}, split into training, validation and test prompts",
             "Training answers": f"{sampler.samples} for each prompt, sampled at temperature {sampler.temperature:g}",
             "Their verifier": verifier_name(self.verifier.kind, self.verifier.model),
+            **({"Your verdicts": f"replace the verifier's on {len(self.marks):,} answers"} if self.marks else {}),
             **({"The variant sft": "trains on the best answers alone, with no comparison"} if has_sft else {}),
         }
 
@@ -66,6 +73,7 @@ class JobFolder:
         self.job_file = path / "job.json"
         self.recipe_file = path / "training.yaml"  # a recipe.yaml would make this folder a run
         self.suite_file = path / "suite.yaml"
+        self.review_file = path / "review.jsonl"  # a copy, since the user may edit theirs while jobs wait
 
     @classmethod
     def within(cls, output_dir: Path) -> "JobFolder":
@@ -86,21 +94,26 @@ class JobFolder:
 
     def write(self, job: Job, prompts: Mapping[str, list[Row]]) -> None:
         """A file that is unchanged keeps its date, by which a report is known to be current."""
-        write_json(self.job_file, {"job": job.model_dump(mode="json", exclude_unset=True)})
+        write_json(self.job_file, {"job": without_bodies(job.model_dump(mode="json", exclude_unset=True))})
         write_recipe(self.recipe_file, job.recipe)
         for split, rows in prompts.items():
             write_records(self.prompts_file(split), rows)
         held_out = {split: str(self.prompts_file(split)) for split in ("validation", "test")}
-        suite = job.suite | {"generation": {"prompts": held_out} | job.suite["generation"]}
+        generation: dict[str, Any] = {"prompts": held_out}
+        if job.marks:
+            write_records(self.review_file, ({"id": key, "correct": mark} for key, mark in job.marks.items()))
+            generation["review"] = str(self.review_file)
+        suite = without_bodies(job.suite | {"generation": generation | job.suite["generation"]})
         text = yaml.safe_dump({"format_version": FORMAT_VERSION} | suite, allow_unicode=True)
         if not self.suite_file.exists() or self.suite_file.read_text(encoding="utf-8") != text:
             write_text(self.suite_file, text)
 
     def refuse_other_work(self, job: Job) -> None:
         output_dir = self.path.parent
-        if self.record_file(1).exists() and (
-            changes := changed_values(read_json(self.record_file(1))["made_with"], job.groups_identity())
-        ):
+        if not self.record_file(1).exists():
+            return
+        made_with = {"your verdicts": _NO_VERDICTS} | read_json(self.record_file(1))["made_with"]
+        if changes := changed_values(made_with, job.groups_identity()):
             raise UserError(
                 f"The answers in {output_dir} were sampled and labelled otherwise:{listed(changes)}"
                 "Nothing was changed. Undo that, or choose another `--output_dir`; "

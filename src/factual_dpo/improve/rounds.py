@@ -4,11 +4,12 @@ A batch script does this with `python -m factual_dpo.improve.rounds JOB_FILE NUM
 """
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.question import Question
+from factual_dpo.answers.review import HOW_TO_MARK, ReviewedGrader, write_sample
 from factual_dpo.answers.sampler import Sampler
 from factual_dpo.console import notice, plain_errors, say
 from factual_dpo.decision.ranking import HALLUCINATION, rank_on_validation
@@ -17,6 +18,7 @@ from factual_dpo.evaluation.results import read_results
 from factual_dpo.evaluation.suite import read_suite
 from factual_dpo.improve.groups import label_samples, refuse_useless, show
 from factual_dpo.improve.job import Job, JobFolder, round_of, sweep_of
+from factual_dpo.models.replies import Reply
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.storage import locked, read_records, write_json, write_records
 from factual_dpo.sweep import planned_runs
@@ -45,6 +47,21 @@ def start_round(folder: JobFolder, number: int) -> list[PlannedRun]:
     return planned
 
 
+def draw_review(job: Job, folder: JobFolder, file: Path, size: int) -> None:
+    """From the answers of round 1, which the next run finds in the cache."""
+    train = list(map(Question.of, read_records(folder.prompts_file("train"))))
+    replies = _sampler(job, plan_rounds(sweep_of(job, folder), 1)[0].recipe, None, 1).draw(train)
+    count = write_sample(file, *_one_by_one(train, replies), size)
+    say(f"Nothing is trained yet. Judge the {count:,} sampled answers in {file}, then run this again. {HOW_TO_MARK}")
+
+
+def _one_by_one(
+    questions: Sequence[Question], replies: Sequence[Sequence[Reply]]
+) -> tuple[list[Question], list[Reply]]:
+    asked = [question for question, own in zip(questions, replies, strict=True) for _ in own]
+    return asked, [reply for own in replies for reply in own]
+
+
 def _make_groups(job: Job, folder: JobFolder, number: int) -> None:
     sweep = sweep_of(job, folder)
     recipe = plan_rounds(sweep, 1)[0].recipe
@@ -57,10 +74,13 @@ def _make_groups(job: Job, folder: JobFolder, number: int) -> None:
 
     train = list(map(Question.of, read_records(folder.prompts_file("train"))))
     validation = list(map(Question.of, read_records(folder.prompts_file("validation"))[:VALIDATION_GROUPS]))
-    grader = Grader(job.verifier, job.rule)
+    grader = ReviewedGrader(job.verifier, job.rule, folder.review_file if job.marks else None)
     replies = _sampler(job, recipe, trained, number).draw([*train, *validation])
     labelled = label_samples(train, replies[: len(train)], grader, job.declining_answer)
     show(labelled, arm or "the untrained model")
+    if grader.review:
+        count = grader.review.count_among(*_one_by_one(train, replies[: len(train)]))
+        say(f"{count:,} of your {len(job.marks):,} verdicts are on answers that this round sampled.")
     refuse_useless(labelled, job.verifier.kind)
     held_out = label_samples(validation, replies[len(train) :], grader, job.declining_answer)
     grader.release()

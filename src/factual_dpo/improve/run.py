@@ -5,18 +5,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from factual_dpo.answers.review import Review
 from factual_dpo.claim import claim
 from factual_dpo.console import notice, print_table, say
 from factual_dpo.data.prompts import conversation_of
 from factual_dpo.data.tables import Row
+from factual_dpo.errors import UserError
 from factual_dpo.evaluation.held_out import as_text
 from factual_dpo.evaluation.suite import fetch_suite_inputs, read_suite
 from factual_dpo.improve.cluster import round_scripts, submit_rounds
 from factual_dpo.improve.defaults import job_of
 from factual_dpo.improve.job import Job, JobFolder, round_of, sweep_of
 from factual_dpo.improve.options import ImproveOptions
-from factual_dpo.improve.rounds import VALIDATION_GROUPS, plan_rounds, start_round
+from factual_dpo.improve.rounds import VALIDATION_GROUPS, draw_review, plan_rounds, start_round
 from factual_dpo.improve.splitting import split_prompts
+from factual_dpo.labelling.output import writable_table
 from factual_dpo.storage import locked
 from factual_dpo.sweep import cluster, devices, planned_runs
 from factual_dpo.sweep.local import SweepResult, run_locally
@@ -39,11 +42,16 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
     slurm, dry_run = given.slurm, given.dry_run
     if slurm and not dry_run:
         require_slurm()
+    review = Review.read(given.review) if given.review and given.review.exists() else None
+    if given.review and not review and slurm:
+        raise UserError(f"There is no file {given.review}. Draw the sample first: the same command without --slurm.")
+    sample_file = writable_table(given.review) if given.review and not (review or dry_run) else None
     splits = split_prompts(prompts, given)
     has_gpu = (dry_run or cluster_has_gpus()) if slurm else bool(devices.visible_gpus())
     job = job_of(given, Path(prompts).name, splits, has_gpu=has_gpu)
+    job = job.model_copy(update={"marks": review.marks}) if review else job
     folder = JobFolder.within(given.output_dir.expanduser().resolve())
-    read = [Path(name).expanduser() for name in (prompts, given.recipe, given.suite, given.sweep) if name]
+    read = [Path(name).expanduser() for name in (prompts, given.recipe, given.suite, given.sweep, given.review) if name]
     claim(folder.path.parent, _WRITTEN, read, by="improve", dry_run=True)
     folder.refuse_other_work(job)
     with tempfile.TemporaryDirectory() as scratch:  # nothing is written to the folder until all is checked
@@ -78,6 +86,9 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
         folder.write(job, splits)
         plan = sweep_of(job, folder)
         planned_runs.write_plan(plan, plan_rounds(plan, 1))
+        if sample_file:
+            draw_review(job, folder, sample_file, given.review_size)
+            return SweepResult(plan.folder.path)
         if resources:
             if cluster.report_is_current(plan):
                 say(f"All rounds are finished, and the report is {plan.folder.report_folder / 'index.html'}.")

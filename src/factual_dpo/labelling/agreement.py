@@ -1,52 +1,19 @@
 """How well a verifier's labels agree with another's: the user's marks on a blind sample, or the data's own."""
 
-import random
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from factual_dpo.answers.judged import Judged
-from factual_dpo.data.cells import as_flag, plain_text
-from factual_dpo.data.tables import iter_rows, write_rows
-from factual_dpo.errors import UserError
-from factual_dpo.store import content_key
+from factual_dpo.answers.review import Review
 
 
-def _shown(answer: Judged) -> dict[str, str]:
-    texts = {name: plain_text(answer.question.extra.get(name)) for name in ("prompt", "evidence", "answer")}
-    return {name: text for name, text in (texts | {"response": answer.text}).items() if text}
-
-
-def _id(answer: Judged) -> str:
-    return "a" + content_key(_shown(answer))[:15]  # the letter keeps a spreadsheet from reading a number
-
-
-def write_review(path: Path, answers: Sequence[Judged], size: int) -> int:
-    """Single answers in a random order, with no sign of their label, their score or their side of the pair."""
-    distinct = {_id(answer): answer for answer in answers}
-    sample = random.Random(0).sample(sorted(distinct), min(size, len(distinct)))
-    write_rows(path, [{"id": key, **_shown(distinct[key]), "correct": ""} for key in sample])
-    return len(sample)
-
-
-def read_marks(path: Path) -> dict[str, bool]:
-    marks = {}
-    for where, row in iter_rows(path):
-        if not {"id", "correct"} <= row.keys():
-            raise UserError(f"{where}: a sample to review has `id` and `correct`. Name a new file to get one.")
-        if (mark := as_flag(row["correct"], "correct", where)) is not None:
-            marks[str(row["id"]).strip()] = mark
-    if not marks:
-        raise UserError(f"{path} has no marks yet. Write yes or no under `correct`, or name a new file for a sample.")
-    return marks
-
-
-def agreement_with_marks(answers: Sequence[Judged], marks: dict[str, bool], path: Path) -> dict[str, Any]:
-    marked = {key: answer for answer in answers if (key := _id(answer)) in marks}
-    if not marked:
-        raise UserError(f"No marked answer of {path} is among these pairs. Name the sample that was drawn from them.")
-    figures = agreement(list(marked.values()), [marks[key] for key in marked])
-    return figures | {"unmatched": len(marks) - len(marked)}
+def agreement_with_marks(answers: Sequence[Judged], review: Review) -> dict[str, Any] | None:
+    """`answers` are as the verifier judged them. None if it has scored no marked one."""
+    found = {key: each for each in answers if (key := review.key_of(each.question, each.text)) in review.marks}
+    if not (scored := [each for each in found.values() if not each.error]):
+        return None
+    figures = agreement(scored, [not review.applied(each).h for each in scored])
+    return figures | {"unmatched": len(review.marks) - len(found)}
 
 
 def agreement(answers: Sequence[Judged], truths: Sequence[bool]) -> dict[str, Any]:

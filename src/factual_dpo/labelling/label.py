@@ -11,6 +11,7 @@ import numpy as np
 from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.judged import Judged, describe_counts
 from factual_dpo.answers.question import Question
+from factual_dpo.answers.review import Review, write_sample
 from factual_dpo.answers.suitability import require_suitable
 from factual_dpo.data.cells import as_label, structured
 from factual_dpo.data.groups import answers_of, as_rated, comparisons, is_pair, label_counts, marks_of
@@ -20,7 +21,7 @@ from factual_dpo.data.prompts import conversation_of, in_our_names
 from factual_dpo.data.sources import open_source, require_split
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
-from factual_dpo.labelling.agreement import agreement, agreement_with_marks, read_marks, write_review
+from factual_dpo.labelling.agreement import agreement, agreement_with_marks
 from factual_dpo.labelling.options import LabelOptions
 from factual_dpo.labelling.output import Output, writable_table
 from factual_dpo.labelling.pair_rows import name_beside_answers
@@ -36,40 +37,43 @@ def label_pairs(source: str | Path, output: str | Path, **options: Any) -> dict[
     """Write the pairs and groups of `source` to `output` with labels and false spans, and return the counts.
 
     The `options` are the command's flags. Pairs keep their own layout, unless `groups` is set. If the file `review`
-    does not exist, a blind sample is written there. If it does, its marks are compared.
+    does not exist, a blind sample is written there. If it does, its marks replace the verifier's labels.
 
         label_pairs("pairs.jsonl", "labelled.jsonl", verifier="nli", graded=True)
     """
     job = LabelOptions.of(options)
     splits, rule = open_source(source, None, job.columns), job.label_rule()
     placed = list(splits[require_split(splits, job.split, source)]())
-    review = job.review and writable_table(job.review)
-    table = Output(output, source, [row for _, row in placed], job.threshold_file, review, job.verifier.model)
-    marks = read_marks(review) if review and review.exists() else None
+    review = Review.read(job.review) if job.review and job.review.exists() else None
+    sample_file = writable_table(job.review) if job.review and not review else None
+    table = Output(output, source, [row for _, row in placed], job.threshold_file, job.review, job.verifier.model)
     standard = _read(placed, job.groups)
     questions = [
         Question.of(in_our_names(group | own), where) for where, group, _ in standard for own in group["answers"]
     ]
     replies = [Reply(answer.text) for _, group, _ in standard for answer in answers_of(group)]
     require_suitable(job.verifier, questions, replies)
-    results = iter(Grader(job.verifier, rule).grade(questions, replies))
+    if review:
+        review.require_among(questions, replies)
+    judged = Grader(job.verifier, rule).grade(questions, replies)
+    results = iter(judged)
 
     threshold = None if job.graded else rule.threshold
     written: list[Row] = []
     unscored: list[Row] = []
-    judged: list[Judged] = []
     compared: list[tuple[Judged, bool]] = []
     labels: list[tuple[float, float]] = []
     for _, group, pair in standard:
         own = [(entry, next(results)) for entry in group["answers"]]
+        compared += [(answer, entry["h"] < 0.5) for entry, answer in own if "h" in entry and not answer.error]
+        own = [(entry, review.applied(answer)) for entry, answer in own] if review else own
         scored = [(entry, answer) for entry, answer in own if not answer.error]
         if error := next((answer.error for _, answer in own if answer.error), None):
             left = [entry for entry, answer in own if answer.error or len(scored) < 2]
             unscored.append((pair or _plain(group | {"answers": left})) | {"score_error": error})
         if len(scored) < 2:
             continue
-        judged += (answers := [answer for _, answer in scored])
-        compared += [(answer, entry["h"] < 0.5) for entry, answer in scored if "h" in entry]
+        answers = [answer for _, answer in scored]
         new = graded_labels([it.score for it in answers], job.min_label_gap) if job.graded else [it.h for it in answers]
         group = group | {"answers": [_labelled(*each, h) for each, h in zip(scored, new, strict=True)]}
         row = _labelled_pair(pair, group["answers"]) if pair else _plain(group)
@@ -93,10 +97,10 @@ def label_pairs(source: str | Path, output: str | Path, **options: Any) -> dict[
     }
     if compared:
         summary["agreement_with_data"] = agreement([each for each, _ in compared], [truth for _, truth in compared])
-    if review and marks:
-        summary["agreement_with_marks"] = agreement_with_marks(judged, marks, review)
-    elif review:
-        summary["review_answers"] = write_review(review, judged, job.review_size)
+    if review and (figures := agreement_with_marks(judged, review)):
+        summary["agreement_with_marks"] = figures
+    if sample_file:
+        summary["review_answers"] = write_sample(sample_file, questions, replies, job.review_size)
     return summary
 
 

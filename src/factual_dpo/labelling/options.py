@@ -1,11 +1,10 @@
 """The options of `label`, `pairs` and `pairs corrupt`."""
 
-from pathlib import Path
 from typing import Self
 
 from pydantic import model_validator
 
-from factual_dpo.answers.options import GradingOptions, PromptOptions
+from factual_dpo.answers.options import GradingOptions, PromptOptions, ReviewOptions
 from factual_dpo.answers.sampler import MAX_SAMPLES
 from factual_dpo.models.settings import AtEndpoint
 from factual_dpo.options import option
@@ -14,13 +13,11 @@ from factual_dpo.verifiers.settings import CHOICES, ChosenVerifier
 _GROUPS = "Write rows with `answers`, in place of pairs."
 
 
-class LabelOptions(GradingOptions):
+class LabelOptions(ReviewOptions, GradingOptions):
     verifier: ChosenVerifier
     graded: bool = option(False, "Write 1 − score in place of 0 or 1.")
     min_label_gap: float = option(0.1, "Closer graded labels are a tie.", ge=0, le=1)
     groups: bool = option(False, _GROUPS)
-    review: Path | None = option(None, "Write a blind sample to this CSV; if it exists, compare its marks.")
-    review_size: int = option(100, "Answers in that sample.", ge=1)
     split: str = option("train", "The split of a folder or a Hub data set.")
 
     @model_validator(mode="after")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from factual_dpo.claim import claim
+from factual_dpo.data.cells import as_number, is_blank
 from factual_dpo.data.sources import find_split
 from factual_dpo.data.tables import Row, table_suffix, write_rows
 from factual_dpo.errors import UserError
@@ -61,7 +62,12 @@ def writable_table(given: str | Path) -> Path:
 
 
 def write_table(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    write_rows(path, ({**row, "format_version": FORMAT_VERSION} for row in rows))
+    def stamped(row: Mapping[str, Any]) -> Row:
+        theirs = row.get("format_version")
+        is_ours = is_blank(theirs) or as_number(theirs) in range(1, FORMAT_VERSION + 1)
+        return {**row, **({} if is_ours else {"original_format_version": theirs}), "format_version": FORMAT_VERSION}
+
+    write_rows(path, map(stamped, rows))
 
 
 def _is_split(file: Path) -> bool:

@@ -1,6 +1,8 @@
 """Where a chat model runs, and how hard it is driven. The sampler, the verifiers and the judges all take these."""
 
+import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
@@ -11,6 +13,7 @@ from factual_dpo.options import Options, option
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 SPEED_ONLY = {"batch_size", "concurrency", "timeout", "retries", "cache_dir"}  # these change no reply
+_BODY_VARIABLE = "FACTUAL_DPO_BODY_"
 _OURS_ALONE = ("model", "messages", "stream", "n")
 
 
@@ -26,6 +29,10 @@ def _checked_url(url: str) -> str:
 
 def _checked_body(given: object) -> dict[str, Any] | None:
     """From a mapping or from its JSON. None if it has no fields."""
+    if isinstance(given, str) and given.startswith(f"${_BODY_VARIABLE}"):
+        if given[1:] not in os.environ:
+            raise ValueError(f"it may hold a key, so it was not stored. Set {given[1:]} to that JSON object")
+        given = os.environ[given[1:]]
     try:
         body = json.loads(given if isinstance(given, str) else json.dumps(given, allow_nan=False))
     except (ValueError, TypeError):
@@ -35,6 +42,16 @@ def _checked_body(given: object) -> dict[str, Any] | None:
     if taken := [name for name in _OURS_ALONE if name in (body or {})]:
         raise ValueError(f"it cannot set `{taken[0]}`: each call asks for one whole reply. Leave it out")
     return body or None
+
+
+def without_bodies(values: dict[str, Any]) -> dict[str, Any]:
+    """Settings as a file may hold them. An `extra_body` can hold a key, so jobs get it from the environment."""
+    stored = {name: without_bodies(value) if isinstance(value, dict) else value for name, value in values.items()}
+    if body := _checked_body(values.get("extra_body")):
+        text = json.dumps(body, sort_keys=True)
+        variable = _BODY_VARIABLE + hashlib.sha256(text.encode()).hexdigest()[:6].upper()
+        os.environ[variable], stored["extra_body"] = json.dumps(body), f"${variable}"
+    return stored
 
 
 Url = Annotated[str, AfterValidator(_checked_url)]
