@@ -10,6 +10,7 @@ from factual_dpo import UserError, export, improve_model, sweep_status
 from factual_dpo.answers.options import LogOptions
 from factual_dpo.bundled import bundled
 from factual_dpo.cli.app import app
+from factual_dpo.data.tables import read_rows
 from factual_dpo.improve import run
 from factual_dpo.improve.defaults import recipe_keys
 from factual_dpo.improve.splitting import split_prompts
@@ -22,6 +23,7 @@ from tests.improve.loop import SILENT, logs, perfect, year_in
 from tests.models.test_vllm import vllm
 from tests.scripted_chat import judge_at, scripted_chat
 from tests.sweep.rig import files_under
+from tests.test_check import judge, run_check, stub_verifier
 
 
 def tower(prompt):
@@ -68,6 +70,31 @@ def test_a_model_that_declines_only_the_unanswerable_is_shipped(improve, tmp_pat
     assert parts["unanswerable"]["hallucinated"]["value"] == 1 and 0 < parts["answerable"]["right"]["value"] < 1
     printed = capsys.readouterr().out
     assert printed.index("Sampled answers of the untrained model") < printed.index("groups to train on")
+
+
+def test_a_review_comes_before_training_and_its_verdicts_reach_groups_and_evaluation(improve, tmp_path):
+    out, review = tmp_path / "out", tmp_path / "review.csv"
+    with stub_verifier():
+        verifier = {"kind": "years", "base_url": "http://127.0.0.1:9/v1", "extra_body": {"key": "SECRET"}}
+        improve(verifier=verifier, review=review)
+        assert read_rows(review) and not list(out.glob("improve/round-*"))
+        # Another sample, which `check` draws from a log of the same answers, covers the held-out prompts too.
+        rows = [row | {"response": guesses(f"{row['question']} {row['passages']}")} for row in logs()]
+        run_check(tiny.write_jsonl(tmp_path / "check/log.jsonl", rows), "--review", review := tmp_path / "all.csv")
+        judge(review, lambda text: "yes" if "1234" in text else "no")
+        improve(verifier=verifier, review=review)
+        answers = [it for group in read_records(out / "improve/round-1/train.jsonl") for it in group["answers"]]
+        assert {("1234" in it["response"], it["h"]) for it in answers if it["origin"] == "sample"} == {
+            (True, 0),
+            (False, 1),
+        }
+        tested = read_records(next(out.glob("*/base/eval/generation-test.jsonl")))
+        assert tested and all(row["metrics"]["right"] == ("1234" in row["response"]) for row in tested)
+        assert not [file for file in out.rglob("*") if file.is_file() and b"SECRET" in file.read_bytes()]
+        judge(review, lambda _: "no")
+        for other in (review, None):
+            with pytest.raises(UserError, match="your verdicts"):
+                improve(verifier=verifier, review=other)
 
 
 def test_by_default_an_arm_trains_on_the_best_answers_alone_and_its_export_says_so(improve, tmp_path):

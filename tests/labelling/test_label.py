@@ -105,6 +105,16 @@ def test_a_blind_sample_is_written_once_and_then_compared(label, server, tmp_pat
     arguments = ["label", str(tmp_path / "in.jsonl"), "--output", str(tmp_path / "again.csv"), *flags]
     assert "your marks, on 5 answers: 80.0%" in CliRunner().invoke(app, arguments, catch_exceptions=False).output
     assert review.read_bytes() == marked
+    rows = read_rows(tmp_path / "again.csv")
+    found = {row[side]: int(row[h]) for row in rows for side, h in (("chosen", "h_w"), ("rejected", "h_l"))}
+    assert [found[row["response"]] for row in sample] == [truths[0], *(not truth for truth in truths[1:])]
+
+
+def test_a_review_of_an_earlier_release_is_still_read(label, tmp_path):
+    (review := tmp_path / "review.csv").write_text('"id","correct"\n"a16c2ca19845d8c3","no"\n')
+    pair = {"prompt": "Q", "chosen": "9 kings", "rejected": "8 kings"}
+    _, (row,) = label([pair], review=review)
+    assert (row["h_w"], row["h_l"], row["chosen_false_spans"]) == (1, 0, [[0, 7]])
 
 
 @pytest.mark.parametrize(

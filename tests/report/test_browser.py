@@ -42,11 +42,10 @@ def pages(tmp_path_factory):
     runs = plan(MODELS, lambdas=(0, 20, 100), seeds=(1, 2, 3), variants={"beta-0.3.learning_rate-5e-05": [None, 100]})
     report = build_report(write_study(tmp_path_factory.mktemp("study"), runs).path)
     rows = served(12)
-    rows[2]["Reply"] = "See https://example.com/" + "a" * 300
+    rows[2]["response"] = "See https://example.com/1234" + "a" * 300
+    rows[4] |= {"response": "BROKEN", "Ticket No": "b" * 300}
     folder = tmp_path_factory.mktemp("check")
-    _, out, _ = run_check(
-        tiny.write_jsonl(folder / "logs.jsonl", rows), "--columns=response=Reply", f"--cache_dir={folder}"
-    )
+    _, out = run_check(tiny.write_jsonl(folder / "logs.jsonl", rows * 2), "--by=Ticket No", f"--cache_dir={folder}")
     return {"report": report, "check": out / "index.html"}
 
 
