@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import betaincinv
+from scipy.special import betaincinv, ndtri
 
 from factual_dpo.answers.review import Review
 from factual_dpo.errors import UserError
@@ -62,10 +62,8 @@ def corrected_rate(
             share, low, high = _share(truth[seen], weights[seen], counts[rest], verdict)
             expected[rest] = share
             reaches.append(counts[rest].sum() / total * np.array([share - low, high - share]))
-    in_log = estimate(expected[of_row], prompts, "hallucinated")
-    assert in_log  # a marked answer is among them
-    value, (low, high) = in_log.value, in_log.interval or (0.0, 1.0)
-    down, up = np.linalg.norm([*reaches, [value - low, high - value]], axis=0)
+    value = float(np.nansum(counts * expected) / total)
+    down, up = np.linalg.norm([*reaches, _reach_of_log(value, expected[of_row], np.asarray(prompts))], axis=0)
 
     # The sample says nothing of answers that could not be drawn, so the interval allows them to be anything.
     unknown = ~marked[of_row] & np.isfinite(flag[of_row])
@@ -103,6 +101,15 @@ def _share(truths: np.ndarray, weights: np.ndarray, rest: np.ndarray, verdict: f
     low = betaincinv(hits, size - hits + 1, _TAIL) if truths.any() else 0.0
     high = 1.0 if truths.all() else betaincinv(hits + 1, max(size - hits, 1e-9), 1 - _TAIL)
     return share, float(low), float(high)
+
+
+def _reach_of_log(value: float, expected: np.ndarray, prompts: np.ndarray) -> np.ndarray:
+    """The log is itself a sample of questions. Its true outcomes vary more than the `expected` ones do."""
+    found, is_known = estimate(expected, prompts, "hallucinated"), np.isfinite(expected)
+    low, high = (found and found.interval) or (0.0, 1.0)
+    shares = np.unique(prompts[is_known], return_counts=True)[1] / is_known.sum()
+    least = ndtri(1 - _TAIL) * np.sqrt(max(value * (1 - value), 0.0)) * np.linalg.norm(shares)
+    return np.maximum([value - low, high - value], least)
 
 
 def _sum_of_later(values: np.ndarray, of_row: np.ndarray, listed: np.ndarray, later: int) -> float:

@@ -139,6 +139,10 @@ def _prompt_ends(sums: np.ndarray, counts: np.ndarray, limits: Limits) -> list[f
     """The points that an interval over these prompts has to hold."""
     prompts = len(sums)
     ends = _percentiles(_resampled_means(sums, counts), prompts)
+    if 1 / (concentration := ((counts / counts.sum()) ** 2).sum()) < prompts / 2:
+        # A few prompts hold most items. If those happen to agree, resampling takes their luck for a steady mean.
+        reach = stdtrit(prompts - 1, 1 - _TAIL) * np.std(sums / counts, ddof=1) * np.sqrt(concentration)
+        ends += [sums.sum() / counts.sum() + side * reach for side in (-1, 1)]
     unusual = prompts - np.unique((sums / counts).round(12), return_counts=True)[1].max()
     if prompts >= FEW_PROMPTS and unusual >= _FEW_UNUSUAL:
         return ends
