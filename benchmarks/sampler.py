@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from factual_dpo.data.prompts import conversation_of, read_prompts
+from factual_dpo.answers.question import read_questions
 from factual_dpo.logprobs.cpu_linear import onednn_is_faster
 from factual_dpo.models.chat_template import prompt_token_ids
 from factual_dpo.models.generation import generate
@@ -123,8 +123,8 @@ def main() -> None:
 
     source, _, count = options.data.rpartition(":")
     model, tokenizer = Loader().load(ModelRef.of(options.model))
-    rows = read_prompts(source, None)[: int(count)]
-    prompts = [prompt_token_ids(tokenizer, conversation_of(row), {}) for _, row in rows]
+    questions = read_questions(source, None)[: int(count)]
+    prompts = [prompt_token_ids(tokenizer, each.messages, {}) for each in questions]
     record = {"hardware": hardware_name(model.device), "onednn": onednn_is_faster(), "model": options.model}
     record |= {"data": Path(source).stem, "prompts": len(prompts), "prompt_tokens": sum(map(len, prompts))}
     record["versions"] = {name: version(name) for name in ("torch", "transformers")}

@@ -6,7 +6,7 @@ import pytest
 from factual_dpo.verifiers.claims import claim_of, declines, is_copy
 
 from factual_dpo import UserError, build_pairs, label_pairs, load_pairs, score_file
-from factual_dpo.data.prompts import read_prompts
+from factual_dpo.answers.question import read_questions
 from factual_dpo.data.tables import read_rows
 from factual_dpo.verifiers.interface import ScoredAnswer
 from factual_dpo.verifiers.nli import NliVerifier
@@ -152,8 +152,8 @@ def test_a_gold_answer_may_decline_or_look_like_a_greeting(tmp_path):
 )
 def test_passages_reach_the_model_as_they_are(tmp_path, passages):
     file = tiny.write_jsonl(tmp_path / "logs.jsonl", [{"question": "Is it {evidence}?"} | passages])
-    ((_, row),) = read_prompts(file, None, '{"a": 1} {evidence} | {question}')
-    assert row["prompt"] == '{"a": 1} It is {question}.\n\nIt is old. | Is it {evidence}?'
+    (question,) = read_questions(file, None, '{"a": 1} {evidence} | {question}')
+    assert question.extra["prompt"] == '{"a": 1} It is {question}.\n\nIt is old. | Is it {evidence}?'
 
 
 def test_a_sampled_model_sees_the_passages_or_the_user_is_told(tmp_path, entailment, capsys):

@@ -133,7 +133,7 @@ def test_a_rows_own_truth_comes_first_and_the_verifier_does_the_rest(improve):
         row["answer"] = "1234"
     for row in rows[20:40]:
         row["answerable"] = "no"
-    groups = read_records(improve(rows=rows).output_dir / "improve/round-1/train.jsonl")
+    groups = read_records(improve(rows=rows, trust_gold=True).output_dir / "improve/round-1/train.jsonl")
     best = {tower(group["asked"]): group["answers"][0]["response"] for group in groups}
     assert all("1234" in text for number, text in best.items() if number < 20)
     assert {text for number, text in best.items() if 20 <= number < 40} == {SILENT}
@@ -190,6 +190,7 @@ def test_another_programs_files_are_kept(improve, tmp_path, name):
             {"rows": [row | {"answerable": False} for row in logs()]},
             "`answerable` is false here and in every other row",
         ),
+        ({"rows": [row | {"answer": "In 1234."} for row in logs()]}, "support only about 0% of the gold answers"),
         ({"rows": logs(180)[::3]}, "Every training question is unanswerable"),
         ({"rows": logs(25)}, "too few distinct prompts to measure anything: 5 for train"),
         ({"rows": logs(5) * 20}, "too few distinct prompts"),

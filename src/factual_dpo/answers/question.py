@@ -8,9 +8,11 @@ from typing import Any
 
 from factual_dpo.console import notice_once
 from factual_dpo.data.cells import as_flag, is_blank, plain_text, shown
-from factual_dpo.data.columns import missing_column, renamed
+from factual_dpo.data.columns import missing_column
+from factual_dpo.data.exports import tool_results
+from factual_dpo.data.logs import read_log
 from factual_dpo.data.messages import Text, answer_text, as_messages, decoded, message
-from factual_dpo.data.prompts import conversation_of, passages_of, question_of, with_prompt
+from factual_dpo.data.prompts import conversation_of, golds_of, key_points_of, passages_of, question_of
 from factual_dpo.data.tables import Row, iter_originals
 from factual_dpo.errors import UserError
 from factual_dpo.models.chat_template import template_options
@@ -33,14 +35,20 @@ class Question:
     original: Row = field(default_factory=dict)  # the row as the file has it, before any mapping
 
     @classmethod
-    def of(cls, row: Row, where: str = "A row") -> "Question":
+    def of(cls, row: Row, where: str = "A row", original: Row | None = None) -> "Question":
         """From a row that has a `prompt`, and our names for its other columns."""
-        given = [] if is_blank(gold := row.get("answer")) else gold if isinstance(gold, list) else [gold]
-        golds = [text for each in given if (text := plain_text(each).strip())]
-        answerable = as_flag(row.get("answerable"), "answerable", where)
-        empty_search = row.get("evidence") == []
+        evidence = passages_of(row, where)
         return cls(
-            conversation_of(row), question_of(row), passages_of(row), golds, answerable, where, row, [], empty_search
+            conversation_of(row),
+            question_of(row),
+            evidence,
+            golds_of(row, where),
+            as_flag(row.get("answerable"), "answerable", where),
+            where,
+            row,
+            key_points_of(row, where),
+            empty_search=not evidence and isinstance(row.get("evidence"), list),
+            original=original or {},
         )
 
     def prompt(self, shared_options: Mapping[str, Any] | None = None) -> Prompt:
@@ -76,8 +84,9 @@ class Question:
             raise UserError(f"{self.where}: `steps` is {shown(steps)}. It must be a list of texts.")
         response = self.response
         text = answer_text(response)
-        only_calls = not text and not isinstance(response, str)
-        if only_calls or (self.extra.get("response") is None and not steps):
+        given = self.extra.get("response")
+        only_calls = not text.strip() and not isinstance(response, str)
+        if only_calls or (is_blank(given) and not isinstance(given, str) and not steps):
             return Reply(None, error=NO_ANSWER)
         return Reply(text, steps=steps or None)
 
@@ -85,10 +94,7 @@ class Question:
 def read_questions(
     source: str | Path, columns: Mapping[str, str] | None, template: str | None = None
 ) -> list[Question]:
-    return [
-        replace(Question.of(with_prompt(renamed(original, columns), where, template), where), original=original)
-        for where, original in iter_originals(source, columns)
-    ]
+    return [Question.of(*each) for each in read_log(iter_originals(source, columns), columns, template)]
 
 
 def read_served(
@@ -96,9 +102,9 @@ def read_served(
 ) -> tuple[list[Question], list[Reply]]:
     """A question for each answer, also from search-and-learn's layout, which holds all of a question's in one row."""
     questions = [
-        replace(each, where=where, extra=row)
-        for each in read_questions(source, columns, template)
-        for where, row in one_row_an_answer(each.extra, each.where)
+        Question.of(row, where, each.original)
+        for each in read_log(iter_originals(source, columns), columns, template, served=True)
+        for where, row in one_row_an_answer(each.row, each.where)
     ]
     for question in questions:
         if question.extra.keys().isdisjoint(("response", "steps")):
@@ -128,7 +134,9 @@ def one_row_an_answer(row: Row, where: str) -> Iterator[tuple[str, Row]]:
 def warn_of_unshown_evidence(questions: Sequence[Question]) -> None:
     def is_shown(question: Question) -> bool:
         prompt = " ".join(plain_text(question.messages).split())
-        return all(" ".join(passage.split()) in prompt for passage in question.evidence)
+        if all(" ".join(passage.split()) in prompt for passage in question.evidence):
+            return True
+        return not isinstance(question.messages, str) and question.evidence == tool_results(question.messages)
 
     if hidden := [question.where for question in questions if not is_shown(question)]:
         notice_once(

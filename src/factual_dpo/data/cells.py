@@ -1,16 +1,20 @@
 """One value of a user's row, as the type that we need, however it was saved."""
 
-import ast
 import json
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from factual_dpo.data.reprs import from_repr
 from factual_dpo.errors import UserError
 
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_STRUCTURE = re.compile(r"\s*(?:[\[{]|[A-Z]\w*\(\w+=)")
+# Of a message, a part of one, LangChain's document and LlamaIndex's node. The last three hold another of them.
+_TEXT_KEYS = ("page_content", "pageContent", "content", "text", "node", "text_resource", "kwargs")
 
 
 def shown(value: Any) -> str:
@@ -26,14 +30,19 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def plain_text(value: Any) -> str:
-    """The text of a string, a number, a message, or a list of messages, content parts or passages."""
+def plain_text(value: Any, unknown: Callable[[dict[str, Any]], str] = repr) -> str:
+    """The text of a string, a number, a message, a document, or a list of these. Any other object is `unknown`."""
     if isinstance(value, list):
-        return "\n\n".join(filter(None, map(plain_text, value)))
+        return "\n\n".join(filter(None, (plain_text(item, unknown) for item in value)))
     if isinstance(value, dict):
-        key = next((key for key in ("content", "text", "page_content") if key in value), None)
-        return plain_text(value[key] if key else list(value.values()))
+        return unknown(value) if (held := held_text(value)) is None else plain_text(held, unknown)
     return "" if value is None else str(value)
+
+
+def held_text(value: dict[str, Any]) -> Any:
+    """What an object holds as its text, or None if it is of no kind that we know."""
+    keys = [key for key in (*_TEXT_KEYS, *["value"] * (value.get("type") == "text")) if key in value]
+    return next((value[key] for key in keys if value[key] is not None), "" if keys else None)
 
 
 def as_number(value: Any) -> float:
@@ -92,9 +101,9 @@ def as_flag(value: Any, column: str, where: str) -> bool | None:
 
 def structured(value: Any) -> Any:
     """A list or an object that was stored as text, in JSON's spelling or Python's, which pandas writes."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    if isinstance(value, str) and _STRUCTURE.match(value):
+        for parse in (json.loads, from_repr):
+            with suppress(ValueError, RecursionError):
                 return parse(value.strip())
     return value
 

@@ -8,11 +8,12 @@ from itertools import chain, islice
 from typing import Any, TextIO
 
 from factual_dpo.data.cells import shown, structured
-from factual_dpo.data.columns import LIST_COLUMNS, OUR_COLUMNS, plain_name, renamed
+from factual_dpo.data.columns import LIST_COLUMNS, OUR_COLUMNS, path_root, plain_name, renamed
 from factual_dpo.data.limits import MAX_ROW_CHARACTERS, check_row, check_width, too_large
 from factual_dpo.errors import UserError
 
 _LINES_BEFORE_HEADER = 20
+_OF_LOGS = {"query", "user_input", "inputs", "inputs.question", "request"}
 # A spreadsheet runs such a cell as a formula. Writing adds one apostrophe, and reading takes it off again.
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@])")
 _MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](?:role|content|from|messages)["']\s*:""")
@@ -29,7 +30,8 @@ def csv_rows(
     top = list(islice(lines, _LINES_BEFORE_HEADER + 1))
     if not any(line.strip() for line in top):
         return
-    known = OUR_COLUMNS | {plain_name(str(theirs)) for theirs in (columns or {}).values()}
+    mapped = [name for theirs in (columns or {}).values() for name in (str(theirs), path_root(str(theirs)))]
+    known = OUR_COLUMNS | _OF_LOGS | set(map(plain_name, mapped))
     skipped, separator = _find_header(top, known, usual_separator)
     padded = all(cell.startswith(" ") for cell in top[skipped].split(separator)[1:]) and separator in top[skipped]
     where, row_size = f"{name}, line {skipped + 1}", 0

@@ -1,10 +1,11 @@
 """Rows in the layouts of other trainers, as standard rows: a `prompt`, with `chosen` and `rejected` or `answers`."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
 
+from factual_dpo.console import notice_once
 from factual_dpo.data.cells import as_flag, as_label, as_labels, as_score, as_spans, is_blank, shown, structured
 from factual_dpo.data.columns import missing_column, plain_name
 from factual_dpo.data.messages import (
@@ -32,6 +33,8 @@ _RESPONSE_KEYS = ("response", "completion", "answer", "text", "content")
 _PREFERENCE_SIGNS = {"preference": 1, "rank": -1, "score": 1, "overall_score": 1, "rating": 1, "reward": 1}
 _MARKS = ("h", "false_spans", *_PREFERENCE_SIGNS)
 _SIDES = {"chosen": "h_w", "rejected": "h_l"}
+# HelpSteer3's and HelpSteer2's. Below 0 the first is the better one.
+_SIDE_BY_SIDE = (("response1", "response2", "overall_preference"), ("response_1", "response_2", "preference_strength"))
 _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 # Where a shared opening is cut, best first: after a question or a line, after a sentence, after a word.
 _PROMPT_ENDS = [re.compile(pattern) for pattern in (r"\?(?=\s)|？|\S(?= *\n)", r"[.!:](?=\s)|[。！]", r"\S(?=\s)")]
@@ -49,21 +52,37 @@ def _asks_of_passages(row: Mapping[str, Any]) -> bool:
     return "evidence" in in_our_names(row) and not isinstance(decoded(row.get("chosen")), list)
 
 
-def standard_rows(rows: Iterable[tuple[str, Row]], apply_chat_template: bool = True) -> PlacedRows:
+def standard_rows(
+    rows: Iterable[tuple[str, Row]], apply_chat_template: bool = True, warn: Callable[[str], object] = notice_once
+) -> PlacedRows:
     """Texts become lists of messages, unless all of a row's are strings and no template is wanted.
 
     Rows of one answer each are gathered by their prompt, and come last, each at the place of its first answer.
     """
     gathered: dict[str, list[tuple[str, Row]]] = {}
+    unpaired: list[str] = []
+    count = 0
     for where, row in rows:
-        own = _in_our_names(with_prompt(row, where) if _asks_of_passages(row) else row, where)
-        if _is_one_answer(own):
+        own, count = _in_our_names(with_prompt(row, where) if _asks_of_passages(row) else row, where), count + 1
+        if _is_thumb(row) and is_blank(row["label"]):
+            unpaired.append(where)
+        elif _is_one_answer(own):
             shared = [_take_prompt(dict(own), where), *map(own.get, ("system", "tools", "chat_template_kwargs"))]
             gathered.setdefault(content_key(shared, own.get("evidence")), []).append((where, own))
         else:
             yield where, _standard(own, where, apply_chat_template)
     for members in gathered.values():
-        yield members[0][0], _gathered_group(members, apply_chat_template)
+        where, first = members[0]
+        # Users rate what they happen to be served, so most prompts of such a log have one answer.
+        if len(members) == 1 and any(not is_blank(first.get(name)) for name in _PREFERENCE_SIGNS):
+            unpaired.append(where)
+        else:
+            yield where, _gathered_group(members, apply_chat_template)
+    if unpaired:
+        found = f"{len(unpaired):,} of {count:,} rows, such as {unpaired[0]}, are unpaired"
+        if len(unpaired) == count:
+            raise UserError(f"{found}: a group needs at least two answers to compare. Rate more for each prompt.")
+        warn(f"{found}, and are left out: their prompt has no two rated answers to compare.")
 
 
 def _standard(row: Row, where: str, apply_chat_template: bool) -> Row:
@@ -225,8 +244,11 @@ def _history(value: Any, beside: str, where: str) -> list[Message]:
 
 
 def _in_our_names(row: Row, where: str) -> Row:
-    """The answers of OpenAI's, ms-swift's and LLaMA-Factory's old layout, as `chosen` and `rejected`."""
+    """The answers of OpenAI's, ms-swift's, HelpSteer's and LLaMA-Factory's old layout, as `chosen` and `rejected`."""
     rest = dict(row)
+    if _is_thumb(row):
+        thumb = as_flag(rest.pop("label"), "label", where)
+        return rest | {"preference": thumb}
     if rest.get("preferred_output") is not None:
         for name in ("input", "non_preferred_output"):
             if name not in row:
@@ -239,6 +261,13 @@ def _in_our_names(row: Row, where: str) -> Row:
         return rest | {"prompt": request} | answers
     if rest.get("chosen") is not None:
         return rest
+    for first, second, strength in _SIDE_BY_SIDE:
+        if {first, second, strength} <= rest.keys():
+            answers = {"chosen": rest.pop(first), "rejected": rest.pop(second)}
+            rest |= {"prompt": rest.pop("context")} if "prompt" not in rest and "context" in rest else {}
+            if not (lead := as_score(rest[strength], strength, where)):
+                return rest | {"answers": [{"response": tied, "preference": 0} for tied in answers.values()]}
+            return rest | (answers if lead < 0 else dict(zip(_SIDES, reversed(answers.values()), strict=True)))
     if rest.get("rejected_messages") is not None and "messages" in rest:
         return _swap_in(rest, chosen="messages", rejected="rejected_messages")
     if rest.get("rejected_response") is not None:
@@ -253,6 +282,11 @@ def _in_our_names(row: Row, where: str) -> Row:
         del rest["output"]
         return rest | dict(zip(_SIDES, output, strict=True))
     return rest
+
+
+def _is_thumb(row: Row) -> bool:
+    """TRL's unpaired layout."""
+    return {"completion", "label"} <= row.keys() and row.keys().isdisjoint((*_SIDES, *_PREFERENCE_SIGNS))
 
 
 def _swap_in(row: Row, **columns: str) -> Row:

@@ -1,7 +1,6 @@
 """Pairs and groups from wherever the user has them, checked, in the one layout that the trainer takes."""
 
 import functools
-import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from os import PathLike
@@ -15,7 +14,7 @@ from factual_dpo.data.groups import answers_of, is_pair
 from factual_dpo.data.layouts import has_prompt, standard_rows
 from factual_dpo.data.messages import text_of
 from factual_dpo.data.sources import open_source, require_split
-from factual_dpo.data.tables import PlacedRows, Row
+from factual_dpo.data.tables import PlacedRows, Row, is_in_a_csv
 from factual_dpo.errors import UserError
 
 if TYPE_CHECKING:
@@ -37,7 +36,6 @@ _CONVERSATION_COLUMNS = {
     *("context", "contexts", "evidence", "document", "documents", "passage", "passages"),
     *("reasoning", "reasoning_content", "thinking", "chosen_reasoning", "rejected_reasoning"),
 }
-_IN_A_CSV = re.compile(r"\.[ct]sv(\.gz)?, line \d+$", re.IGNORECASE)
 
 
 def load_pairs(
@@ -109,7 +107,7 @@ def checked_rows(
             require_alike("a `prompt`", has_prompt(row), where, "Give every row its prompt.")
             yield where, row
 
-    for where, row in standard_rows(with_prompts(), apply_chat_template):
+    for where, row in standard_rows(with_prompts(), apply_chat_template, warn):
         if where in implicit:
             warn(
                 f"{where}: there is no `prompt` column, so the opening that both answers share is the prompt: "
@@ -135,7 +133,7 @@ def checked_rows(
 
 def _looks_like_several_answers(row: Row, where: str) -> bool:
     """A CSV cannot say whether brackets are part of an answer."""
-    if not (is_pair(row) and _IN_A_CSV.search(where)):
+    if not (is_pair(row) and is_in_a_csv(where)):
         return False
     chosen, rejected = (structured(answer.text) for answer in answers_of(row))
     return isinstance(chosen, str) and isinstance(rejected, list) and all(isinstance(item, str) for item in rejected)

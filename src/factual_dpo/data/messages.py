@@ -152,7 +152,10 @@ def _is_parts(content: Any) -> bool:
 
 
 def _text_part(part: Any, column: str, where: str) -> str:
-    text = part.get("text") if isinstance(part, dict) else part
+    text = part
+    if isinstance(part, dict):  # Parquet gives every part every key
+        text = part.get({"refusal": "refusal", "text": "value"}.get(str(part.get("type")), "text"))
+        text = part.get("text") if text is None else text
     if not isinstance(text, str):
         raise UserError(f"{where}: `{column}` holds {shown(part)}. Only text is supported, not images or audio.")
     return text

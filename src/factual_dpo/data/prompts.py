@@ -1,14 +1,14 @@
 """Prompts as users have them: ready-made, or a question with passages. For labelling, evaluation and `improve`."""
 
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from factual_dpo.data.cells import as_flag, is_blank, plain_text, structured
-from factual_dpo.data.columns import missing_column, plain_name
+from factual_dpo.data.cells import as_flag, is_blank, plain_text
+from factual_dpo.data.columns import OTHER_NAMES, bare_name, missing_column
 from factual_dpo.data.messages import Message, as_text, message, with_system
-from factual_dpo.data.tables import Row, iter_rows
+from factual_dpo.data.tables import Row
+from factual_dpo.data.texts import Cell
 from factual_dpo.errors import UserError
 
 PROMPT_COLUMNS = ("prompt", "problem", "question")
@@ -20,19 +20,14 @@ DEFAULT_TEMPLATE = (
     "Passage: {evidence}\n\nQuestion: {question}"
 )
 _PLACES = re.compile(r"\{(question|evidence)\}")
-# What retrieval logs call them. Each stands in where ours is missing.
-_OTHER_NAMES = {
-    "evidence": ("passages", "passage", "contexts", "context", "retrieved_contexts", "documents"),
+_PASSAGE_NUMBER = re.compile(r"\[\d+\]")
+# In training data, `input` is Alpaca's, and there are no served answers.
+_BESIDE_PAIRS = {
+    "evidence": OTHER_NAMES["evidence"],
     "question": ("query", "user_input"),
-    "answerable": ("answerable",),
+    "answerable": (),
+    "key_points": (),
 }
-
-
-def read_prompts(
-    source: str | Path, columns: Mapping[str, str] | None, template: str | None = None
-) -> list[tuple[str, Row]]:
-    """Each row with its place, and its `prompt` as text or as messages."""
-    return [(where, with_prompt(row, where, template)) for where, row in iter_rows(source, columns)]
 
 
 def with_prompt(row: Row, where: str, template: str | None = None) -> Row:
@@ -48,17 +43,25 @@ def with_prompt(row: Row, where: str, template: str | None = None) -> Row:
     prompt = as_text(row[column], column, where)
     # A search that found nothing is a case of its own, in which the model should decline too.
     if column == "question" and isinstance(prompt, str) and ("evidence" in row or template):
-        prompt = fill_template(template or DEFAULT_TEMPLATE, prompt, row.get("evidence"))
+        prompt = fill_template(template or DEFAULT_TEMPLATE, prompt, passages_of(row, where))
     return row | {"prompt": prompt}
 
 
 def in_our_names(row: Mapping[str, Any]) -> Row:
-    """With `evidence`, `question` and `answerable` beside the columns that hold them under other names."""
-    names, added = {plain_name(name): name for name in row}, {}
-    for ours, others in _OTHER_NAMES.items():
-        if ours not in row and (theirs := next((names[name] for name in others if name in names), None)):
-            added[ours] = structured(row[theirs]) if ours == "evidence" else row[theirs]
+    """With `evidence`, `question` and the like beside the columns that hold them under other names."""
+    names, added = {bare_name(name): name for name in row}, {}
+    for ours, others in _BESIDE_PAIRS.items():
+        if ours not in row and (found := [names[name] for name in map(bare_name, (ours, *others)) if name in names]):
+            cell = Cell(row[found[0]], ours, found[0], "A row")
+            added[ours] = (cell.unpacked() if ours == "evidence" else cell).value
     return {**row, **added}
+
+
+def with_empty_searches(rows: Sequence[Row]) -> list[Row]:
+    """Where some rows were to be answered from passages, a row without any gets the empty list as its `evidence`."""
+    if all(is_blank(row.get("evidence")) for row in rows):
+        return list(rows)
+    return [row | {"evidence": []} if is_blank(row.get("evidence")) else row for row in rows]
 
 
 def check_template(template: str) -> str:
@@ -83,12 +86,25 @@ def question_of(row: Mapping[str, Any]) -> str:
     """The row's `question`, or else the user's last turn without the passages in it."""
     if not is_blank(row.get("question")):
         return plain_text(row["question"]).strip()
-    asked = plain_text([turn for turn in conversation_of(row) if turn["role"] == "user"][-1:])
-    for passage in passages_of(row):
+    asked = whole = plain_text([turn for turn in conversation_of(row) if turn["role"] == "user"][-1:])
+    for passage in sorted(passages_of(row), key=len, reverse=True):
         asked = asked.replace(passage.strip(), "")
-    return asked.strip()
+    return (asked if asked == whole else _PASSAGE_NUMBER.sub("", asked)).strip()
 
 
-def passages_of(row: Mapping[str, Any]) -> list[str]:
-    evidence = row.get("evidence")
-    return [text for text in map(plain_text, evidence if isinstance(evidence, list) else [evidence]) if text.strip()]
+def passages_of(row: Mapping[str, Any], where: str = "A row") -> list[str]:
+    """A blank one keeps its place, so that "[3]" in an answer still means the third."""
+    passages = Cell(row.get("evidence"), "evidence", "evidence", where).texts()
+    while passages and not passages[-1].strip():
+        passages.pop()
+    return passages
+
+
+def golds_of(row: Mapping[str, Any], where: str) -> list[str]:
+    return list(filter(None, map(str.strip, Cell(row.get("answer"), "answer", "answer", where).texts())))
+
+
+def key_points_of(row: Mapping[str, Any], where: str) -> list[str]:
+    """A list, or text with one on each line."""
+    cell = Cell(row.get("key_points"), "key_points", "key_points", where).unpacked()
+    return list(filter(None, map(str.strip, cell.value.splitlines() if isinstance(cell.value, str) else cell.texts())))

@@ -11,7 +11,7 @@ from typing import Any
 
 from factual_dpo.data.columns import plain_name
 from factual_dpo.data.limits import check_row
-from factual_dpo.data.tables import PlacedRows, iter_rows, table_suffix, tidy_rows
+from factual_dpo.data.tables import PlacedRows, iter_originals, mapped_rows, table_suffix, tidy_rows
 from factual_dpo.errors import UserError
 
 Splits = dict[str, Callable[[], PlacedRows]]
@@ -27,12 +27,21 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 def open_source(source: Any, config: str | None, columns: Mapping[str, str] | None) -> Splits:
     """A single file, or a `Dataset` in memory, is the split `train`."""
-    if not isinstance(source, str | PathLike):
-        return _memory_splits(source, columns)
-    splits = _stored_splits(source, config, columns)
-    if plain_name(str((columns or {}).get("prompt"))) != "instruction":
+    stored = open_originals(source, config, columns)
+    splits: Splits = {name: functools.partial(_mapped, rows, columns) for name, rows in stored.items()}
+    if not isinstance(source, str | PathLike) or plain_name(str((columns or {}).get("prompt"))) != "instruction":
         return splits
     return {name: functools.partial(_as_alpaca, rows) for name, rows in splits.items()}
+
+
+def open_originals(source: Any, config: str | None, columns: Mapping[str, str] | None) -> Splits:
+    """The same rows as the source has them."""
+    is_stored = isinstance(source, str | PathLike)
+    return _stored_splits(source, config, columns) if is_stored else _memory_splits(source, columns)
+
+
+def _mapped(rows: Callable[[], PlacedRows], columns: Mapping[str, str] | None) -> PlacedRows:
+    return mapped_rows(rows(), columns)
 
 
 def _as_alpaca(rows: Callable[[], PlacedRows]) -> PlacedRows:
@@ -59,7 +68,7 @@ def _stored_splits(source: Any, config: str | None, columns: Mapping[str, str] |
     if path.is_dir():
         return _folder_splits(path / config if config else path, columns)
     if path.exists():
-        return {"train": functools.partial(iter_rows, path, columns)}
+        return {"train": functools.partial(iter_originals, path, columns)}
     if table_suffix(path) or not _HUB_ID.fullmatch(str(source)):
         raise UserError(f"There is no file or folder {source}. Check the path; a Hub id has the form `owner/name`.")
     return _dataset_splits(_from_hub(str(source), config), str(source), columns)
@@ -112,7 +121,7 @@ def _shard_rows(shards: list[Path], columns: Mapping[str, str] | None) -> Placed
     if len({(shard.parent, "".join(shard.suffixes[-1:])) for shard in shards}) > 1:
         raise UserError(f"{' and '.join(map(str, shards[:4]))} hold the same split. Keep one, or name the file.")
     for shard in shards:
-        yield from iter_rows(shard, columns)
+        yield from iter_originals(shard, columns)
 
 
 def _from_hub(name: str, config: str | None) -> Mapping[str, Any]:

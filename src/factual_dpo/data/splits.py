@@ -12,6 +12,7 @@ import xxhash
 from factual_dpo.console import notice
 from factual_dpo.data.columns import plain_name
 from factual_dpo.data.groups import answers_of
+from factual_dpo.data.keys import asked_in, instructions
 from factual_dpo.data.loading import PLACE_COLUMN, checked_rows, to_dataset
 from factual_dpo.data.sources import Splits, find_split, open_source, require_split
 from factual_dpo.data.tables import Row
@@ -27,6 +28,7 @@ SPLITS = ("train", *HELD_OUT)
 class _Origin(NamedTuple):
     source: int
     prompt: str
+    asked: str  # the same where prompts differ only in their passages or their system prompt
     labelled: bool
 
 
@@ -63,7 +65,8 @@ def load_splits(
     def rows(split: str) -> Iterator[Row]:
         for number, own in enumerate(sources):
             for where, row in checked_rows(own[split](), apply_chat_template) if split in own else ():
-                origins[split].append(_Origin(number, prompt_key(row["prompt"]), answers_of(row)[0].h is not None))
+                keys = prompt_key(row["prompt"]), prompt_key(asked_in(row))
+                origins[split].append(_Origin(number, *keys, answers_of(row)[0].h is not None))
                 yield row | {PLACE_COLUMN: where}
 
     stored = {split: to_dataset(rows(split)) for split in origins}
@@ -141,11 +144,15 @@ def _homes(
     leaks = [bool(holders.get(origin.prompt, set()) - {origin.source}) for origin in origins["train"]]
     if any(leaks):
         notice(f"{sum(leaks):,} training rows are left out, because another source holds their prompts out.")
+    asked = {origin.prompt: origin.asked for origin in origins["train"]}
+    apart, firsts = instructions(asked.values()), {asked[prompt]: prompt for prompt in sorted(asked, reverse=True)}
+    # All prompts of a question go where the first of them goes.
+    leader = {prompt: prompt if question in apart else firsts[question] for prompt, question in asked.items()}
     homes: dict[str, str] = {}
     for split, size in sizes.items():
         lacking = [split not in own and "validation" not in own for own in sources]
         keys = {
-            origin.prompt
+            leader[origin.prompt]
             for origin, leak in zip(origins["train"], leaks, strict=True)
             if lacking[origin.source] and not leak
         }
@@ -154,6 +161,6 @@ def _homes(
         order = sorted(keys - homes.keys(), key=lambda key: xxhash.xxh3_128_digest(f"{seed} {key}".encode()))
         homes |= dict.fromkeys(order[:count], split)
     return [
-        None if leak else homes.get(origin.prompt, "train")
+        None if leak else homes.get(leader[origin.prompt], "train")
         for origin, leak in zip(origins["train"], leaks, strict=True)
     ]

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, TextIO, cast
 
 from factual_dpo import storage
 from factual_dpo.data.cells import is_blank
-from factual_dpo.data.columns import check_mapped, renamed
+from factual_dpo.data.columns import renamed, unmatched, unmatched_column
 from factual_dpo.data.csv_rows import csv_rows, write_csv
 from factual_dpo.data.json_rows import json_rows
 from factual_dpo.data.limits import check_width
@@ -20,6 +21,7 @@ PlacedRows = Iterator[tuple[str, Row]]  # each row with its place, as in "pairs.
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet", *_SEPARATORS)
+_MOST_PACKED = 30  # characters for a byte on disk, in a table that has to be read at once
 
 
 def table_suffix(path: Path) -> str | None:
@@ -28,13 +30,17 @@ def table_suffix(path: Path) -> str | None:
     return suffix if suffix in _SUFFIXES and not path.name.lower().endswith(".parquet.gz") else None
 
 
+def is_in_a_csv(where: str) -> bool:
+    return bool(re.search(r"\.[ct]sv(\.gz)?, line \d+$", where, re.IGNORECASE))
+
+
 def read_rows(path: str | Path, columns: Mapping[str, str] | None = None) -> list[Row]:
     return [row for _, row in iter_rows(path, columns)]
 
 
 def iter_rows(path: str | Path, columns: Mapping[str, str] | None = None) -> PlacedRows:
     """Each row that is not empty, under our column names. `columns` maps our names to the file's."""
-    return ((where, renamed(row, columns)) for where, row in iter_originals(path, columns))
+    return mapped_rows(iter_originals(path, columns), columns)
 
 
 def iter_originals(path: str | Path, columns: Mapping[str, str] | None = None) -> PlacedRows:
@@ -42,30 +48,34 @@ def iter_originals(path: str | Path, columns: Mapping[str, str] | None = None) -
     path = Path(path).expanduser()
     if not path.exists() or path.is_dir():
         raise UserError(f"There is no file {path}." + (" It is a folder: name a file in it." if path.is_dir() else ""))
-    return _checked_rows(_stored_rows(path, columns), columns, str(path))
+    return tidy_rows(_stored_rows(path, columns), columns, str(path))
+
+
+def mapped_rows(rows: Iterable[tuple[str, Row]], columns: Mapping[str, str] | None) -> PlacedRows:
+    return ((where, renamed(row, columns)) for where, row in rows)
 
 
 def tidy_rows(rows: Iterable[tuple[str, Row]], columns: Mapping[str, str] | None, name: str) -> PlacedRows:
-    """What every source's rows go through, a file's or the Hub's."""
-    return ((where, renamed(row, columns)) for where, row in _checked_rows(rows, columns, name))
-
-
-def _checked_rows(rows: Iterable[tuple[str, Row]], columns: Mapping[str, str] | None, name: str) -> PlacedRows:
-    is_first = True
+    """What every source's rows go through, a file's or the Hub's. None comes until each mapped column is found."""
+    is_empty, lacking = True, dict(columns or {})
     names: set[str] = set()
+    waiting: list[tuple[str, Row]] = []
     for where, row in rows:
         names.update(row)
         check_width(len(names), where)
         if all(map(is_blank, row.values())):
             continue
-        if is_first:
-            check_mapped(row, columns, where)
-            is_first = False
         if isinstance(row.get("format_version"), int):
             storage.check_format_version(row, where)
-        yield where, row
-    if is_first:
+        waiting.append((where, row))
+        is_empty, lacking = False, unmatched(row, lacking)
+        if not lacking:
+            yield from waiting
+            waiting.clear()
+    if is_empty:
         raise UserError(f"{name} is empty: it has no rows.")
+    for ours, theirs in lacking.items():
+        raise unmatched_column(ours, theirs, waiting[0][1], waiting[0][0])
 
 
 def write_rows(path: str | Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -113,7 +123,7 @@ def _stored_rows(path: Path, columns: Mapping[str, str] | None) -> PlacedRows:
             if suffix in _SEPARATORS:
                 yield from csv_rows(stream, str(path), columns, _SEPARATORS[suffix])
             else:
-                yield from json_rows(stream, str(path))
+                yield from json_rows(stream, str(path), _MOST_PACKED * path.stat().st_size * (suffix == ".json"))
     except UnicodeDecodeError:
         raise UserError(
             f'{path} is not UTF-8 text. Save it with the encoding UTF-8 (in Excel, as "CSV UTF-8"); '

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from factual_dpo.data.keys import question_key
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.held_out import question_key
 from factual_dpo.evaluation.journal import Journal, in_chunks
 from factual_dpo.evaluation.statistics import aggregate_with_interval, mean_with_interval
 from factual_dpo.store import content_key

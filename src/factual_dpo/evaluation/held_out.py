@@ -1,29 +1,29 @@
 """The items that every arm is measured on, and the questions that a run trained on."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from factual_dpo.data.prompts import conversation_of, in_our_names
+from factual_dpo.data.cells import is_blank
+from factual_dpo.data.keys import asked_in, instructions, question_key
+from factual_dpo.data.prompts import conversation_of, in_our_names, with_empty_searches
 from factual_dpo.data.splits import HELD_OUT, load_splits, prompt_key
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.suite import Generation, Suite
 from factual_dpo.recipes.inputs import Inputs
 from factual_dpo.recipes.recipe import TokenKeys
-from factual_dpo.store import content_key
 from factual_dpo.verifiers.settings import verifier_settings
 
-FOR_THE_VERIFIER = ("evidence", "answer", "question", "answerable")  # the model sees none of these columns
+FOR_THE_VERIFIER = ("evidence", "answer", "question", "answerable", "key_points")  # the model sees none of these
 
 
 @dataclass(frozen=True)
 class TrainingData:
     questions: set[str]  # see `questions_of`
-    prompts: set[str]  # the `question_key` of each whole prompt
+    prompts: set[str]  # the `question_key` of each whole prompt, and of what it asks
     labelled_by: set[tuple[str, str | None]]  # the kind and the model of each verifier
 
     @classmethod
@@ -32,14 +32,15 @@ class TrainingData:
         if "label_verifier" in rows.column_names:
             models = rows["label_model"][:] if "label_model" in rows.column_names else [None] * len(rows)
             labellers = {(kind, model or None) for kind, model in zip(rows["label_verifier"][:], models, strict=True)}
-        prompts = rows["prompt"][:]
-        return cls(questions_of(prompts), {question_key(as_text(prompt)) for prompt in prompts}, labellers)
+        asked = dict(map(_keys_of, _asking(rows)))
+        prompts = {*asked, *(set(asked.values()) - instructions(asked.values()))}
+        return cls(questions_of(rows["prompt"][:]), prompts, labellers)
 
 
 class HeldOut:
     """A suite's validation and test items. It needs no trained run, so a sweep checks it before it trains.
 
-    `leave_out` holds the `question_key` of each prompt that is not to be asked.
+    `leave_out` holds the `question_key` of each prompt and each question that is not to be asked.
     """
 
     def __init__(
@@ -56,12 +57,12 @@ class HeldOut:
             raise UserError("`only_test_questions` needs a test split: evaluate a run, or give the suite `data`.")
         prompts = self._load_prompts(suite.generation, uses_chat()) if suite.generation else {}
 
-        asked = {split: rows["prompt"][:] for split, rows in self._rows.items() if suite.pairs}
+        asked = {split: _asking(rows) for split, rows in self._rows.items() if suite.pairs}
         for split, items in prompts.items():
-            asked[split] = [*asked.get(split, []), *(item["prompt"] for item in items)]
-        keys = {split: {prompt_key(one): question_key(as_text(one)) for one in own} for split, own in asked.items()}
+            asked[split] = [*asked.get(split, []), *items]
+        keys = {split: {prompt_key(row["prompt"]): set(_keys_of(row)) for row in own} for split, own in asked.items()}
         self._kept = {
-            split: {prompt_id: key for prompt_id, key in own.items() if key not in leave_out}
+            split: {prompt_id: both for prompt_id, both in own.items() if not any(key in leave_out for key in both)}
             for split, own in keys.items()
         }
         self.left_out = {split: count for split in keys if (count := len(keys[split]) - len(self._kept[split]))}
@@ -101,7 +102,10 @@ class HeldOut:
 
     def seen_in(self, trained_on: Collection[str]) -> dict[str, int]:
         """How many of each split's prompts have one of these keys."""
-        counts = {split: sum(key in trained_on for key in own.values()) for split, own in self._kept.items()}
+        counts = {
+            split: sum(any(key in trained_on for key in both) for both in own.values())
+            for split, own in self._kept.items()
+        }
         return {split: count for split, count in counts.items() if count}
 
     def test_questions(self) -> set[str]:
@@ -128,9 +132,13 @@ class HeldOut:
         return prompts
 
 
-def question_key(text: str) -> str:
-    """The same for two spellings that differ in case, spacing or punctuation."""
-    return content_key(re.findall(r"\w+", text.casefold()))
+def _asking(rows: Any) -> list[Row]:
+    names = [name for name in ("prompt", "question") if name in rows.column_names]
+    return [dict(zip(names, cells, strict=True)) for cells in zip(*(rows[name][:] for name in names), strict=True)]
+
+
+def _keys_of(row: Row) -> tuple[str, str]:
+    return question_key(as_text(row["prompt"])), question_key(asked_in(row))
 
 
 def questions_of(prompts: Iterable[Any]) -> set[str]:
@@ -153,11 +161,11 @@ def as_text(prompt: Any) -> str:
 def prompt_items(rows: Iterable[Mapping[str, Any]], as_chat: bool) -> list[Row]:
     """Each distinct prompt once, with what the chat template and a verifier may need."""
     items: dict[str, Row] = {}
-    for row in map(in_our_names, rows):
+    for row in with_empty_searches(list(map(in_our_names, rows))):
         prompt = conversation_of(row) if as_chat else row["prompt"]
         key = prompt_key(prompt)
         extras = (*FOR_THE_VERIFIER, "tools", "chat_template_kwargs")
-        given = {name: row[name] for name in extras if row.get(name) is not None}
+        given = {name: row[name] for name in extras if not is_blank(row.get(name))}
         items.setdefault(key, {"id": key, "prompt_id": key, "prompt": prompt, **given})
     return list(items.values())
 

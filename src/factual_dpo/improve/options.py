@@ -34,6 +34,7 @@ class ImproveOptions(LogOptions):
     )
     samples: int = option(4, "Answers for each prompt.", ge=1, le=MAX_SAMPLES)
     temperature: float = option(0.7, "Of those answers.", gt=0)
+    trust_gold: bool = option(False, "Train on the gold answers, even if the passages support few of them.")
     slurm: bool = option(False, "Submit to Slurm in place of running here.")
     dry_run: bool = option(False, "Check the inputs; print the plan and its size.")
 

@@ -13,6 +13,7 @@ from factual_dpo.evaluation.held_out import as_text
 from factual_dpo.evaluation.suite import fetch_suite_inputs, read_suite
 from factual_dpo.improve.cluster import round_scripts, submit_rounds
 from factual_dpo.improve.defaults import job_of
+from factual_dpo.improve.golds import require_supported_golds
 from factual_dpo.improve.job import Job, JobFolder, round_of, sweep_of
 from factual_dpo.improve.options import ImproveOptions
 from factual_dpo.improve.rounds import VALIDATION_GROUPS, plan_rounds, start_round
@@ -39,10 +40,10 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
     slurm, dry_run = given.slurm, given.dry_run
     if slurm and not dry_run:
         require_slurm()
-    splits = split_prompts(prompts, given)
+    folder = JobFolder.within(given.output_dir.expanduser().resolve())
+    splits = split_prompts(prompts, given, folder)
     has_gpu = (dry_run or cluster_has_gpus()) if slurm else bool(devices.visible_gpus())
     job = job_of(given, Path(prompts).name, splits, has_gpu=has_gpu)
-    folder = JobFolder.within(given.output_dir.expanduser().resolve())
     read = [Path(name).expanduser() for name in (prompts, given.recipe, given.suite, given.sweep) if name]
     claim(folder.path.parent, _WRITTEN, read, by="improve", dry_run=True)
     folder.refuse_other_work(job)
@@ -57,6 +58,8 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
         processes = resources.processes if resources else devices.processes_for(launch, use_cpu)
         ready = [entry for entry in planned if folder.record_file(round_of(entry.run)).exists()]
         planned_runs.refuse_changed_runs(ready, processes)
+        if not folder.record_file(1).exists():
+            require_supported_golds([row for rows in splits.values() for row in rows], given)
         _print_job(job, splits, planned)
         print_plan(plan, planned, {}, in_full=dry_run)
         if dry_run:

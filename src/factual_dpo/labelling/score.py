@@ -73,7 +73,7 @@ def _scored_row(answer: Judged, settings: VerifierSettings) -> Row:
         "score_completeness": answer.completeness,
     }
     return kept | {
-        "response": row.get("response") or answer.text,
+        "response": row.get("response") or answer.reply.text,
         "steps": answer.steps,
         "step_offsets": answer.step_offsets,
         "step_scores": answer.step_scores,
