@@ -145,6 +145,7 @@ def assert_is_the_log(found, *, has_gold):
         (question, passages, response, [gold] * has_gold) for question, passages, response, gold in LOG
     ]
     assert [each.empty_search for each in found[0]] == [True, False, False]
+    assert all("Sie ist in" in str(each.messages) for each in found[0][2:])  # a model in `improve` sees its passages
     assert not any(reply.text in json.dumps(each.messages) for each, reply in zip(*found, strict=True))
 
 
@@ -260,6 +261,17 @@ def test_a_chains_history_comes_before_its_question(tmp_path, history):
     (question,), _ = read(tmp_path, [row])
     assert question.messages[:2] == [turn("user", "Hi."), turn("assistant", "Hello.")]
     assert "At 9." in question.messages[2]["content"]
+
+
+def test_messages_beside_another_question_and_response_are_their_history(tmp_path):
+    earlier = [turn("user", "Hi."), turn("assistant", "Hello.")]
+    (question,), (reply,) = read(tmp_path, [{"messages": earlier, "question": "When?", "response": "At 9."}])
+    assert (question.messages, reply.text) == ([*earlier, turn("user", "When?")], "At 9.")
+
+
+def test_an_answer_in_json_stays_text(tmp_path):
+    texts = ['{"from": "Rome"}', '{"role": "admin"}', '{"type": "system"}', '{"status_code": 404}', "{'a': 1}", "[1]"]
+    assert [reply.text for reply in read(tmp_path, [{"question": "Q?", "response": it} for it in texts])[1]] == texts
 
 
 def test_a_batchs_output_finds_its_input(tmp_path):

@@ -33,7 +33,7 @@ def nli(tmp_path_factory):
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
 def test_rows_gain_steps_offsets_and_scores_and_keep_their_columns(tmp_path, nli, suffix):
     source, output = tmp_path / f"in.{suffix}", tmp_path / f"out.{suffix}"
-    write_rows(source, [*ROWS[:2], ROWS[2] | {"response": ""}])
+    write_rows(source, [*ROWS[:2], ROWS[2] | {"response": " "}])
     assert score_file(source, output, verifier=nli)["unscored"] == {"the answer is empty, so it has no steps": 1}
     first, _, empty = read_rows(output)
     assert ROWS[0].items() <= first.items() and first["steps"] == ["0 kings.", "Rome is old."]

@@ -99,6 +99,9 @@ def _joined(chunks: list[pa.Array]) -> pa.ChunkedArray:
     try:
         schemas = [pa.schema({"column": chunk.type}) for chunk in chunks]
         kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-        return pa.chunked_array([pa.nulls(len(c), kind) if c.type == pa.null() else c.cast(kind) for c in chunks])
+        # Arrow's cast breaks a list of nulls.
+        return pa.chunked_array(
+            [pa.array(c.to_pylist(), kind) if "null" in str(c.type) else c.cast(kind) for c in chunks]
+        )
     except _NO_ARROW_TYPE:
         return pa.chunked_array([c if c.type == pa.json_() else _json_array(c.to_pylist()) for c in chunks])

@@ -8,12 +8,12 @@ from typing import Any
 from factual_dpo.data.cells import held_text, is_blank, plain_text, structured
 from factual_dpo.data.messages import Message, as_messages, message
 from factual_dpo.data.tables import Row
+from factual_dpo.errors import UserError
 
 _OBJECT = re.compile(r"\s*(?:\{|\[\s*[{\[(]|\[?[A-Z]\w*\(\w+=)")
 _REQUESTS = ("request", "body", "inputs", "input")
 _RESULTS = ("response", "outputs", "output", "completion", "result")
 _OF_A_REQUEST = {"messages", "input", "question", "query", "user_input"}
-_OF_A_RESULT = {"choices", "source_nodes", "source_documents", "status_code"}
 _ANSWERS = ("response", "answer", "result", "output", "output_text", "generation")
 _FLAT = re.compile(r"(inputs|outputs|reference|reference_outputs)\.(.+)")  # as LangSmith's `to_pandas` names them
 _SPEAKERS = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool", "function": "tool"}
@@ -82,12 +82,13 @@ def _objects(value: Any) -> list[Row]:
 def _is_result(value: Row) -> bool:
     is_completion = any("message" in each or "finish_reason" in each for each in _objects(value.get("choices")))
     is_response = any("type" in item for item in _objects(value.get("output")))
-    return is_completion or is_response or not (_OF_A_RESULT - {"choices"}).isdisjoint(value)
+    is_batch = {"status_code", "body"} <= value.keys()
+    return is_completion or is_response or is_batch or "source_nodes" in value or "source_documents" in value
 
 
 def _result(result: Row) -> Row:
     """Whatever a result calls its text, that is what was served, and never a gold answer."""
-    if "status_code" in result:  # a batch's; a request that failed has an error for its body
+    if {"status_code", "body"} <= result.keys():  # a batch's; a request that failed has an error for its body
         body = result.get("body")
         return _result(body) if isinstance(body, dict) and _is_result(body) else {"response": None}
     if choices := _objects(result.get("choices")):
@@ -110,7 +111,12 @@ def turns_in(value: Any, column: str, where: str) -> list[Message] | None:
     if None in spelled:
         return None
     turns = [turn for own in spelled for turn in own or ()]
-    return as_messages(turns, column, where) if turns else []
+    try:
+        return as_messages(turns, column, where) if turns else []
+    except UserError:
+        if isinstance(value, str) and column in ("question", "response"):
+            return None  # an assistant may well be asked for JSON, such as {"from": "Rome"}
+        raise
 
 
 def _as_chat(item: Row) -> list[Row] | None:
@@ -134,8 +140,8 @@ def _as_chat(item: Row) -> list[Row] | None:
         return [] if found is None else [call, message("tool", json.dumps(found, ensure_ascii=False))]
     if kind == "reasoning":
         return []
-    if role := _SPEAKERS.get(kind.lower().removesuffix("chunk").removesuffix("message")):
-        data = item["data"] if isinstance(item.get("data"), dict) else item
+    data = item["data"] if isinstance(item.get("data"), dict) else item
+    if "content" in data and (role := _SPEAKERS.get(kind.lower().removesuffix("chunk").removesuffix("message"))):
         calls = _objects(data.get("tool_calls"))
         return [(_calling(calls) if calls else {}) | {"role": role, "content": data.get("content") or ""}]
     return None

@@ -8,13 +8,21 @@ from factual_dpo.console import notice_once
 from factual_dpo.data.cells import as_flag, as_number, is_blank, plain_text, structured
 from factual_dpo.data.columns import OTHER_NAMES, bare_name, renamed
 from factual_dpo.data.exports import joined_batches, parsed, tool_results, turns_in, unwrapped
-from factual_dpo.data.messages import Message, answer_text, message
-from factual_dpo.data.prompts import PROMPT_COLUMNS, with_empty_searches, with_prompt
+from factual_dpo.data.messages import Message, message
+from factual_dpo.data.prompts import (
+    DEFAULT_TEMPLATE,
+    PROMPT_COLUMNS,
+    fill_template,
+    passages_of,
+    with_empty_searches,
+    with_prompt,
+)
 from factual_dpo.data.tables import Row, is_in_a_csv
 from factual_dpo.data.texts import Cell
 from factual_dpo.errors import UserError
 
 _CONVERSATIONS = ("prompt", "messages", "conversations", "conversation", "question")
+_RECOGNISED_BY = 40  # characters at the start of a passage
 _DEEPEVAL_JOIN = re.compile(r"(?<=[^\s|-])\|(?=[^\s|-])")  # between its passages in a CSV; a table's has spaces
 
 
@@ -40,15 +48,20 @@ def read_log(
     saved = {ours for ours, theirs in sources.items() if _are_reprs(row.get(theirs) for row in rows)}
     for number, (where, _) in enumerate(placed):
         rows[number] = _with_conversation(_named(rows[number], sources, saved, columns, where), where)
-    unanswered = {"response": None} if any("response" in row for row in rows) else {}
-    return [
-        LogRow(_with_history(with_prompt(_with(row, unanswered), where, template), row, where), where, original)
-        for (where, original), row in zip(placed, with_empty_searches(rows), strict=True)
-    ]
-
-
-def _with(row: Row, unanswered: Row) -> Row:
-    return row | unanswered if row.keys().isdisjoint(("response", "steps", "completions")) else row
+    rows = with_empty_searches(rows)
+    has_responses = any("response" in row for row in rows)
+    is_shown = any(map(_shows_a_passage, rows)) or not any(row.get("evidence") for row in rows)
+    log = []
+    for (where, original), row in zip(placed, rows, strict=True):
+        if has_responses and row.keys().isdisjoint(("response", "steps", "completions")):
+            row["response"] = None
+        made = with_prompt(row, where, template)
+        if "prompt" not in row:
+            made = _with_history(made, where)
+        elif not is_shown and "prompt" not in renamed(original, columns):
+            made = _with_passages(made, template, where)
+        log.append(LogRow(made, where, original))
+    return log
 
 
 def _sources(rows: Sequence[Row], mapped: Mapping[str, str], served: bool) -> dict[str, str]:
@@ -90,7 +103,7 @@ def _sources(rows: Sequence[Row], mapped: Mapping[str, str], served: bool) -> di
     if has("answer") and "answer" not in mapped and not has("steps", "completions"):
         other_gold, response = find("answer", own=False), sources.get("response")
         has_documents = any("page_content" in str(cell) for cell in values(sources.get("evidence", "")))
-        is_ragas = other_gold or has("ground_truth") or (served and has("contexts", "retrieved_contexts"))
+        is_ragas = other_gold or has("ground_truth", "faithfulness") or (served and has("contexts"))
         is_langchain = has_documents or has("source_documents", "source_nodes") or (has("input") and has("context"))
         if response is None or bare_name(response) in ("output", "completion"):
             is_served = is_ragas or is_langchain
@@ -99,6 +112,8 @@ def _sources(rows: Sequence[Row], mapped: Mapping[str, str], served: bool) -> di
         if is_served:
             del sources["answer"]
             sources |= {"response": "answer"} | ({"answer": other_gold} if other_gold else {})
+    elif "answer" in mapped and "response" not in sources and has("original_answer") and not has("steps"):
+        sources["response"] = "original_answer"  # another column is the gold one
     return sources
 
 
@@ -141,38 +156,52 @@ def _named(given: Row, sources: Mapping[str, str], saved: set[str], mapped: Mapp
 
 def _with_conversation(row: Row, where: str) -> Row:
     """The assistant's last turn is the response, all before it the prompt, and what tools returned the evidence."""
-    column = next((name for name in _CONVERSATIONS if not is_blank(row.get(name))), None)
-    if column is None and "custom_id" in row and row.keys().isdisjoint(PROMPT_COLUMNS):
+    if "custom_id" in row and row.keys().isdisjoint((*_CONVERSATIONS, *PROMPT_COLUMNS)):
         raise UserError(f"{where}: a batch's output holds no questions. Put the batch's input into the same file.")
-    turns = turns_in(row[column], column, where) if column else None
-    said = turns_in(row.get("response"), "response", where)
-    if said is not None:
+    if (said := turns_in(row.get("response"), "response", where)) is not None:
         row["response"] = said or None
-    if turns:
-        if turns[-1]["role"] == "assistant" and len(turns) > 1:
-            *earlier, last = turns
-            given = plain_text(said[-1:] if said else row.get("response")).strip()
-            # Beside another response, the end of a `prompt` is the start that the model was given.
-            if column != "prompt" or given in ("", last["content"].strip()):
-                turns = earlier
-                if not given:
-                    row["response"] = [last] if last.get("tool_calls") else answer_text([last])
-        if column == "question" and len(turns) == 1 and "evidence" in row:
-            row["question"] = turns[0]["content"]
-        else:
-            row["prompt"] = turns
-    elif column in _CONVERSATIONS[1:-1] and row.keys().isdisjoint(PROMPT_COLUMNS):
-        row["prompt"] = row[column]
-    if turns_in(row.get("question"), "question", where):
+    chats = {name: turns for name in _CONVERSATIONS if (turns := turns_in(row.get(name), name, where))}
+    if "question" in chats:
         row["question"] = None  # it is the conversation's last
-    if not row.get("evidence") and (results := tool_results([*(turns or ()), *(said or ())])) is not None:
+    turns = chats.get("prompt" if not is_blank(row.get("prompt")) else next(iter(chats), ""), [])
+    if len(turns) > 1 and (last := turns[-1])["role"] == "assistant":
+        given = plain_text(said[-1:] if said else row.get("response")).strip()
+        if not given:
+            row["response"] = [last] if last.get("tool_calls") else last["content"]
+        if given in ("", last["content"].strip()):
+            turns = turns[:-1]
+        elif "prompt" not in chats:  # beside another response, it is the history, or it holds an earlier answer
+            asked, asks = plain_text(row.get("question")), plain_text(turns[-2])
+            turns = turns[:-1] if asked in asks else [*turns, message("user", asked)]
+    if turns:
+        row["prompt"] = turns
+    if not row.get("evidence") and (results := tool_results([*turns, *(said or ())])) is not None:
         row["evidence"] = results
     return row
 
 
-def _with_history(row: Row, given: Row, where: str) -> Row:
+def _shows_a_passage(row: Row) -> bool:
+    if not isinstance(turns := row.get("prompt"), list):
+        return False
+    text = "".join(plain_text(turns).split())
+    starts = ("".join(passage.split())[:_RECOGNISED_BY] for passage in passages_of(row))
+    return any(start in text for start in starts if start) or tool_results(turns) is not None
+
+
+def _with_passages(row: Row, template: str | None, where: str) -> Row:
+    """A chat that was logged apart from its passages gets them, or a model would be trained to answer without."""
+    turns = list(row["prompt"])
+    last = max((number for number, turn in enumerate(turns) if turn["role"] == "user"), default=None)
+    if last is None:
+        return row
+    asked = turns[last]["content"]
+    turns[last] = message("user", fill_template(template or DEFAULT_TEMPLATE, asked, passages_of(row, where)))
+    return row | {"prompt": turns, "question": row.get("question") or asked}
+
+
+def _with_history(row: Row, where: str) -> Row:
     """Earlier turns, as messages or as [question, answer], go before a prompt that we made."""
-    if "prompt" in given or not isinstance(row["prompt"], str):
+    if not isinstance(row["prompt"], str):
         return row
     column = "chat_history" if "chat_history" in row else "history"
     earlier, turns = structured(row.get(column)), list[Message]()
