@@ -136,6 +136,12 @@ def test_repeats_of_one_question_do_not_narrow_the_interval(check):
     assert often == pytest.approx(once)
 
 
+def test_a_few_common_questions_that_agree_do_not_narrow_it_either(check):
+    rows = served(90)
+    low, high = check(rows + [rows[1], rows[4]] * 45)["figures"]["all"]["hallucinated"]["interval"]
+    assert low < 0.02 and high > 1 / 3  # the rate of the questions, each taken once
+
+
 def test_answers_without_a_score_and_rows_without_an_answer_are_counted_apart(check):
     rows = served(6)
     found = check([*rows[1:], rows[0] | {"response": "BROKEN"}, *[rows[0] | {"response": None}] * 7])
@@ -188,10 +194,10 @@ def test_the_log_is_read_once_and_the_users_columns_are_kept(check, tmp_path, mo
         return score(self, answers)
 
     monkeypatch.setattr(YearVerifier, "score", rotate)
-    own = {"check_outcome": "mine", "original_check_outcome": "older", "format_version": "v7"}
+    own = {"check_outcome": "mine", "original_check_outcome": "older", "format_version": 7}
     check([row | own for row in served(3)])
     names = "Ticket No", "check_outcome", "original_original_check_outcome", "original_check_outcome", "format_version"
-    assert [check.table[2][name] for name in names] == ["2", "hallucinated", "mine", "older", "v7"]
+    assert [check.table[2][name] for name in names] == ["2", "hallucinated", "mine", "older", "7"]
 
 
 def test_text_stays_text(check, tmp_path):

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import threading
@@ -9,6 +10,7 @@ from factual_dpo.cli.app import app
 from factual_dpo.data.tables import read_rows, write_rows
 from factual_dpo.errors import UserError
 from factual_dpo.labelling.score import score_file
+from factual_dpo.models.settings import AtEndpoint
 from factual_dpo.verifiers.nli import NliVerifier
 from tests.scripted_chat import data_of, judge_at, rate_as_written, scripted_chat
 from tests.tiny import write_jsonl
@@ -33,7 +35,7 @@ def nli(tmp_path_factory):
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
 def test_rows_gain_steps_offsets_and_scores_and_keep_their_columns(tmp_path, nli, suffix):
     source, output = tmp_path / f"in.{suffix}", tmp_path / f"out.{suffix}"
-    write_rows(source, [*ROWS[:2], ROWS[2] | {"response": ""}])
+    write_rows(source, [*ROWS[:2], ROWS[2] | {"response": " "}])
     assert score_file(source, output, verifier=nli)["unscored"] == {"the answer is empty, so it has no steps": 1}
     first, _, empty = read_rows(output)
     assert ROWS[0].items() <= first.items() and first["steps"] == ["0 kings.", "Rome is old."]
@@ -141,6 +143,22 @@ def test_the_commands_given_to_slurm_make_the_file(tmp_path, answers, nli, monke
         (1, row["mine"]) for row in ROWS
     ]
     assert not (tmp_path / "another node's").exists()
+
+
+def test_an_extra_body_reaches_slurms_jobs_and_not_their_scripts(tmp_path, answers, monkeypatch):
+    jobs = {}
+    monkeypatch.setattr("factual_dpo.sweep.slurm.submit_array", lambda command, **rest: jobs.update(rest))
+    monkeypatch.setattr("factual_dpo.verifiers.settings.VerifierSettings.fetch", lambda _: None)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    flags = ["--verifier=judge", "--verifier_model=judge", "--verifier_url=http://127.0.0.1:9/v1", "--slurm=c.yaml"]
+    flags += ['--verifier_extra_body={"key": "SECRET"}', "--columns=evidence=mine", f"--output={tmp_path}/out.jsonl"]
+    CliRunner().invoke(app, ["score", str(answers), *flags], catch_exceptions=False)
+    (body,) = (word.partition("=")[2] for word in jobs["then"] if word.startswith("--verifier_extra_body"))
+    given = {"base_url": "http://127.0.0.1:9/v1", "extra_body": body}
+    assert "SECRET" not in str(jobs) and AtEndpoint.of(given).extra_body == {"key": "SECRET"}
+    del os.environ[body[1:]]
+    with pytest.raises(UserError, match=body[1:]):
+        AtEndpoint.of(given)
 
 
 @pytest.mark.parametrize(

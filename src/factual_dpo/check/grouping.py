@@ -8,11 +8,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from factual_dpo.answers.question import Question
-from factual_dpo.data.cells import as_number, is_blank, structured
-from factual_dpo.data.columns import listed_columns, plain_name
+from factual_dpo.data.cells import as_number, is_blank
+from factual_dpo.data.columns import listed_columns, plain_name, renamed
 from factual_dpo.errors import UserError
 
 _MISSING, _MOST_GROUPS = "(no value)", 36
+_BY = "<by>"
 _DATE = re.compile(r"((?:19|20)\d\d)[-/](0[1-9]|1[0-2])(?:$|[-/][0-3]\d(?:$|[T ]))")
 _EPOCH = 1e9, 2.2e9  # seconds, from 2001 to 2039
 _ID = re.compile(r"(?:^|[\W_])(?i:id)$|[a-z]I[dD]$")
@@ -42,22 +43,8 @@ def groups_by(column: str, questions: Sequence[Question]) -> dict[str, list[int]
 
 
 def _values(column: str, questions: Sequence[Question]) -> list[Any]:
-    return [_at(each.original, column) if column not in each.extra else each.extra[column] for each in questions]
-
-
-def _at(value: Any, path: str) -> Any:
-    if not path:
-        return value
-    value = structured(value)
-    if isinstance(value, list):
-        head, _, rest = path.partition(".")
-        return _at(value[int(head)], rest) if head.isdecimal() and int(head) < len(value) else None
-    wanted = plain_name(path)
-    for name in value if isinstance(value, dict) else ():  # a name may itself hold dots, as pandas writes them
-        head = f"{plain_name(str(name))}."
-        if f"{wanted}.".startswith(head) and (found := _at(value[name], wanted[len(head) :])) is not None:
-            return found
-    return None
+    """A name or a path, as `--columns` takes them. Our name for a column serves too."""
+    return [renamed(each.original, {_BY: column}).get(_BY, each.extra.get(column)) for each in questions]
 
 
 def _only_timestamps(questions: Sequence[Question]) -> list[Any] | None:
