@@ -19,8 +19,6 @@ from factual_dpo.errors import UserError
 Row = dict[str, Any]
 PlacedRows = Iterator[tuple[str, Row]]  # each row with its place, as in "pairs.jsonl, line 7"
 
-# Without any of these, a `format_version` is the user's own column.
-_IN_OUR_TABLES = frozenset({"chosen", "answers", "h", "h_w", "step_scores", "score_error", "label_verifier"})
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet", *_SEPARATORS)
 _MOST_PACKED = 30  # characters for a byte on disk, in a table that has to be read at once
@@ -54,7 +52,14 @@ def iter_originals(path: str | Path, columns: Mapping[str, str] | None = None) -
 
 
 def mapped_rows(rows: Iterable[tuple[str, Row]], columns: Mapping[str, str] | None) -> PlacedRows:
-    return ((where, renamed(row, columns)) for where, row in rows)
+    for where, row in rows:
+        _refuse_newer(row, where)
+        yield where, renamed(row, columns)
+
+
+def _refuse_newer(row: Row, where: str) -> None:
+    if isinstance(row.get("format_version"), int):
+        storage.check_format_version(row, where)
 
 
 def tidy_rows(rows: Iterable[tuple[str, Row]], columns: Mapping[str, str] | None, name: str) -> PlacedRows:
@@ -67,8 +72,8 @@ def tidy_rows(rows: Iterable[tuple[str, Row]], columns: Mapping[str, str] | None
         check_width(len(names), where)
         if all(map(is_blank, row.values())):
             continue
-        if isinstance(row.get("format_version"), int) and not _IN_OUR_TABLES.isdisjoint(row):
-            storage.check_format_version(row, where)
+        if "step_scores" in row:  # ours, even where it is read as a log, whose `format_version` is the user's own
+            _refuse_newer(row, where)
         waiting.append((where, row))
         is_empty, lacking = False, unmatched(row, lacking)
         if not lacking:
