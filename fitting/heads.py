@@ -1,28 +1,51 @@
-"""Fit the encoder's two heads: what kind of sentence, and what kind of request. About two minutes on one core.
+"""Fit the encoder's heads: what kind of sentence, what kind of request, and whether it is English. A few minutes on one core.
 
-    python fitting/heads.py [--cross_validate]
+    python fitting/heads.py DATA_FOLDER [--cross_validate]
 
-The sentences and requests beside this file are synthetic and model-labelled.
+The sentences and requests beside this file are synthetic and model-labelled. Ordinary claims come from the answers
+that `labelled.py` reads, so that the head knows how varied claims are.
 """
 
 import argparse
 import random
+import re
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from sklearn.metrics import confusion_matrix
+from torch.nn.functional import cross_entropy, dropout
+from labelled import public_answers
+from factual_dpo.verifiers.markup import without_markup
+from factual_dpo.verifiers.steps import split_steps
 
 from factual_dpo.verifiers.encoder import FITTED, HEADS, Encoder, head_logits
 
-FILES = {"sentence": "sentences-*.tsv", "request": "requests.tsv"}
-WIDTH, STEPS, DECAY, FOLDS = 48, 120, 3e-3, 5
+WIDTH, EPOCHS, BATCH, DROPOUT, FOLDS = 64, 16, 64, 0.25, 5
+ORDINARY_CLAIMS = 1400
 Example = tuple[str, str]  # a class, a text
 
 
-def read(head: str) -> list[Example]:
-    files = sorted(Path(__file__).parent.glob(FILES[head]))
+def read(head: str, data: Path) -> list[Example]:
+    if head == "language":
+        named = {"english": "sentences-en.tsv", "other": "sentences-other.tsv"}
+        found = [(label, text) for label, file in named.items() for _, text in lines_of(file)]
+        return found + [("english", text) for _, text in lines_of("sentences-asides.tsv")]
+    return lines_of("requests.tsv") if head == "request" else lines_of("sentences-*.tsv") + ordinary_claims(data)
+
+
+def ordinary_claims(data: Path) -> list[Example]:
+    """Whole sentences of real answers, without any that might speak of the sources or to the user."""
+    texts = [each.response for each in public_answers(data)]
+    found = {without_markup(text[start:end]) for text in texts for start, end in split_steps(text, "sentences")}
+    doubtful = re.compile(r"passage|\b(?:I|me|answer|question|hope|steps|information|provided|given)\b", re.IGNORECASE)
+    plain = sorted(text for text in found if text.endswith(".") and len(text) < 250 and not doubtful.search(text))
+    return [("claim", text) for text in random.Random(0).sample(plain, ORDINARY_CLAIMS)]
+
+
+def lines_of(pattern: str) -> list[Example]:
+    files = sorted(Path(__file__).parent.glob(pattern))
     return [tuple(line.split("\t")) for file in files for line in file.read_text(encoding="utf-8").splitlines()]
 
 
@@ -49,13 +72,16 @@ def fit(head: str, examples: list[Example], encoder: Encoder) -> dict[str, torch
     states = [(own - mean) / spread for own in states]
 
     torch.manual_seed(0)
-    shapes = {"inner": (len(mean), WIDTH), "inner_bias": (WIDTH,), "outer": (2 * WIDTH, 3), "outer_bias": (3,)}
+    count = len(HEADS[head])
+    shapes = {"inner": (len(mean), WIDTH), "inner_bias": (WIDTH,), "outer": (2 * WIDTH, count), "outer_bias": (count,)}
     weights = {f"{head}.{name}": (0.03 * torch.randn(shape)).requires_grad_() for name, shape in shapes.items()}
-    optimizer = torch.optim.Adam(weights.values(), 0.01, weight_decay=DECAY)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-    for _ in range(STEPS):
+    optimizer = torch.optim.AdamW(weights.values(), 3e-3, weight_decay=0.3)
+    batches = [batch for _ in range(EPOCHS) for batch in torch.randperm(len(labels)).split(BATCH)]
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
+    for batch in batches:
+        logits = head_logits(weights, head, [dropout(states[index], DROPOUT) for index in batch])
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(head_logits(weights, head, states), labels).backward()
+        cross_entropy(logits, labels[batch], label_smoothing=0.005).backward()
         optimizer.step()
         schedule.step()
 
@@ -66,7 +92,7 @@ def fit(head: str, examples: list[Example], encoder: Encoder) -> dict[str, torch
 
 
 def cross_validate(head: str, examples: list[Example], encoder: Encoder) -> None:
-    counts = np.zeros((3, 3), int)
+    counts = np.zeros((len(HEADS[head]),) * 2, int)
     for fold in range(FOLDS):
         held_out = examples[fold::FOLDS]
         weights = fit(head, [each for number, each in enumerate(examples) if number % FOLDS != fold], encoder)
@@ -79,11 +105,12 @@ def cross_validate(head: str, examples: list[Example], encoder: Encoder) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cross_validate", action="store_true", help="Print the errors, and write nothing.")
-    only_checks, encoder, weights = parser.parse_args().cross_validate, Encoder(None), {}
+    parser.add_argument("data", type=Path)
+    options, encoder, weights = parser.parse_args(), Encoder(None), {}
     for head in HEADS:
-        weights |= (cross_validate if only_checks else fit)(head, read(head), encoder) or {}
+        weights |= (cross_validate if options.cross_validate else fit)(head, read(head, options.data), encoder) or {}
     if weights:
-        save_file(weights, FITTED / "heads.safetensors")
+        (FITTED / "heads.safetensors").write_bytes(save(weights))
 
 
 if __name__ == "__main__":

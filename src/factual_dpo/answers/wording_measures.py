@@ -1,22 +1,20 @@
 """What an answer's wording alone shows. These are reported, and decide no outcome."""
 
-import re
+from factual_dpo.verifiers.steps import words_of
 
 _RUN = 5  # words
-# Scripts without spaces count by the character.
-_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+")
 
 
 def copied_share(text: str, evidence: str) -> float:
     """The share of its words that stand in a run of five which the evidence has too."""
-    words, source = _WORD.findall(text.casefold()), set(_runs(_WORD.findall(evidence.casefold()), _RUN))
+    words, source = words_of(text), set(_runs(words_of(evidence), _RUN))
     starts = [start for start, run in enumerate(_runs(words, _RUN)) if run in source]
     return len({start + step for start in starts for step in range(_RUN)}) / max(len(words), 1)
 
 
 def is_repetitive(text: str) -> bool:
     """At least half of its runs of three words have occurred in it before."""
-    triples = _runs(_WORD.findall(text.casefold()), 3)
+    triples = _runs(words_of(text), 3)
     return bool(triples) and len(set(triples)) <= len(triples) / 2
 
 

@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 FITTED = Path(__file__).with_name("fitted")
-HEADS = {"sentence": ("claim", "decline", "neither"), "request": ("open", "yes_no", "whole")}
+HEADS = {
+    "sentence": ("claim", "decline", "neither"),
+    "request": ("open", "yes_no", "whole"),
+    "language": ("english", "other"),
+}
 _LAYER = 9  # the last layers keep a sentence's topic, and lose what kind of sentence it is
 _MOST_TOKENS, _BATCH = 256, 64
 _loading = Lock()
@@ -22,6 +26,7 @@ _loading = Lock()
 
 class Encoded(NamedTuple):
     meaning: "ndarray"  # of length 1, so that a product of two is their cosine
+    tokens: "ndarray"  # the same for each token, in its context
     chances: dict[str, float]  # of each class of each head
 
 
@@ -65,6 +70,8 @@ def encode(texts: Sequence[str], device: str | None = None) -> dict[str, Encoded
     """The encoder loads at its first use, and stays: it is small beside any model that answers."""
     if not (distinct := list(dict.fromkeys(texts))):
         return {}
+    from torch.nn.functional import normalize
+
     with _loading:
         encoder, weights = _loaded(device)
     states, meanings = zip(*encoder.states(distinct), strict=True)
@@ -74,7 +81,11 @@ def encode(texts: Sequence[str], device: str | None = None) -> dict[str, Encoded
         for name, column in zip(names, head_logits(weights, head, states).softmax(1).T, strict=True)
     }
     return {
-        text: Encoded(meanings[number].numpy(), {name: own[number] for name, own in chances.items()})
+        text: Encoded(
+            meanings[number].numpy(),
+            normalize(states[number][1:-1]).numpy(),
+            {name: own[number] for name, own in chances.items()},
+        )
         for number, text in enumerate(distinct)
     }
 

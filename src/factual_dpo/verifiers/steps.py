@@ -14,6 +14,8 @@ _RETOKENISING_SLACK = 4  # a piece that starts inside a word can take more token
 _LINE = re.compile(r"[^\n]+")
 # The sentence splitter's time grows with the square of its input, so an endless line goes in by pieces.
 _PIECE = re.compile(r".{1,2000}$|.{1,2000}[.!?]\s|.{1,2000}\s|.{1,2000}")
+# Scripts without spaces count by the character.
+_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+")
 
 
 def split_steps(text: str, unit: str) -> list[Span]:
@@ -26,6 +28,10 @@ def split_steps(text: str, unit: str) -> list[Span]:
         cuts = []
     spans = [_trimmed(text, start, end) for start, end in pairwise([0, *cuts, len(text)])]
     return [(start, end) for start, end in spans if start < end]
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
 
 
 def step_offsets(response: str, steps: Iterable[str], position: int = 0) -> list[list[int]] | None:
