@@ -1,12 +1,31 @@
 """Settings as typed records. A field is at once a keyword in Python, a key in a file and a flag of its command."""
 
 import os
+import re
 from collections.abc import Mapping
-from typing import Any, Self
+from pathlib import Path
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from factual_dpo.errors import UserError, describe_invalid
+
+_FILE_NAME = re.compile(r"[!-~]+|.*\.(txt|md)")  # one word is a mistyped name sooner than a text
+
+
+def _text_of(given: str) -> str | None:
+    """It ends in a line break, by which it is known for text when a job reads the settings again."""
+    if "\n" not in given and (os.path.isfile(path := os.path.expanduser(given)) or _FILE_NAME.fullmatch(given)):
+        try:
+            given = Path(path).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError):
+            raise ValueError(f"`{given}` is no text file in UTF-8. Name one, or give whole sentences") from None
+    if not given.strip():
+        raise ValueError("it holds no text")
+    return given.strip() + "\n"
+
+
+TextOrFile = Annotated[str, AfterValidator(_text_of)]
 
 
 def option(default: Any, description: str, **limits: Any) -> Any:

@@ -45,7 +45,8 @@ class Scorer:
 
             def score_chunk(verifier: Verifier, chunk: list[str]) -> None:
                 scored = dict(zip(chunk, map(_checked, verifier.score([by_key[key] for key in chunk])), strict=True))
-                store.add({key: {"scored": asdict(it)} for key, it in scored.items() if not (it.error and may_pass)})
+                lasting = {key: it for key, it in scored.items() if not (may_pass and (it.error or it.provisional))}
+                store.add({key: {"scored": asdict(it)} for key, it in lasting.items()})
                 results.update(scored)
                 bar.update(len(chunk))
 

@@ -10,7 +10,7 @@ from factual_dpo.evaluation.suite import Helpfulness
 from factual_dpo.evaluation.targets import Policy
 from factual_dpo.models.chat import ask_judge, instructed
 from factual_dpo.models.ref import ModelRef
-from factual_dpo.models.replies import Chat, Prompt
+from factual_dpo.models.replies import Chat, Prompt, Sampling
 from factual_dpo.store import notice_reuse
 
 _INSTRUCTIONS = (
@@ -48,17 +48,16 @@ def judge_helpfulness(
         }
         if differing := [item for item in chunk if item["id"] not in results and item["own"] != item["other"]]:
             orders = ("own", "other"), ("other", "own")
-            replies = ask_judge(
+            shares = ask_judge(
                 judge,
                 [_question(item["prompt"], item[a], item[b]) for item in differing for a, b in orders],
-                settings.max_tokens or _USUAL_MAX_TOKENS,
-                lambda _, text: _share_of_a(text) is not None,
+                Sampling(settings.max_tokens or _USUAL_MAX_TOKENS),
+                lambda _, text: _share_of_a(text),
                 may_raise=settings.max_tokens is None,
             )
-            for item, first, second in zip(differing, replies[::2], replies[1::2], strict=True):
-                as_a, as_b = _share_of_a(first.text), _share_of_a(second.text)
-                if as_a is None or as_b is None:
-                    error = first.error or second.error or "the reply names no winner"
+            for item, as_a, as_b in zip(differing, shares[::2], shares[1::2], strict=True):
+                if isinstance(as_a, str) or isinstance(as_b, str):
+                    error = as_a if isinstance(as_a, str) else as_b
                     results[item["id"]] = {"metrics": {"win": None}, "error": f"judge: {error}"}
                 else:
                     results[item["id"]] = {"metrics": {"win": (as_a + 1 - as_b) / 2}}
@@ -80,6 +79,7 @@ def _question(prompt: str, answer_a: str, answer_b: str) -> Prompt:
     return instructed(_INSTRUCTIONS, {"prompt": prompt, "answer_a": answer_a, "answer_b": answer_b})
 
 
-def _share_of_a(reply: str | None) -> float | None:
-    match = _WINNER.search(reply or "")
-    return _SHARE_OF_A[match[1].lower()] if match else None
+def _share_of_a(reply: str) -> float:
+    if not (match := _WINNER.search(reply)):
+        raise ValueError("it names no winner")
+    return _SHARE_OF_A[match[1].lower()]

@@ -1,17 +1,25 @@
 """The one way to have a model reply, here or at an endpoint, and to ask one for its judgement."""
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
 from factual_dpo.models.chat_template import TemplateFault, prompt_token_ids
 from factual_dpo.models.endpoint import Endpoint
+from factual_dpo.models.json_replies import JsonReply
 from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.models.replies import Chat, Deliver, Prompt, Reply, Request, Sampling, by_prompt
-from factual_dpo.models.settings import ChatSettings
+from factual_dpo.models.settings import KEY_VARIABLE, ChatSettings
 
 _BATCHES_PER_CHUNK = 4  # enough prompts to fill batches well, and little to lose at a kill
 THINKING_TOKENS = 8192
+_SHOWN_CHARACTERS = 160
+
+Read = TypeVar("Read")
+Form = TypeVar("Form", bound=JsonReply)
 
 
 def open_chat(model: ModelRef, settings: ChatSettings, loader: Loader | None = None) -> Chat:
@@ -63,39 +71,95 @@ class LocalModel(Chat):
 def instructed(instructions: str, material: Mapping[str, Any]) -> Prompt:
     """Instructions and material travel in separate messages, and JSON keeps a text from closing its own field."""
     # Spelled as a JSON escape, a chat template's "<|im_end|>" cannot end the material's turn.
-    content = json.dumps(material, ensure_ascii=False).replace("<|", "\\u003c|")
+    content = json.dumps(material, ensure_ascii=False, default=str).replace("<|", "\\u003c|")
     return Prompt([{"role": "system", "content": instructions}, {"role": "user", "content": content}])
 
 
 def ask_judge(
-    chat: Chat, prompts: Sequence[Prompt], max_tokens: int, is_verdict: Callable[[int, str], bool], *, may_raise: bool
-) -> list[Reply]:
-    """Each prompt's whole reply without its reasoning, or a failure. `is_verdict` takes a prompt's index and that text.
+    chat: Chat,
+    prompts: Sequence[Prompt],
+    sampling: Sampling,
+    read: Callable[[int, str], Read],
+    *,
+    may_raise: bool,
+    optional: bool = False,
+) -> list[Read | str]:
+    """What `read` makes of each prompt's index and its reply without the reasoning, or else why there is nothing.
 
-    With `may_raise`, a judge that is still thinking at `max_tokens` is asked again, with room for it.
+    `read` raises a ValueError at a reply that is no verdict. With `may_raise`, a judge that is still thinking at the
+    token limit is asked again, with room for it. `optional` is as in `Chat.sample`.
     """
 
-    def ask(indices: Sequence[int], limit: int) -> dict[int, Reply]:
-        def usable(place: int, reply: Reply) -> bool:
-            return is_verdict(indices[place], _conclusion(reply).text or "")
+    def reading(index: int, reply: Reply) -> Read | str:
+        if not reply.finished:
+            return "the reply was cut off; raise `max_tokens`"
+        if reply.text is None:
+            return str(reply.error)
+        try:
+            return read(index, text := _conclusion(reply.text))
+        except ValueError as error:
+            return f"the reply is no verdict ({error}): {_start_of(text or reply.text)}"
 
-        replies = chat.sample([prompts[index] for index in indices], Sampling(limit), usable=usable)
+    def needs_room(reply: Reply) -> bool:
+        """Hidden thoughts may also have left too little for the object that it began."""
+        text = (reply.text or "").strip()
+        return may_raise and not reply.finished and (not text or "<think>" in text or text.startswith(("{", "```")))
+
+    def ask(indices: Sequence[int], limit: int, is_last: bool) -> dict[int, Reply]:
+        def fault_of(place: int, reply: Reply) -> str | None:
+            found = None if needs_room(reply) and not is_last else reading(indices[place], reply)
+            return found if isinstance(found, str) else None
+
+        asked = [prompts[index] for index in indices]
+        replies = chat.sample(asked, replace(sampling, max_tokens=limit), fault_of=fault_of, optional=optional)
         return {index: reply for index, (reply,) in zip(indices, replies, strict=True)}
 
-    replies = ask(range(len(prompts)), max_tokens)
-    thinking = [
-        index for index, each in replies.items() if not each.finished and (not each.text or "<think>" in each.text)
-    ]
-    if may_raise:
-        for index, reply in ask(thinking, THINKING_TOKENS).items():
-            error = f"{reply.error}, with room for {THINKING_TOKENS:,} tokens of thought; set `max_tokens`"
-            replies[index] = Reply(None, error=error) if reply.text is None else reply
-    return [_conclusion(reply) for reply in replies.values()]
+    replies, room = ask(range(len(prompts)), sampling.max_tokens, False), max(THINKING_TOKENS, 2 * sampling.max_tokens)
+    for index, reply in ask([index for index, each in replies.items() if needs_room(each)], room, True).items():
+        error = f"{reply.error}, with room for {room:,} tokens of thought; set `max_tokens`"
+        replies[index] = Reply(None, error=error) if reply.text is None else reply
+    return [reading(index, reply) for index, reply in replies.items()]
 
 
-def _conclusion(reply: Reply) -> Reply:
-    if not reply.finished:
-        return Reply(None, error="the reply was cut off; raise `max_tokens`")
-    if reply.text is None:
-        return reply
-    return Reply(reply.text.rpartition("</think>")[2].partition("<think>")[0])  # a draft is no verdict
+def ask_for_json(
+    chat: Chat,
+    prompts: Sequence[Prompt],
+    form: type[Form],
+    max_tokens: int | None,
+    *,
+    usual_tokens: Callable[[int], int] = lambda _: 1024,
+    check: Callable[[int, Form], None] = lambda *_: None,
+    optional: bool = False,
+) -> list[Form | str]:
+    """Each `instructed` prompt's reply in that form, or else why there is none.
+
+    `max_tokens` is the user's limit, if they set one. `usual_tokens` and `check` take a prompt's index, and `check`
+    raises a ValueError at a reply that does not fit its prompt.
+    """
+
+    def read(indices: Sequence[int], place: int, text: str) -> Form:
+        check(indices[place], found := form.read(text, prompts[indices[place]].messages[-1]["content"]))
+        return found
+
+    limits = [max_tokens or usual_tokens(index) for index in range(len(prompts))]
+    results: dict[int, Form | str] = {}
+    for limit in sorted(set(limits)):
+        indices = [index for index, own in enumerate(limits) if own == limit]
+        asked, sampling = [prompts[index] for index in indices], Sampling(limit, schema=form.model_json_schema())
+        found = ask_judge(chat, asked, sampling, partial(read, indices), may_raise=not max_tokens, optional=optional)
+        results.update(zip(indices, found, strict=True))
+    return [results[index] for index in range(len(prompts))]
+
+
+def _conclusion(text: str) -> str:
+    """A draft is no verdict. An object that opens the reply may quote the tags."""
+    if text.lstrip().startswith(("{", "```")):
+        return text
+    return text.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def _start_of(text: str) -> str:
+    """It is printed and stored, and a proxy may send its own error as a reply, with the key in it."""
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    line = " ".join((text.replace(key, f"${KEY_VARIABLE}") if key else text).split())
+    return repr(line if len(line) <= _SHOWN_CHARACTERS else f"{line[:_SHOWN_CHARACTERS]}…")

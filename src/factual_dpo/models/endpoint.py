@@ -3,12 +3,13 @@
 import asyncio
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from factual_dpo.console import notice
 from factual_dpo.errors import UserError, require_extra
-from factual_dpo.models.replies import Chat, Deliver, Reply, Request, Sampling
+from factual_dpo.models.replies import Chat, Deliver, KeepsFailing, Reply, Request, Sampling
 from factual_dpo.models.settings import KEY_VARIABLE, ChatSettings
 from factual_dpo.models.spellings import Spelling
 from factual_dpo.store import content_key
@@ -19,6 +20,7 @@ _ROW_REFUSED = (400, 413, 422)
 _ENDED = (None, "", "stop", "eos", "eos_token", "end_turn", "stop_sequence")  # any other reason is a failure
 _CUT_OFF = ("length", "max_tokens", "model_length")
 _LIMITS = ("max_tokens", "max_completion_tokens")
+_SCHEMA = "response_format"
 _AS_OPENAI_SPELLS = Spelling(("developer",), arguments_as_text=True, null_content=True)
 
 
@@ -31,7 +33,7 @@ class Endpoint(Chat):
         super().__init__(model, settings, self._base_url.rstrip("/"), model, self._extra_body, *identity)
         self._unsupported: set[str] = set()
         self._has_replied = False
-        self._failing: set[str] = set()  # the prompts that failed since the last reply
+        self._failing: dict[str, set[str]] = defaultdict(set)  # for each form of reply, the prompts since a good one
         self._refused: set[str] = set()
 
     def _answer(self, requests: Sequence[Request], sampling: Sampling, deliver: Deliver) -> None:
@@ -54,8 +56,7 @@ class Endpoint(Chat):
         async def work() -> None:
             try:
                 while not errors and (requests := next(calls, None)):
-                    for request, reply in zip(requests, await self._call(client, requests, sampling), strict=True):
-                        deliver(request, reply)
+                    await self._call(client, requests, sampling, deliver)
             except Exception as error:  # the calls under way are paid for: let them reach the cache
                 errors.append(error)
 
@@ -64,13 +65,17 @@ class Endpoint(Chat):
         if errors:
             raise errors[0]
 
-    async def _call(self, client: Any, requests: Sequence[Request], sampling: Sampling) -> list[Reply]:
+    async def _call(self, client: Any, requests: Sequence[Request], sampling: Sampling, deliver: Deliver) -> None:
         """A server's own error text may quote the key, so only the kind of a failure is passed on."""
         import httpx2
         import openai
 
-        def failed(cause: str, refused: bool = False) -> list[Reply]:
-            return [self._failed(requests[0], cause, refused)] * len(requests)
+        failing = self._failing[repr(sampling.schema)]
+
+        def failed(cause: str, refused: bool = False) -> None:
+            self._count_failure(requests[0], cause, self._refused if refused else failing)
+            for request in requests:
+                deliver(request, Reply(None, error=cause))
 
         try:
             replies = await self._ask(client, requests, sampling)
@@ -98,12 +103,17 @@ class Endpoint(Chat):
         except (openai.APIError, ValueError, AttributeError, LookupError, TypeError, RecursionError):
             return failed("the reply was not a chat completion")  # the client checks no shapes
         self._has_replied = True
-        self._failing.clear()
-        return replies
+        faults = [deliver(request, reply) for request, reply in zip(requests, replies, strict=True)]
+        if fault := next(filter(None, faults), None):
+            return self._count_failure(requests[0], fault, failing)
+        return failing.clear()
 
     async def _create(self, client: Any, request: Request, sampling: Sampling) -> Any:
-        """Reasoning models know `max_tokens` only by a newer name, take no temperature, and say so."""
-        from openai import BadRequestError
+        """Reasoning models know `max_tokens` only by a newer name, take no temperature, and say so.
+
+        Servers refuse a schema in many words, so a refused call is tried without it. Only what then works is kept.
+        """
+        from openai import APIStatusError
 
         unsupported = set(self._unsupported)
         while True:
@@ -113,8 +123,10 @@ class Endpoint(Chat):
                     model=self._model, messages=body.pop("messages"), extra_body=body
                 )
                 break
-            except BadRequestError as error:
+            except APIStatusError as error:
                 name = _unsupported_parameter(error)
+                if name in (None, *unsupported) and _SCHEMA in body and _may_refuse_schema(error):
+                    name = _SCHEMA
                 if name is None or name in unsupported or name in self._extra_body:
                     raise
                 if name == "temperature" and sampling.temperature not in (0, 1):
@@ -131,6 +143,9 @@ class Endpoint(Chat):
         body: dict[str, Any] = {} if "temperature" in unsupported else {"temperature": sampling.temperature}
         if self._extra_body.keys().isdisjoint(_LIMITS):
             body[_LIMITS["max_tokens" in unsupported]] = sampling.max_tokens
+        if sampling.schema and _SCHEMA not in unsupported:
+            form = {"name": sampling.schema["title"], "schema": sampling.schema, "strict": True}
+            body[_SCHEMA] = {"type": "json_schema", "json_schema": form}
         body |= self._extra_body
         if sampling.temperature > 0:
             body["seed"] = int(content_key(body.get("seed", sampling.seed), request.sample)[:7], 16)
@@ -141,22 +156,24 @@ class Endpoint(Chat):
             body["chat_template_kwargs"] = (body.get("chat_template_kwargs") or {}) | options
         return body
 
-    def _failed(self, request: Request, cause: str, refused: bool = False) -> Reply:
+    def _count_failure(self, request: Request, cause: str, alike: set[str]) -> None:
         """Stop if it is the endpoint that fails, and not the rows.
 
         A second run asks for nothing but the rows that failed, so these are marked, and count only once.
         """
         if (mark := f"failed-{request.key}") not in self._store.records:
             self._store.add({mark: {}})
-            (self._refused if refused else self._failing).add(content_key(vars(request.prompt)))
-        is_hopeless = len(self._refused) >= MAX_REFUSALS_BEFORE_A_REPLY and not self._has_replied
-        if is_hopeless or len(self._failing) >= MAX_FAILURES_IN_A_ROW:
-            raise UserError(
-                f"{len(self._refused if is_hopeless else self._failing)} prompts in a row failed at {self._base_url}; "
+            alike.add(content_key(vars(request.prompt)))
+        if alike is self._refused:
+            is_hopeless = len(alike) >= MAX_REFUSALS_BEFORE_A_REPLY and not self._has_replied
+        else:
+            is_hopeless = len(alike) >= MAX_FAILURES_IN_A_ROW
+        if is_hopeless:
+            raise KeepsFailing(
+                f"{len(alike)} prompts in a row failed at {self._base_url}; "
                 f"the last time, {cause}. Check the server's log, then run the same command again: every reply so "
                 "far is cached, and these prompts will not stop it twice."
             )
-        return Reply(None, error=cause)
 
 
 def _open_client(base_url: str, timeout: float, retries: int) -> Any:
@@ -185,7 +202,12 @@ def _unsupported_parameter(error: Any) -> str | None:
     """Proxies pass on the words of the refusal without its fields."""
     said = f"{error.code} {error.param} {error.message}"
     named = re.search(r"\b(max_tokens|temperature)\b", said)
-    return named[0] if named and re.search(r"unsupported|not support|deprecated", said, re.IGNORECASE) else None
+    is_refused = error.status_code == 400 and re.search(r"unsupported|not support|deprecated", said, re.IGNORECASE)
+    return named[0] if named and is_refused else None
+
+
+def _may_refuse_schema(error: Any) -> bool:
+    return error.status_code in (400, 422, 501) or bool(re.search(f"{_SCHEMA}|schema|grammar", error.message))
 
 
 def ending_of(reason: object) -> Reply:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from factual_dpo.errors import UserError
 from factual_dpo.models.settings import ChatSettings
 from factual_dpo.storage import cache_folder
 from factual_dpo.store import Store, content_key, notice_reuse
@@ -34,6 +35,7 @@ class Sampling:
     temperature: float = 0.0
     samples: int = 1
     seed: int = 0
+    schema: Mapping[str, Any] | None = None  # JSON Schema, for a server that can hold a reply to it
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,11 @@ class Request:
     sample: int
 
 
-Deliver = Callable[[Request, Reply], None]
+Deliver = Callable[[Request, Reply], str | None]  # it returns what is wrong with the reply
+
+
+class KeepsFailing(UserError):
+    """So many calls in a row failed that no more are made."""
 
 
 def by_prompt(requests: Sequence[Request]) -> list[list[Request]]:
@@ -61,7 +67,7 @@ class Chat(ABC):
 
     def __init__(self, model: str, settings: ChatSettings, *identity: object) -> None:
         self._model, self._settings = model, settings
-        self._identity = content_key(*filter(None, (*identity, settings.cache_tag)))
+        self.identity = content_key(*filter(None, (*identity, settings.cache_tag)))
         self._folder = cache_folder(settings.cache_dir) / "replies"
         self._has_noticed = False
 
@@ -75,25 +81,28 @@ class Chat(ABC):
         sampling: Sampling,
         *,
         title: str | None = None,
-        usable: Callable[[int, Reply], bool] = lambda *_: True,
+        fault_of: Callable[[int, Reply], str | None] = lambda *_: None,
+        optional: bool = False,
     ) -> list[list[Reply]]:
-        """Each prompt's replies. The next run asks again where a call failed, or a reply was not `usable`.
+        """Each prompt's replies. The next run asks again where a call failed, or a reply had a fault.
 
-        `usable` takes a prompt's index and a reply to it. With a `title`, progress is shown.
+        `fault_of` takes a prompt's index and a reply to it. With a `title`, progress is shown. An endpoint that keeps
+        failing stops the command, unless the replies are `optional`: then the rest fail without a call.
         """
         asked = [[self._request(prompt, sample, sampling) for sample in range(sampling.samples)] for prompt in prompts]
         places = {request.key: index for index, requests in enumerate(asked) for request in requests}
 
         def lasts(key: str, reply: Reply) -> bool:
             return reply.text is not None and (
-                self.is_deterministic or (reply.text != "" and usable(places[key], reply))
+                self.is_deterministic or (reply.text != "" and not fault_of(places[key], reply))
             )
 
-        def deliver(request: Request, reply: Reply) -> None:
+        def deliver(request: Request, reply: Reply) -> str | None:
             if lasts(request.key, reply):
                 self._store.add({request.key: {"text": reply.text, "finished": reply.finished, "tokens": reply.tokens}})
             replies[request.key] = reply
             progress.update()
+            return fault_of(places[request.key], reply)
 
         replies = {key: reply for key in places if lasts(key, reply := self._stored(key))}
         if replies and not self._has_noticed:
@@ -102,17 +111,22 @@ class Chat(ABC):
         missing = {request.key: request for requests in asked for request in requests if request.key not in replies}
         if missing:
             with tqdm(total=len(places), initial=len(replies), desc=title, unit="reply", disable=not title) as progress:
-                self._answer(list(missing.values()), sampling, deliver)
+                try:
+                    self._answer(list(missing.values()), sampling, deliver)
+                except KeepsFailing:
+                    if not optional:
+                        raise
+                    replies = dict.fromkeys(missing, Reply(None, error="the endpoint kept failing")) | replies
         return [[replies[request.key] for request in requests] for requests in asked]
 
     @cached_property
     def _store(self) -> Store:
-        return Store.shared(self._folder / self._identity)
+        return Store.shared(self._folder / self.identity)
 
     def _request(self, prompt: Prompt, sample: int, sampling: Sampling) -> Request:
         own = {"conversation": prompt.messages, "sample": sample}
         own |= {"options": prompt.options} if prompt.options else {}
-        key = content_key(self._identity, own, sampling.max_tokens, sampling.temperature, sampling.seed)
+        key = content_key(self.identity, own, sampling.max_tokens, sampling.temperature, sampling.seed)
         return Request(key, prompt, sample)
 
     def _stored(self, key: str) -> Reply:

@@ -96,7 +96,7 @@ class VllmServer(Endpoint):
         if adapter is None:
             yield
             return
-        self._name = f"factual-dpo-{self._identity[:16]}-{os.getpid()}"
+        self._name = f"factual-dpo-{self.identity[:16]}-{os.getpid()}"
         named = {"lora_name": self._name}
         status = self._send("POST", "load_lora_adapter", named | {"lora_path": str(adapter.resolve())}).status_code
         if status != 200:

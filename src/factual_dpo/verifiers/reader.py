@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from factual_dpo.models.chat import ask_judge, instructed, open_chat
+from factual_dpo.models.chat import ask_for_json, instructed, open_chat
+from factual_dpo.models.json_replies import JsonReply
 from factual_dpo.storage import cache_folder
 from factual_dpo.store import Store, content_key
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
-from factual_dpo.verifiers.judge import json_objects
 from factual_dpo.verifiers.reference import match_to
 from factual_dpo.verifiers.settings import VerifierSettings
 from factual_dpo.verifiers.steps import overlapping_pieces
@@ -154,24 +154,20 @@ class _TextToTextReader:
         ]
 
 
+class _ShortAnswer(JsonReply):
+    answer: str | None
+
+    @property
+    def reading(self) -> Reading:
+        text = (self.answer or "").strip()
+        return Reading(1.0, text) if text and text.casefold() != _SILENT else Reading(0.0)
+
+
 class _ChatReader:
     def __init__(self, settings: VerifierSettings, device: str | None) -> None:
         self._settings, self._chat = settings, open_chat(settings.model_ref(device), settings)
 
     def read(self, asked: Sequence[Asked]) -> list[Reading]:
-        replies = ask_judge(
-            self._chat,
-            [instructed(_FOR_A_CHAT_MODEL, {"question": question, "evidence": text}) for question, text in asked],
-            self._settings.max_tokens,
-            lambda _, text: not _reading_in(text).error,
-            may_raise="max_tokens" not in self._settings.model_fields_set,
-        )
-        return [Reading(error=reply.error) if reply.text is None else _reading_in(reply.text) for reply in replies]
-
-
-def _reading_in(reply: str) -> Reading:
-    found = [each["answer"] for each in json_objects(reply, "answer")]
-    if not found or any(each != found[0] for each in found) or isinstance(found[0], list | bool):
-        return Reading(error="the reply does not hold exactly one JSON answer")
-    text = "" if found[0] is None else str(found[0]).strip()
-    return Reading(1.0, text) if text and text.casefold() != _SILENT else Reading(0.0)
+        prompts = [instructed(_FOR_A_CHAT_MODEL, {"question": question, "evidence": text}) for question, text in asked]
+        replies = ask_for_json(self._chat, prompts, _ShortAnswer, self._settings.max_tokens)
+        return [Reading(error=reply) if isinstance(reply, str) else reply.reading for reply in replies]

@@ -10,7 +10,7 @@ from factual_dpo import import_paths
 from factual_dpo.errors import did_you_mean, require_extra
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.models.settings import SPEED_ONLY, ChatSettings
-from factual_dpo.options import option
+from factual_dpo.options import TextOrFile, option
 from factual_dpo.store import content_key
 from factual_dpo.verifiers.interface import Verifier
 
@@ -47,7 +47,8 @@ class VerifierSettings(ChatSettings):
         "auto", "reference: math, exact, contains or f1. By default math for a boxed answer, else contains."
     )
     max_extra_words: int = option(10, "reference, reader: words allowed beside the right answer.", ge=0)
-    max_tokens: int = option(512, "judge: the longest reply. Unless you set it, one still thinking gets more.", ge=1)
+    max_tokens: int | None = option(None, "judge: the longest reply. By default it grows with the answer.", ge=1)
+    rubric: TextOrFile | None = option(None, "judge: rules of your own, as text or as the name of a file.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "float32, bfloat16 or float16. By default bfloat16 on a GPU, and float32 on a CPU."
     )
