@@ -8,6 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from factual_dpo.models.replies import Prompt, Sampling
 
+FAILING = {"doubtful", "unsupported", "contradicted"}
+SUPPORT_OF_RATING = ["contradicted", *["unsupported"] * 2, *["doubtful"] * 2, *["loose"] * 2, *["implied"] * 2]
+SUPPORT_OF_RATING += ["stated"] * 2
+
 
 @contextmanager
 def scripted_chat(script):
@@ -53,14 +57,14 @@ def replies_to(chat, questions, max_tokens):
     return [only.text for (only,) in chat.sample(prompts, Sampling(max_tokens))]
 
 
-def reasoning_model(verdict):
+def reasoning_model(conclude):
     """A script that refuses what OpenAI's reasoning models refuse, and thinks for 2,000 tokens before its verdict."""
 
     def script(request):
         for name in ("max_tokens", "temperature"):
             if request.get(name, 1) != 1:
                 return 400, {"error": {"message": "", "param": name, "code": "unsupported_value"}}
-        return verdict(request) if request["max_completion_tokens"] > 2000 else completion("", "length")
+        return conclude(request) if request["max_completion_tokens"] > 2000 else completion("", "length")
 
     return script
 
@@ -69,10 +73,47 @@ def data_of(request):
     return json.loads(request["messages"][-1]["content"])
 
 
+def sentences_of(request):
+    """Of the answer that a judge is asked about. The call for a question's key points has none."""
+    return [each["text"] for each in data_of(request).get("sentences", [])]
+
+
+def verdict(*grades, **fields):
+    """A judge's reply. Each sentence's grade is "decline", "neither" or a claim's support, such as "stated"."""
+    sentences = [
+        {"number": number, "kind": grade, "reason": None, "support": None, "wrong_citation": False}
+        | ({} if grade in ("decline", "neither") else {"kind": "claim", "support": grade})
+        | ({"reason": f"It is {grade}."} if grade in FAILING else {})
+        for number, grade in enumerate(grades, 1)
+    ]
+    declined = "decline" in grades and set(grades) <= {"decline", "neither"}
+    usual = {"answerable": True, "declined": declined, "key_points_stated": [], "score": 10}
+    return json.dumps({"sentences": sentences} | usual | ({"score": 2} if FAILING & set(grades) else {}) | fields)
+
+
+def expectation(*key_points):
+    """A judge's reply about a question. Without key points, the sources do not answer it."""
+    right_answer = " ".join(key_points) or None
+    return json.dumps({"answerable": bool(key_points), "key_points": key_points, "right_answer": right_answer})
+
+
+def judging(of_answer, of_question=lambda _: expectation("A point.")):
+    """A script for a judge's two kinds of call."""
+    return lambda request: (of_answer if sentences_of(request) else of_question)(request)
+
+
+def by_sentence(grade, **more):
+    """A judge whose `grade` is a function of a sentence's text."""
+    return judging(lambda request: verdict(*map(grade, sentences_of(request))), **more)
+
+
+@judging
 def rate_as_written(request):
-    """The answer "7 apples" gets a 7, and one that starts with no number gets nonsense."""
-    first = data_of(request)["answer"].split()[0]
-    return f'{{"score": {first}}}' if first.isdigit() else "I would rather not say."
+    """The answer "7 apples" gets a 7 and the support for it, and one that starts with no number gets nonsense."""
+    sentences = sentences_of(request)
+    if not (first := sentences[0].split()[0]).isdigit():
+        return "I would rather not say."
+    return verdict(*[SUPPORT_OF_RATING[int(first)]] * len(sentences), score=int(first))
 
 
 def judge_at(url, **settings):

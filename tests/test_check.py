@@ -17,7 +17,7 @@ from tests import tiny
 from tests.improve import loop
 from tests.parts import grade
 from tests.report.test_build import Page, read_csv
-from tests.scripted_chat import data_of, scripted_chat
+from tests.scripted_chat import by_sentence, scripted_chat, sentences_of
 
 WRONG = "Hello! It was built in 1234. Is there anything else I can help you with?"
 
@@ -123,7 +123,7 @@ def test_a_missing_column_is_named_and_no_file_of_the_users_is_replaced(tmp_path
 
 def test_a_logs_own_steps_do_not_stand_in_for_its_response(tmp_path):
     row = {"question": "When?", "evidence": "In 14 days.", "response": "In 99 days.", "steps": ["search ran", "done"]}
-    with scripted_chat(lambda _: '{"score": 0}') as (url, requests):
+    with scripted_chat(by_sentence(lambda _: "contradicted")) as (url, requests):
         flags = ["--verifier=judge", "--verifier_model=judge", f"--verifier_url={url}", f"--output_dir={tmp_path}/out"]
         CliRunner().invoke(app, ["check", str(tiny.write_jsonl(tmp_path / "log.jsonl", [row])), *flags])
-    assert [data_of(request)["answer"] for request in requests] == ["In 99 days."]
+    assert sentences_of(requests[-1]) == ["In 99 days."]

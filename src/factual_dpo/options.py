@@ -15,7 +15,8 @@ _FILE_NAME = re.compile(r"[!-~]+|.*\.(txt|md)")  # one word is a mistyped name s
 
 def _text_of(given: str) -> str | None:
     """It ends in a line break, by which it is known for text when a job reads the settings again."""
-    if "\n" not in given and (os.path.isfile(path := os.path.expanduser(given)) or _FILE_NAME.fullmatch(given)):
+    path = os.path.expanduser(given)  # noqa: PTH111  (pathlib raises at a text that can be no path)
+    if "\n" not in given and (os.path.isfile(path) or _FILE_NAME.fullmatch(given)):  # noqa: PTH113
         try:
             given = Path(path).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError):

@@ -12,7 +12,17 @@ from factual_dpo.models.replies import Reply
 from factual_dpo.storage import read_records
 from tests import tiny
 from tests.evaluation.made_runs import column, make_run, make_sweep, write_data, write_suite
-from tests.scripted_chat import completion, data_of, judge_at, reasoning_model, scripted_chat
+from tests.scripted_chat import (
+    completion,
+    data_of,
+    expectation,
+    judge_at,
+    judging,
+    reasoning_model,
+    scripted_chat,
+    sentences_of,
+    verdict,
+)
 
 REFERENCE = {"verifier": {"kind": "reference", "match": "contains"}, "max_new_tokens": 6}
 
@@ -129,15 +139,23 @@ def test_helpfulness_is_asked_in_both_orders(tmp_path, tiny_model, say, judge, r
     assert wins == [[0.5, 0.5], [0.5, 0.5], [win, win]]
 
 
-def test_a_judge_gives_the_factuality_score(tmp_path, tiny_model, say, judge):
-    judge.reply = lambda message: json.dumps({"score": 9 if "Paris" in message else 2})
+def test_a_judge_gives_the_factuality_score_and_completeness_once_it_can(tmp_path, tiny_model, say):
+    verdicts = {
+        "Paris": verdict("stated", score=9, key_points_stated=[1]),
+        "Rome": verdict("contradicted"),
+        "I have no comment.": verdict("decline"),
+    }
+    key_points = iter([500] * 3 + [expectation("Paris")] * 3)
     prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"Question {n}?"} for n in range(3)])
-    settings = {"verifier": {"kind": "judge", **judge.settings}, "prompts": {"test": str(prompts)}}
-    say(["Paris", "Rome", "I have no comment."])
-    evaluate(tiny_model(), suite=write_suite(tmp_path / "suite.yaml", generation=settings), output_dir=tmp_path / "out")
     journal = tmp_path / "out" / "generation-test.jsonl"
-    assert column(journal, "factuality_score") == [9, 2, None]
-    assert column(journal, "hallucinated") == [0, 1, 0]
+    say(list(verdicts))
+    with scripted_chat(judging(lambda ask: verdicts[sentences_of(ask)[0]], lambda _: next(key_points))) as (url, _):
+        settings = {"verifier": judge_at(url), "prompts": {"test": str(prompts)}}
+        suite = write_suite(tmp_path / "suite.yaml", generation=settings)
+        for completeness in ([None] * 3, [1, 0, 0]):
+            evaluate(tiny_model(), suite=suite, output_dir=tmp_path / "out")
+            assert column(journal, "factuality_score") == [9, 2, 10] and column(journal, "hallucinated") == [0, 1, 0]
+            assert [row["metrics"].get("completeness") for row in read_records(journal)] == completeness
 
 
 @pytest.mark.parametrize(
@@ -189,8 +207,8 @@ def test_an_echo_is_a_failed_answer(tmp_path, tiny_model, say):
 
 def test_a_suites_cache_tag_starts_afresh_as_the_notice_advises(tmp_path, tiny_model, capsys):
     prompts = {"test": str(tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "Rome?"}]))}
-    verdicts, found = iter(['{"score": 9}', '{"score": 1}']), []
-    with scripted_chat(lambda _: next(verdicts)) as (url, _):
+    verdicts, found = iter(["stated", "contradicted"]), []
+    with scripted_chat(judging(lambda ask: verdict(*[next(verdicts)] * len(sentences_of(ask))))) as (url, _):
         for tag in (None, None, "new"):
             settings = REFERENCE | {"prompts": prompts, "verifier": judge_at(url, cache_tag=tag)}
             suite = write_suite(tmp_path / "suite.yaml", generation=settings)

@@ -20,7 +20,7 @@ from tests import tiny
 from tests.improve import loop
 from tests.improve.loop import SILENT, logs, perfect, year_in
 from tests.models.test_vllm import vllm
-from tests.scripted_chat import judge_at, scripted_chat
+from tests.scripted_chat import by_sentence, judge_at, scripted_chat
 from tests.sweep.rig import files_under
 
 
@@ -209,11 +209,12 @@ def test_a_job_that_cannot_work_is_refused_before_training(improve, tmp_path, op
 
 
 @pytest.mark.parametrize(
-    ("reply", "message"), [('{"score": 0}', "No answer passes the judge"), ("Hm.", "have no score")]
+    ("script", "message"),
+    [(by_sentence(lambda _: "contradicted"), "No answer passes the judge"), (lambda _: "Hm.", "in a row.*Hm")],
 )
 @pytest.mark.slow
-def test_a_verifier_that_passes_nothing_is_named_and_another_can_take_over(improve, reply, message):
-    with scripted_chat(lambda _: reply) as (url, _), pytest.raises(UserError, match=message):
+def test_a_verifier_that_passes_nothing_is_named_and_another_can_take_over(improve, script, message):
+    with scripted_chat(script) as (url, _), pytest.raises(UserError, match=message):
         improve(verifier=judge_at(url))
     assert verdict_of(improve())["ship"] == "lambda-0"
 

@@ -11,16 +11,17 @@ from factual_dpo.data.tables import read_rows
 from factual_dpo.labelling.label import graded_labels
 from factual_dpo.labelling.pairs import _as_scored
 from factual_dpo.verifiers.rules import Rule
-from tests.scripted_chat import data_of, judge_at, scripted_chat
+from tests.scripted_chat import judge_at, judging, scripted_chat, sentences_of, verdict
 from tests.tiny import write_jsonl
 
 TRUE, FALSE, ALSO_FALSE = "Zoë is here.", "  Zoë is 巴黎 born.\r\nRome is false.", "It is false. So it is."
 
 
+@judging
 def rate(request):
-    steps = data_of(request)["answer"]
-    ratings = [1 if "false" in step else 10 for step in ([steps] if isinstance(steps, str) else steps)]
-    return "No." if "broken" in str(steps) else f'{{"score": {min(ratings)}, "step_scores": {ratings}}}'
+    steps = sentences_of(request)
+    grades = ["unsupported" if "false" in step else "stated" for step in steps]
+    return "No." if "broken" in str(steps) else verdict(*grades)
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def server():
 def run(tmp_path, server):
     def run(job, rows, suffix="jsonl", **options):
         source, output = write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / f"out.{suffix}"
-        summary = job(source, output, verifier=judge_at(server[0], steps="sentences"), **options)
+        summary = job(source, output, verifier=judge_at(server[0]), **options)
         return summary, read_rows(output), [described(row) for row in load_pairs(output)]
 
     return run
@@ -163,7 +164,7 @@ REPLY = {"role": "assistant", "content": "Yes. It is false."}
 def test_a_response_that_repeats_the_prompt_is_verified_and_paired_without_it(run, server, prompt, response):
     rows = [{"prompt": prompt, "response": each} for each in (TRUE, response)]
     assert run(build_pairs, rows)[2] == [[(0, 1, []), (1, 0, ["It is false."])]]
-    assert ["Yes.", "It is false."] in [data_of(request)["answer"] for request in server[1]]
+    assert ["Yes.", "It is false."] in map(sentences_of, server[1])
 
 
 def test_pairs_keeps_an_answers_reasoning(run):

@@ -49,14 +49,15 @@ def test_a_new_threshold_costs_no_call(label, server, tmp_path):
     Rule("min", 0.65).write(tmp_path / "threshold.json")
     _, rows = label(threshold_file=tmp_path / "threshold.json")
     assert labels(rows) == [(0, 1), (1, 0), (0, 1), (1, 1), (1, 1)] and rows[0]["label_rule"] == "min"
-    assert len(server[1]) == 10
+    assert len(server[1]) == 15  # five questions and ten answers
 
 
 def test_graded_labels_are_one_minus_the_score_and_a_small_gap_is_a_tie(label):
-    assert labels(label(graded=True)[1]) == [pytest.approx((1 - a / 10, 1 - b / 10)) for a, b in RATINGS]
-    _, rows = label(graded=True, min_label_gap=0.15)
-    assert rows[2]["h_w"] == rows[2]["h_l"] == pytest.approx(0.35)
-    assert labels(rows)[0] == pytest.approx((0.1, 0.8)) and rows[0]["label_threshold"] is None
+    expected = [(0, 0.9), (0.65, 0.15), (0.15, 0.4), (0.9, 1), (0.4, 0.65)]
+    assert labels(label(graded=True)[1]) == list(map(pytest.approx, expected))
+    _, rows = label(graded=True, min_label_gap=0.3)
+    assert rows[2]["h_w"] == rows[2]["h_l"] == pytest.approx(0.275)
+    assert labels(rows)[0] == pytest.approx((0, 0.9)) and rows[0]["label_threshold"] is None
 
 
 def test_unscored_pairs_are_set_aside_and_the_rest_loads_as_it_is(label, tmp_path):

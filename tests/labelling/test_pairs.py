@@ -144,7 +144,8 @@ def test_extra_bodies_and_a_rows_options_reach_their_endpoints_and_the_cache_key
         for top_k in (-1, -1, 5):
             body = json.dumps({"top_k": top_k, "seed": 1, "chat_template_kwargs": {"enable_thinking": False}})
             run("pairs", source, *flags, "--extra_body", body, "--verifier_extra_body", f'{{"min_p": {top_k}}}')
-    assert [ask["top_k"] for ask in sampled] == [ask["min_p"] for ask in judged] == [-1, -1, 5, 5]
+    assert [ask["top_k"] for ask in sampled] == [-1, -1, 5, 5]
+    assert [ask["min_p"] for ask in judged] == [-1, -1, -1, 5, 5, 5]
     assert sampled[0]["chat_template_kwargs"] == {"enable_thinking": False, "style": "terse"}
     assert sampled[0]["tools"] == TOOLS and sampled[0]["seed"] != sampled[1]["seed"] and "top_k" not in judged[0]
 

@@ -10,7 +10,7 @@ from factual_dpo.data.tables import read_rows, write_rows
 from factual_dpo.errors import UserError
 from factual_dpo.labelling.score import score_file
 from factual_dpo.verifiers.nli import NliVerifier
-from tests.scripted_chat import data_of, judge_at, rate_as_written, scripted_chat
+from tests.scripted_chat import data_of, judge_at, rate_as_written, scripted_chat, sentences_of
 from tests.tiny import write_jsonl
 from tests.tiny_nli import save_nli_model
 
@@ -88,7 +88,7 @@ def test_a_killed_job_resumes_without_paying_twice_and_writes_no_key(tmp_path, a
     output, stalled, released = tmp_path / "out.jsonl", threading.Event(), threading.Event()
 
     def script(request):
-        if data_of(request)["question"] == "Q6" and not released.is_set():
+        if sentences_of(request) and data_of(request)["question"] == "Q6" and not released.is_set():
             stalled.set()
             released.wait(120)
         return rate_as_written(request)
@@ -106,7 +106,7 @@ def test_a_killed_job_resumes_without_paying_twice_and_writes_no_key(tmp_path, a
         assert not output.exists()
         assert "Scored 10 of 10" in CliRunner().invoke(app, arguments, catch_exceptions=False).output
     asked = [data_of(request)["question"] for request in requests]
-    assert asked == [f"Q{n}" for n in [0, 1, 2, 3, 4, 5, 6, 6, 7, 8, 9]]
+    assert asked == [f"Q{n}" for n in [*range(10), 0, 1, 2, 3, 4, 5, 6, 6, 7, 8, 9]]
     assert [row["factuality_score"] for row in read_rows(output)] == list(range(10))
     assert requests[0]["authorization"] == "Bearer sk-made-up"
     files = [file for folder in (tmp_path, private_cache) for file in folder.rglob("*") if file.is_file()]
@@ -122,7 +122,7 @@ def test_only_failed_calls_are_made_again(tmp_path, answers):
         assert sum(score_file(answers, tmp_path / "o.jsonl", verifier=judge_at(url))["unscored"].values()) == 1
         failing.clear()
         assert score_file(answers, tmp_path / "o.jsonl", verifier=judge_at(url))["unscored"] == {}
-    assert len(asked) == 11
+    assert len(asked) == 22  # each row's two calls, and those of Q3 again
 
 
 def test_the_commands_given_to_slurm_make_the_file(tmp_path, answers, nli, monkeypatch):

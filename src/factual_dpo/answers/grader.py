@@ -82,6 +82,7 @@ class Grader:
             completeness=None if is_answerable is False else scored.completeness,
             key_points=[] if is_answerable is False else scored.key_points,
             factuality_score=scored.factuality_score,
+            provisional=scored.provisional,
         )
         if scored.step_scores is None:
             return replace(judged, declined=self._stands_in(blank))

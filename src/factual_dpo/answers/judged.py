@@ -41,6 +41,7 @@ class Judged:
     completeness: float | None = None
     key_points: list[str] = field(default_factory=list)  # that completeness is a share of, where they are listed
     factuality_score: float | None = None
+    provisional: bool = False  # a call for some of this failed, and the next run makes it again
 
     @property
     def text(self) -> str:

@@ -52,7 +52,9 @@ def grade_answers(policy: Policy, answers: Sequence[Row], split: str, grader: Gr
         return [_result(answer, grader) for answer in grader.grade(list(map(_question, missing)), replies)]
 
     file = policy.folder / f"generation-{split}.jsonl"
-    journal = Journal(file, answers, grader.key, usable=lambda row: row["metrics"]["hallucinated"] is not None)
+    journal = Journal(
+        file, answers, grader.key, lambda row: row["metrics"]["hallucinated"] is not None and "provisional" not in row
+    )
     if grader.settings.base_url and len(journal.missing) < len(answers):
         notice_reuse(f"{policy.name}: the {split} verdicts that were given before are kept.", grader.settings.model)
     journal.fill(grade)
@@ -84,4 +86,5 @@ def _result(answer: Judged, grader: Grader) -> Row:
         "answerable": answer.answerable,
         "step_scores": answer.step_scores,
         "error": answer.error,
+        **({"provisional": True} if answer.provisional else {}),
     }

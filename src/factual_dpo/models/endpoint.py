@@ -33,7 +33,7 @@ class Endpoint(Chat):
         super().__init__(model, settings, self._base_url.rstrip("/"), model, self._extra_body, *identity)
         self._unsupported: set[str] = set()
         self._has_replied = False
-        self._failing: dict[str, set[str]] = defaultdict(set)  # for each form of reply, the prompts since a good one
+        self._failing: dict[str, set[str]] = defaultdict(set)  # for each kind of call, the prompts since a good one
         self._refused: set[str] = set()
 
     def _answer(self, requests: Sequence[Request], sampling: Sampling, deliver: Deliver) -> None:
@@ -70,7 +70,7 @@ class Endpoint(Chat):
         import httpx2
         import openai
 
-        failing = self._failing[repr(sampling.schema)]
+        failing = self._failing[repr(sampling)]
 
         def failed(cause: str, refused: bool = False) -> None:
             self._count_failure(requests[0], cause, self._refused if refused else failing)

@@ -27,8 +27,8 @@ class JsonReply(BaseModel):
         """Or a ValueError that says why not. `material` is the JSON that was judged, from which a reply may quote."""
         start, end = text.find("{"), text.rfind("}") + 1
         may_quote = all(f'\\"{name}\\"' in material for name, field in cls.model_fields.items() if field.is_required())
-        # Prose may lead up to the object. One inside a line, or one that prose follows, may be a quotation.
-        opening = text[:start] if may_quote else text[:start].rpartition("\n")[2]
+        # Prose may lead up to the object. One inside a sentence, or one that prose follows, may be a quotation.
+        opening = text[:start] if may_quote else re.split("[\n:]", text[:start])[-1]
         try:
             if not (0 <= start < end and _FENCE.fullmatch(opening.strip()) and text[end:].strip() in ("", "```")):
                 raise ValueError

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import ClassVar
+
+from filelock import FileLock
 
 from factual_dpo.console import notice_once
 from factual_dpo.models.chat import ask_for_json, open_chat
-from factual_dpo.storage import cache_folder
-from factual_dpo.store import Store, content_key
+from factual_dpo.storage import cache_folder, read_json, write_json
+from factual_dpo.store import content_key
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
 from factual_dpo.verifiers.judge_prompts import Expectation, Verdict, about_answer, about_question, is_grounded
 from factual_dpo.verifiers.settings import VerifierSettings
@@ -21,7 +24,7 @@ class JudgeVerifier(Verifier):
 
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
         self.settings, self._chat = settings, open_chat(settings.model_ref(device), settings)
-        self._store = Store.shared(cache_folder(settings.cache_dir) / "key_points" / self._chat.identity)
+        self._folder = cache_folder(settings.cache_dir) / "key_points" / self._chat.identity
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
         expected = self._expectations(answers)
@@ -45,21 +48,27 @@ class JudgeVerifier(Verifier):
         ]
 
     def _expectations(self, answers: Sequence[Answer]) -> list[Expectation | None]:
-        """Kept by the question alone, so that no other setting, and no second try, gives it other key points."""
+        """Kept by the question alone. The first to be written stands, also for jobs that ask at the same time."""
         prompts = [about_question(each, self.settings.rubric) if _lacks_truth(each) else None for each in answers]
-        keys = [content_key(prompt.messages) if prompt else "" for prompt in prompts]
-        stored = self._store.records
-        missing = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if prompt and key not in stored}
+        files = [self._folder / f"{content_key(prompt.messages)}.json" if prompt else None for prompt in prompts]
+        missing = {file: each for file, each in zip(files, prompts, strict=True) if file and each and not _stored(file)}
         replies = ask_for_json(self._chat, list(missing.values()), Expectation, self.settings.max_tokens, optional=True)
-        found = {key: reply for key, reply in zip(missing, replies, strict=True) if not isinstance(reply, str)}
-        if found:
-            self._store.add({key: reply.model_dump() for key, reply in found.items()})
-        if len(found) < len(missing):
-            notice_once(
-                "warning: the judge did not list the key points of some questions. Their answers are judged without "
-                "completeness, and the same command asks again."
-            )
-        return [Expectation.model_validate(stored[key]) if key in stored else None for key in keys]
+        for file, reply in zip(missing, replies, strict=True):
+            if isinstance(reply, str):
+                notice_once(
+                    "warning: the judge did not list the key points of some questions, so their answers are judged "
+                    "without completeness." + ("" if self._chat.is_deterministic else " The same command asks again.")
+                )
+                continue
+            with FileLock(self._folder.with_suffix(".lock")):
+                if not _stored(file):
+                    write_json(file, reply.model_dump())
+        return [_stored(file) if file else None for file in files]
+
+
+def _stored(file: Path) -> Expectation | None:
+    record = file.exists() and read_json(file, damaged={})
+    return Expectation.model_validate(record) if record else None
 
 
 def _lacks_truth(answer: Answer) -> bool:
