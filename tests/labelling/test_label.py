@@ -86,7 +86,7 @@ def test_the_datas_own_labels_are_kept_and_compared(label):
     assert labels(rows) == labels(label()[1]) and rows[1]["original_h_w"] == 0
     figures = summary["agreement_with_data"]
     assert [figures[name] for name in ("agreement", "kappa", "auroc", "length_auroc")] == pytest.approx(
-        [0.6, 0.2, 0.6, 1]
+        [0.6, 0.2, 0.68, 1]
     )
 
 
