@@ -208,9 +208,12 @@ def test_a_job_that_cannot_work_is_refused_before_training(improve, tmp_path, op
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
+fails_all = by_sentence(lambda _: "contradicted", of_question=lambda _: '{"answerable": true, "key_points": ["A"]}')
+
+
 @pytest.mark.parametrize(
     ("script", "message"),
-    [(by_sentence(lambda _: "contradicted"), "No answer passes the judge"), (lambda _: "Hm.", "in a row.*Hm")],
+    [(fails_all, "No answer passes the judge"), (lambda _: "Hm.", "in a row.*Hm")],
 )
 @pytest.mark.slow
 def test_a_verifier_that_passes_nothing_is_named_and_another_can_take_over(improve, script, message):
