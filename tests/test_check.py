@@ -50,7 +50,7 @@ class YearVerifier(Verifier):
             wrong_citations=[number for number, step in enumerate(answer.steps) if "[9]" in step],
             declined=answer.response == loop.SILENT,
             answerable=float(bool(year)),
-            right_answer=year,
+            right_answer=year or "a guess",
             completeness=year and float(year in answer.response),
         )
 
@@ -97,6 +97,7 @@ def test_served_answers_give_the_three_outcomes_a_page_and_a_table(tmp_path, suf
     assert [row["Reply"] for row in rows] == [row["response"] for row in served()]
     assert (rows[2]["check_failed_sentences"], rows[2]["check_expected"]) == ("It was built in 1234.", "1502")
     assert rows[2]["check_reasons"] == "No passage has <b>1234</b>." and not rows[1]["check_reasons"]
+    assert not rows[0]["check_expected"]  # no guess where the evidence is silent
 
     page = (out / "index.html").read_text()
     assert page.count("Hello! <mark>It was built in 1234.</mark> Is there") == 20 and loop.passage(59) in page
