@@ -42,7 +42,7 @@ def plain_text(value: Any, unknown: Callable[[dict[str, Any]], str] = repr) -> s
 def held_text(value: dict[str, Any]) -> Any:
     """What an object holds as its text, or None if it is of no kind that we know."""
     keys = [key for key in (*_TEXT_KEYS, *["value"] * (value.get("type") == "text")) if key in value]
-    return next((value[key] for key in keys if value[key] is not None), "" if keys else None)
+    return next((value[key] for key in keys if value[key] is not None), "" if keys or not value else None)
 
 
 def as_number(value: Any) -> float:
