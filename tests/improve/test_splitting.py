@@ -52,6 +52,11 @@ def test_no_question_and_no_passage_is_in_two_splits(tmp_path, capsys, log):
     assert split(tmp_path, random.Random(0).sample(rows, len(rows))) == splits
 
 
+def test_held_out_splits_shrink_before_they_share_a_passage(tmp_path):
+    splits = split(tmp_path, [row(n, n, n + 1) if n < 160 else row(n, -n) for n in range(200)])
+    assert shared(splits, "evidence") == 0 and list(map(len, splits.values())) == [160, 20, 20]
+
+
 def test_a_passage_of_every_search_is_the_only_one_shared_and_that_is_said(tmp_path, capsys):
     splits = split(tmp_path, [row(n, n // 2, "terms") for n in range(100)] + [row(-n) for n in range(1, 101)])
     assert (shared(splits, "question"), shared(splits, "evidence")) == (0, 2)

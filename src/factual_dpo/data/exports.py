@@ -40,7 +40,7 @@ def joined_batches(placed: Iterable[tuple[str, Row]]) -> list[tuple[str, Row]]:
 
 def unwrapped(row: Row) -> Row:
     """With the parts of its request and its result as columns. Its own columns come first, and stay."""
-    given, found = dict(row), {}
+    given, found = dict(row), Row()
     for name, value in row.items():
         if flat := _FLAT.fullmatch(name):
             given[flat[1]] = (given[flat[1]] if isinstance(given.get(flat[1]), dict) else {}) | {flat[2]: value}

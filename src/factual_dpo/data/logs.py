@@ -106,9 +106,9 @@ def _sources(rows: Sequence[Row], mapped: Mapping[str, str], served: bool) -> di
         is_ragas = other_gold or has("ground_truth", "faithfulness") or (served and has("contexts"))
         is_langchain = has_documents or has("source_documents", "source_nodes") or (has("input") and has("context"))
         if response is None or bare_name(response) in ("output", "completion"):
-            is_served = is_ragas or is_langchain
+            is_served = bool(is_ragas or is_langchain)
         else:
-            is_served = other_gold and all(row.get("answer") == row.get(response) for row in rows)
+            is_served = bool(other_gold) and all(row.get("answer") == row.get(response) for row in rows)
         if is_served:
             del sources["answer"]
             sources |= {"response": "answer"} | ({"answer": other_gold} if other_gold else {})

@@ -41,16 +41,18 @@ def hold_out(given: Mapping[str, Sequence[Keyed]], size: int) -> dict[str, list[
     counts = Counter(row.asked for rows in given.values() for row in rows)
     # "Summarise this." is no question of its own, and its rows can only be told apart by their passages.
     instructions = {asked for asked, count in counts.items() if count > size}
-    attempts: list[tuple[set[str], float]] = [(set(), math.inf), (set(), size), (set(), 0)]
-    attempts += [(instructions, math.inf), (instructions, size)] if instructions else []
+    # A smaller held-out split is better than one that shares its passages.
+    ways = [(size, math.inf), (max(size // 2, LEAST_PROMPTS), math.inf), (size, size)]
+    attempts = [(set[str](), *way) for way in (*ways, (size, 0))]
+    attempts += [(instructions, *way) for way in ways if instructions]
     fallback = None
-    for released, largest in attempts:
+    for released, wanted, largest in attempts:
         splits = _without_repeats(given, released)
         lacking = [split for split in reversed(SPLITS) if split not in splits]
         groups = _groups(splits["train"], released, largest) if lacking else []
         is_fair = True
         for split in lacking:
-            splits[split], groups, has_its_share = _take(groups, size)
+            splits[split], groups, has_its_share = _take(groups, wanted)
             splits["train"], is_fair = [row for group in groups for row in group], is_fair and has_its_share
         if min(map(len, splits.values())) >= LEAST_PROMPTS and (is_fair or not largest):
             return splits

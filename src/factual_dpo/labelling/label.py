@@ -16,7 +16,7 @@ from factual_dpo.data.cells import as_label, structured
 from factual_dpo.data.groups import answers_of, as_rated, comparisons, is_pair, label_counts, marks_of
 from factual_dpo.data.layouts import standard_rows
 from factual_dpo.data.messages import Text, message
-from factual_dpo.data.prompts import conversation_of, in_our_names
+from factual_dpo.data.prompts import conversation_of, in_our_names, with_empty_searches
 from factual_dpo.data.sources import open_source, require_split
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
@@ -47,9 +47,8 @@ def label_pairs(source: str | Path, output: str | Path, **options: Any) -> dict[
     table = Output(output, source, [row for _, row in placed], job.threshold_file, review, job.verifier.model)
     marks = read_marks(review) if review and review.exists() else None
     standard = _read(placed, job.groups)
-    questions = [
-        Question.of(in_our_names(group | own), where) for where, group, _ in standard for own in group["answers"]
-    ]
+    asked = [(in_our_names(group | own), where) for where, group, _ in standard for own in group["answers"]]
+    questions = list(map(Question.of, with_empty_searches([row for row, _ in asked]), [where for _, where in asked]))
     replies = [Reply(answer.text) for _, group, _ in standard for answer in answers_of(group)]
     require_suitable(job.verifier, questions, replies)
     results = iter(Grader(job.verifier, rule).grade(questions, replies))
