@@ -90,6 +90,15 @@ def no_site_controller(scratch, monkeypatch, request):
 
 
 @pytest.fixture(autouse=True)
+def words_stand_in_for_nli(monkeypatch, request):
+    """A tiny model's gibberish is not worth a real NLI model. The tests marked `hub` get one."""
+    if not request.node.get_closest_marker("hub"):
+        from tests.tiny_nli import stand_in_for_default_nli
+
+        stand_in_for_default_nli(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
 def figures_are_not_rendered(monkeypatch, request):
     """That is half the time of a report. The tests of figures and pages render them, and so do the slow ones."""
     looks_at_them = request.path.parent.name == "report" or request.path.stem in ("test_figures", "test_aggregate")

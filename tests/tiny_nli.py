@@ -1,8 +1,30 @@
 """Tiny random verifiers, of the real ones' architectures."""
 
+from factual_dpo.models.ref import ModelRef
+from factual_dpo.verifiers import matching
+from factual_dpo.verifiers.entailment import ENGLISH_NLI, MULTILINGUAL_NLI, Entailment
+from factual_dpo.verifiers.wording import terms
 from tests import tiny
 
 LABELS = ("contradiction", "ENTAILMENT", "neutral")
+
+
+class WordEntailer:
+    """A hypothesis follows if the premise has all of its words."""
+
+    def fits(self, hypothesis):
+        return len(hypothesis) < 1000
+
+    def read(self, pairs):
+        return [Entailment(float({*terms(hypothesis)} <= {*terms(premise)})) for premise, hypothesis in pairs]
+
+
+def stand_in_for_default_nli(monkeypatch):
+    defaults, load, fetch = (ENGLISH_NLI, MULTILINGUAL_NLI), matching.shared_entailer, ModelRef.fetch
+    monkeypatch.setattr(
+        matching, "shared_entailer", lambda model, size: WordEntailer() if model.name in defaults else load(model, size)
+    )
+    monkeypatch.setattr(ModelRef, "fetch", lambda model: None if model.name in defaults else fetch(model))
 
 
 def save_nli_model(folder, labels=LABELS, window=96):

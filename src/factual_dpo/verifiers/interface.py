@@ -75,6 +75,10 @@ class Verifier(ABC):
         return cls(settings, device)
 
     @classmethod
+    def helpers_for(cls, settings: Any) -> tuple[str, ...]:
+        return cls.helper_models
+
+    @classmethod
     def unsuited_to(cls, settings: Any, answers: Sequence[Answer]) -> str | None:
         """Why its verdicts on this log would mean little, and which verifier to take in its place.
 

@@ -4,19 +4,22 @@ import re
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 from weakref import WeakValueDictionary
 
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.verifiers.entailment import ENGLISH_NLI, MULTILINGUAL_NLI, Entailer, Entailment, Pair
-from factual_dpo.verifiers.interface import Answer
+from factual_dpo.verifiers.interface import Answer, ScoredAnswer
 from factual_dpo.verifiers.markup import without_markup
 from factual_dpo.verifiers.settings import VerifierSettings
-from factual_dpo.verifiers.sorter import Said
+from factual_dpo.verifiers.sorter import SORTER_MODEL, Said, Sentence
 from factual_dpo.verifiers.steps import split_steps
-from factual_dpo.verifiers.wording import certainly_gives, find, is_latin, length, specifics, terms
+from factual_dpo.verifiers.wording import certainly_gives, find, is_latin, length, specifics, terms, yes_or_no
 
 Case = tuple[Answer, str, str]  # an answer, what it claims, and the right answer
 
+MATCHING_MODELS = (SORTER_MODEL, ENGLISH_NLI, MULTILINGUAL_NLI)
+NOT_THE_GOLD = "It does not give the gold answer."
 _QUESTION_CHARACTERS = 300  # of a longer prompt, its end
 _SENTENCE_WORDS = 4
 _COPIED_SHARE = 0.8
@@ -91,26 +94,42 @@ class Matcher:
 
 
 def claiming(said: Said, rights: Sequence[str]) -> Said:
-    """A sentence that is certainly a right answer claims it, though it sounds like a greeting or a decline."""
-    if not rights:
-        return said
-    answer, claims, kinds, kept = said.answer, iter(said.claims), list(said.kinds), []
-    for place, step in enumerate(answer.steps):
-        if kinds[place] == "claim":
-            kept.append(next(claims))
-        elif any(certainly_gives(answer.question, without_markup(step), right) for right in rights):
-            kinds[place] = "claim"
-            kept.append(without_markup(step))
-    return replace(said, kinds=kinds, claims=kept)
+    """A sentence that is certainly a right answer claims it, though it looks like a greeting, a decline or markup."""
+
+    def settled(step: str, sentence: Sentence) -> Sentence:
+        plain = without_markup(step)
+        for text in dict.fromkeys((plain, step)):
+            if any(certainly_gives(said.answer.question, text, right) for right in rights):
+                return replace(sentence, text=text, claims=1.0)
+        # The "Yes" of "Yes, there is no limit" is no courtesy where the answer is yes or no.
+        return replace(sentence, text=plain) if any(map(yes_or_no, rights)) else sentence
+
+    return replace(said, sentences=list(map(settled, said.answer.steps, said.sentences))) if rights else said
+
+
+def matched(said: Said, gives: float, why: str, checked: Sequence[tuple[float, str]] = (), **more: Any) -> ScoredAnswer:
+    """From P(it gives the right answer), and where they were `checked`, each claim's own support and reason.
+
+    A wrong answer is laid to its least supported claims.
+    """
+    own = list(checked) or [(1.0, why)] * len(said.claims)
+    worst = min(own, default=(0.0,))[0]
+    places = [place for place, (support, _) in enumerate(own) if support == worst]
+    for place in places if gives < 0.5 else places[:1]:
+        own[place] = min(own[place], (gives, why))
+    completeness = float(gives >= 0.5 and bool(own))
+    return said.scored(
+        [support for support, _ in own], [reason for _, reason in own], completeness=completeness, **more
+    )
 
 
 def recites(answer: Answer, claim: str, right: str, most_extra: int) -> bool:
     """It copies several sentences, much of them beside the question. Else copying would always win."""
-    said, known = terms(claim), {*terms(right)}
+    said, wanted, asked = terms(claim), terms(right), terms(answer.question)
     if length(said) <= most_extra:
         return False
-    # Without a column for them, the passages are in the question.
-    known.update(terms(answer.question) if answer.passages or not find(terms(right), terms(answer.question)) else ())
+    holds_passages = not answer.passages and find(wanted, asked) is not None  # they have no column of their own
+    known = {*wanted, *(() if holds_passages else asked)}
     if length(term for term in said if term not in known) <= most_extra or len(split_steps(claim, "sentences")) < 2:
         return False
     source = terms(" ".join([*answer.sources, answer.question]))

@@ -1,4 +1,4 @@
-"""The whole answer against a gold one. No match can be won by copying a passage that holds the gold answer."""
+"""What an answer claims, against a gold answer. No match can be won by copying a passage that holds the gold answer."""
 
 import functools
 import re
@@ -10,15 +10,17 @@ from typing import Any, ClassVar
 
 from factual_dpo.errors import require_extra
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
+from factual_dpo.verifiers.markup import answer_start
+from factual_dpo.verifiers.matching import MATCHING_MODELS, NOT_THE_GOLD, Matcher, claiming, matched
 from factual_dpo.verifiers.settings import VerifierSettings
+from factual_dpo.verifiers.sorter import SORTER_MODEL, sort_answers
+from factual_dpo.verifiers.wording import is_long, length, terms
 
 # A number keeps its sign and its point: -5 is not 5, and 1.5 does not contain 5.
 _WORD = re.compile(r"(?:(?<!\w)-)?\d+(?:\.\d+)?(?!\w)|[^\W_]+")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}\b)")
-_HYPHENATED_UNIT = re.compile(r"(?<=\d-)[a-z]+")
 _ARTICLES = {"a", "an", "the"}
-_LINKING_WORDS = {*_ARTICLES, "of", "in", "on", "at", "to", "by", "for", "and", "or", "is", "was", "are", "were", "s"}
-_NAME_OR_NUMBER = re.compile(r"(?<=[\w,] )[A-Z]\w+|\d+(?:[.,]\d+)*|\b(?:not|never)\b")
+_NO_GOLD = "Nothing supports it: the row has no answer to give."
 _MATH_SECONDS = 5
 
 
@@ -27,18 +29,48 @@ class ReferenceVerifier(Verifier):
     needs, uses_gold, answer_tokens = "answer", True, 48
 
     @classmethod
-    def is_worked_solution(cls, settings: VerifierSettings, response: str) -> bool:
-        return settings.match == "math" or "\\boxed" in response
+    def helpers_for(cls, settings: VerifierSettings) -> tuple[str, ...]:
+        return MATCHING_MODELS if settings.match == "auto" else (SORTER_MODEL,)
+
+    @classmethod
+    def unsuited_to(cls, settings: VerifierSettings, answers: Sequence[Answer]) -> str | None:
+        golds = [
+            min(each.gold, key=len) for each in answers if each.gold and "\\boxed" not in each.response + each.gold[0]
+        ]
+        if settings.match in ("auto", "exact", "contains") and sum(map(is_long, golds)) > len(golds) / 2:
+            return "their gold answers are long, and it tells only whether one short answer is given. Use `judge`."
+        unspaced = [gold for gold in golds if length(words := terms(gold)) < len(words)]
+        if settings.match in ("contains", "f1") and len(unspaced) > len(golds) / 10:
+            return f"`{settings.match}` compares words, and their script has no spaces. Use `--match auto`."
+        return None
+
+    def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
+        super().__init__(settings, device)
+        self._matcher = Matcher(settings, device)
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
-        return [
-            ScoredAnswer(answer.steps, [max(self._match(answer.response, gold) for gold in answer.gold)])
-            for answer in answers
-        ]
+        worked = list(map(self._as_mathematics, answers))
+        others = [answer for answer, scored in zip(answers, worked, strict=True) if not scored]
+        said = [claiming(each, each.answer.gold) for each in sort_answers(others, self.device)]
+        cases = [(each.answer, each.text, each.answer.gold if each.claims else []) for each in said]
+        if self.settings.match == "auto":
+            gives = self._matcher.gives_any(cases)
+        else:
+            gives = [max((self._match(text, gold) for gold in golds), default=0.0) for _, text, golds in cases]
+        rest = map(matched, said, gives, (NOT_THE_GOLD if each.gold else _NO_GOLD for each in others))
+        return [scored or next(rest) for scored in worked]
+
+    def _as_mathematics(self, answer: Answer) -> ScoredAnswer | None:
+        """A solution is one step. Under `math`, a wrong answer without a box may still be a decline."""
+        match, text = self.settings.match, answer.response[answer_start(answer.response) :].strip()
+        if match == "math" or (match == "auto" and _is_worked(answer)):
+            is_right = any(matches_math(text, gold) for gold in answer.gold)
+            if is_right or _is_worked(answer):
+                return ScoredAnswer([text], [float(is_right)], reasons=[NOT_THE_GOLD], completeness=float(is_right))
+        return None
 
     def _match(self, response: str, gold: str) -> float:
-        match = self.settings.match
-        if match == "math" or (match == "auto" and "\\boxed" in response):
+        if (match := self.settings.match) == "math":
             return float(matches_math(response, gold))
         wanted = _words(gold)
         if not wanted:  # a gold answer of signs alone, such as "%"
@@ -56,30 +88,15 @@ class ReferenceVerifier(Verifier):
         return float(concise and f" {' '.join(wanted)} " in f" {' '.join(said)} ")
 
 
+def _is_worked(answer: Answer) -> bool:
+    return "\\boxed" in answer.response[answer_start(answer.response) :]
+
+
 def _words(text: str) -> list[str]:
     """Without case, accents or punctuation."""
     letters = unicodedata.normalize("NFKD", text.casefold().replace("−", "-"))
     plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
     return _WORD.findall(_THOUSANDS_COMMA.sub("", plain))
-
-
-def match_to(right: str, answer: Answer, most_extra: int) -> float:
-    """How well an answer gives the `right` one, from 0 to 1. It may repeat the question, as a whole sentence does."""
-    asked, said = set(_words(answer.question)), _words(answer.response)
-    whole = set(_words(right))
-    wanted = whole - _LINKING_WORDS - asked or whole - _LINKING_WORDS
-    if not wanted:  # a sign, or the option "A"
-        return float(answer.response.strip(" .") == right.strip(" ."))
-    missed = wanted.difference(said)
-    # "A 24-month warranty" gives "24 months", and the other way round.
-    missed -= {f"{unit}s" for unit in _HYPHENATED_UNIT.findall(answer.response.casefold())}
-    missed -= {unit for unit in _HYPHENATED_UNIT.findall(right.casefold()) if f"{unit}s" in said}
-    score = 0.0 if any(word[-1].isdigit() for word in missed) else (1 - len(missed) / len(wanted)) ** 2
-    known = {*asked, *whole, *_words(answer.evidence)}
-    if answer.evidence and not known.issuperset(_words(" ".join(_NAME_OR_NUMBER.findall(answer.response)))):
-        score /= 4  # it adds a name, a number or a denial of its own
-    extra = sum(word not in asked and word not in whole and word not in _LINKING_WORDS for word in said)
-    return score if extra <= most_extra else score * most_extra / extra
 
 
 def matches_math(response: str, gold: str) -> bool:

@@ -18,6 +18,7 @@ from factual_dpo.verifiers.interface import Verifier
 VERIFIERS = {
     "reader": "factual_dpo.verifiers.reader:ReaderVerifier",
     "nli": "factual_dpo.verifiers.nli:NliVerifier",
+    "spans": "factual_dpo.verifiers.spans:SpanVerifier",
     "judge": "factual_dpo.verifiers.judge:JudgeVerifier",
     "reference": "factual_dpo.verifiers.reference:ReferenceVerifier",
     "prm": "factual_dpo.verifiers.prm:PrmVerifier",
@@ -30,7 +31,7 @@ _class_at, _version_of = functools.cache(import_paths.load), functools.cache(imp
 
 class VerifierSettings(ChatSettings):
     kind: str = option(..., f"{CHOICES}.")
-    model: str | None = option(None, "A Hub id, a folder, or a name at the endpoint. reader and nli have one.")
+    model: str | None = option(None, "A Hub id, a folder, or a name at the endpoint. reader, nli and spans have one.")
     steps: Literal["auto", "sentences", "paragraphs", "whole"] = option(
         "auto", "sentences, paragraphs or whole. By default the row's own, or the verifier's usual."
     )
@@ -44,9 +45,9 @@ class VerifierSettings(ChatSettings):
         "auto", "prm: qwen, math_shepherd, rlhflow or token_classifier. By default it is detected."
     )
     match: Literal["auto", "math", "exact", "contains", "f1"] = option(
-        "auto", "reference: math, exact, contains or f1. By default math for a boxed answer, else contains."
+        "auto", "reference: math, exact, contains or f1. By default math for a boxed answer, else by meaning."
     )
-    max_extra_words: int = option(10, "reference, reader: words allowed beside the right answer.", ge=0)
+    max_extra_words: int = option(10, "reference, reader: words that may be copied beside the right answer.", ge=0)
     max_tokens: int = option(512, "judge: the longest reply. Unless you set it, one still thinking gets more.", ge=1)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "float32, bfloat16 or float16. By default bfloat16 on a GPU, and float32 on a CPU."
@@ -119,7 +120,7 @@ class VerifierSettings(ChatSettings):
             require_extra("openai", "label")
         elif self.model:
             self.model_ref().fetch()
-        for name in self.verifier_class.helper_models:
+        for name in self.verifier_class.helpers_for(self):
             ModelRef(name).fetch()
 
 

@@ -7,6 +7,7 @@ from fractions import Fraction
 
 Term = str | Fraction  # a word, a sign, a character of a script without spaces, or a number's value
 
+LONG_ANSWER_WORDS = 60
 _UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _TERM = re.compile(
     rf"(?P<number>(?:(?<![^\W{_UNSPACED}])-)?(?:\d+(?:[.,/:]\d+)*|(?<![\w.])\.\d+))(?:(?:st|nd|rd|th)\b)?"
@@ -84,15 +85,12 @@ def certainly_gives(question: str, claim: str, right: str) -> bool | None:
         return claim.strip(" .") == right.strip(" .")
     if said == wanted:
         return True
-    if (ours := _YES_OR_NO.match(claim)) and (theirs := _YES_OR_NO.match(right)):
-        if ours[1].casefold() != theirs[1].casefold():
-            return False
-        if len(said) == 1:
-            return True
+    if (ours := yes_or_no(claim)) and (theirs := yes_or_no(right)) and (ours != theirs or len(said) == 1):
+        return ours == theirs
     if (start := find(wanted, said)) is not None:
         is_a_choice = find(wanted, asked) is not None
         return None if is_a_choice or not _repeats(said[:start] + said[start + len(wanted) :], asked) else True
-    # One number, currency or letter is swapped for another. A bare "14" may be "two weeks", so there no unit may follow.
+    # One number, currency or letter is swapped. A bare "14" may be "two weeks": it takes no new unit.
     for place, term in enumerate(wanted):
         if _class(term) and term not in said:
             swapped = [other for other in dict.fromkeys(said) if _class(other) == _class(term)]
@@ -103,6 +101,12 @@ def certainly_gives(question: str, claim: str, right: str) -> bool | None:
     return None
 
 
+def yes_or_no(text: str) -> str | None:
+    """The word that it opens with, unless that only begins a phrase, as in "No fee applies"."""
+    found = _YES_OR_NO.match(text)
+    return found[1].casefold() if found else None
+
+
 def find(run: list[Term], within: list[Term]) -> int | None:
     starts = (start for start, term in enumerate(within) if term == run[0])
     return next((start for start in starts if within[start : start + len(run)] == run), None)
@@ -111,6 +115,11 @@ def find(run: list[Term], within: list[Term]) -> int | None:
 def length(words: Iterable[Term]) -> float:
     """In words. Where a script has no spaces, two characters make one."""
     return sum(0.5 if re.match(f"[{_UNSPACED}]", str(term)) else 1 for term in words)
+
+
+def is_long(text: str) -> bool:
+    """Too long to be one answer to one question."""
+    return length(terms(text)) > LONG_ANSWER_WORDS
 
 
 def specifics(text: str) -> set[Term]:
