@@ -1,15 +1,17 @@
 """How well each verifier tells right answers from false ones, beside length alone: for docs/measurements.md.
 
-    python benchmarks/verifier_table.py DATA_FOLDER --study STUDY_C --output benchmarks/results/verifiers.json
+    python benchmarks/verifier_table.py DATA_FOLDER --output benchmarks/results/verifiers.json
 
-DATA_FOLDER holds pairs/halueval-qa.jsonl, groups/ragtruth-qa.jsonl and steps/qa-feedback.jsonl. The SQuAD answers are
-those of the untrained model to study C's validation questions; STUDY_C is any `improve` folder that has them. No
+DATA_FOLDER holds prompts/squad-dev-v2.json, pairs/halueval-qa.jsonl, groups/ragtruth-qa.jsonl and
+steps/qa-feedback.jsonl. The SQuAD answers are those of the untrained model to study C's validation questions. No
 verifier sees a gold answer or a label.
 """
 
 import argparse
 import json
 import random
+import re
+import runpy
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,11 @@ import torch
 
 from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.question import Question
-from factual_dpo.data.prompts import question_of
-from factual_dpo.data.splits import prompt_key
+from factual_dpo.answers.sampler import Sampler, SamplerSettings
+from factual_dpo.data.prompts import question_of, with_prompt
 from factual_dpo.data.tables import read_rows
 from factual_dpo.labelling.separation import aurocs_with_intervals
+from factual_dpo.models.ref import ModelRef
 from factual_dpo.storage import write_json
 from factual_dpo.training.machine import hardware_name
 from factual_dpo.verifiers.rules import log_product
@@ -36,13 +39,22 @@ VERIFIERS = {
 SHORT_ANSWERS, LONG_ANSWERS = 200, 100
 
 
-def squad_answers(study: Path) -> list[Row]:
-    asked = {prompt_key(row["prompt"]): row for row in read_rows(study / "improve/prompts/validation.jsonl")}
-    (journal,) = study.glob("*/base/eval/generation-validation.jsonl")
-    return [
-        _answer(asked[row["id"]], row["response"], row["metrics"]["right" if row["answerable"] else "declined"])
-        for row in read_rows(journal)
-    ]
+def squad_answers(data: Path) -> list[Row]:
+    study = runpy.run_path(str(Path(__file__).parents[1] / "evals/studies/improve/build_prompts.py"))
+    articles = {each["title"]: each for each in json.loads((data / "prompts/squad-dev-v2.json").read_bytes())["data"]}
+    titles, most_words = study["ARTICLES"]["validation"], study["MOST_WORDS"]["validation"]
+    rows = [with_prompt(row, title) for title in titles for row in study["article_rows"](articles[title], most_words)]
+    sampler = Sampler(ModelRef.of("HuggingFaceTB/SmolLM2-135M-Instruct"), SamplerSettings(max_new_tokens=48))
+    responses = [reply.text or "" for (reply,) in sampler.draw(list(map(Question.of, rows)))]
+    return [_answer(row, text, _is_right(row, text)) for row, text in zip(rows, responses, strict=True)]
+
+
+def _is_right(row: Row, response: str) -> bool:
+    """Study C's rule, by no verifier's code: a gold answer with at most 20 other words, or else a plain decline."""
+    if not row["answerable"]:  # this model has one way to decline, and two to add a claim
+        return response.startswith("The passage does not") and not re.search("(?:mention|states) that", response)
+    said, *golds = (re.findall(r"\b(?!(?:an?|the)\b)\w+", text.casefold()) for text in (response, *row["answer"]))
+    return any(f" {' '.join(gold)} " in f" {' '.join(said)} " and len(said) - len(gold) <= 20 for gold in golds)
 
 
 def public_answers(data: Path) -> dict[str, list[Row]]:
@@ -92,10 +104,9 @@ def render(record: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--study", type=Path, required=True)
     parser.add_argument("--output", type=Path, required=True)
     options = parser.parse_args()
-    sets = {"SQuAD": squad_answers(options.study)} | public_answers(options.data)
+    sets = {"SQuAD": squad_answers(options.data)} | public_answers(options.data)
     results = {name: compare(rows) for name, rows in sets.items()}
     write_json(options.output, {"hardware": hardware_name(torch.device("cpu")), "results": results})
     print(render(json.loads(options.output.read_bytes())))

@@ -3,6 +3,9 @@ import json
 import pytest
 import torch
 
+from factual_dpo.answers.question import Question
+from factual_dpo.answers.suitability import require_suitable
+from factual_dpo.errors import UserError
 from factual_dpo.verifiers.reader import _TextToTextReader
 from factual_dpo.verifiers.settings import VerifierSettings
 from factual_dpo.verifiers.steps import overlapping_pieces
@@ -20,6 +23,8 @@ def outcomes(settings, row, responses):
     return dict(zip(responses, (each.outcome for each in found), strict=True))
 
 
+@pytest.mark.hub
+@pytest.mark.slow
 def test_a_response_must_give_the_readers_answer():
     expected = {
         "1753": "right",
@@ -30,6 +35,8 @@ def test_a_response_must_give_the_readers_answer():
         "In 1753 or 1754.": "hallucinated",
         "In 1753, by the Vikings.": "hallucinated",
         "It was not built in 1753.": "hallucinated",
+        "It was built in 1753, and has a ballroom.": "hallucinated",
+        "It dates from 1753. Its lamp burns whale oil.": "right",
         PASSAGE: "hallucinated",
         "I don't know.": "declined",
     }
@@ -38,6 +45,60 @@ def test_a_response_must_give_the_readers_answer():
     assert [data_of(request)["question"] for request in requests] == ["When was the lighthouse built?"]
 
 
+def test_only_the_sentences_that_fail_are_marked():
+    expected = {
+        "Hello! In 1753. It has a ballroom. It is 40 metres tall.": ("hallucinated", ["It has a ballroom."]),
+        "It is 40 metres tall. It was built in 1820.": ("hallucinated", ["It was built in 1820."]),
+        "In 1753. It is 40 metres tall.": ("right", []),
+        "I don't know. It is 40 metres tall.": ("declined", []),
+        "I don't know. It has a ballroom.": ("hallucinated", ["It has a ballroom."]),
+    }
+    with scripted_chat(lambda _: '{"answer": "1753"}') as (url, _):
+        settings = VerifierSettings(kind="reader", model="m", base_url=url)
+        found = grade(settings, [ASKED | {"response": response} for response in expected])
+    marked = {it.text: (it.outcome, [it.text[start:end] for start, end in it.failed_sentences]) for it in found}
+    assert marked == expected
+    assert all((each.answerable, each.right_answer) == (True, "1753") for each in found)
+
+
+def test_rows_that_settle_themselves_are_not_read():
+    rows = [
+        ASKED | {"answer": "1754", "response": "1754"},
+        ASKED | {"answerable": False, "response": "1753"},
+        {"prompt": "When?", "evidence": [], "response": "1753"},
+        {"prompt": "When?", "evidence": [], "response": "I don't know."},
+        {"prompt": "When?", "evidence": [], "system": PASSAGE, "response": "The lighthouse was built in 1753."},
+    ]
+    with scripted_chat(lambda _: 500) as (url, requests):
+        found = grade(VerifierSettings(kind="reader", model="m", base_url=url), rows)
+    assert [each.outcome for each in found] == ["right", "hallucinated", "hallucinated", "declined", "right"]
+    assert not requests
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        ASKED | {"response": "It was built in 1753. " * 20},
+        {"prompt": "灯塔是哪年建的？", "evidence": "灯塔建于1753年。", "response": "1753年"},
+        pytest.param(
+            {"prompt": "Kiedy zbudowano latarnię?", "evidence": "Zbudowano ją w roku 1753.", "response": "1753"},
+            marks=[pytest.mark.hub, pytest.mark.slow],
+        ),
+    ],
+    ids=["long", "Chinese", "Polish"],
+)
+def test_a_log_that_does_not_suit_it_is_refused_unless_gold_answers_decide(row):
+    def require(row):
+        require_suitable(VerifierSettings(kind="reader"), [Question.of(row)], [Question.of(row).served])
+
+    require(row | {"answer": "1753"})
+    require(ASKED | {"response": f"<think>{PASSAGE * 9}</think>1753"})
+    with pytest.raises(UserError, match="nli"):
+        require(row)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
 @pytest.mark.parametrize("read", ["40 metres", "40-metre"])
 def test_a_measure_may_be_written_with_a_hyphen(read):
     expected = {"It is a 40-metre tower.": "right", "It is 40 metres tall.": "right"}

@@ -1,15 +1,17 @@
 import pytest
 
+from factual_dpo.answers.question import Question
+from factual_dpo.answers.suitability import require_suitable
 from factual_dpo.errors import UserError
 from factual_dpo.verifiers.settings import verifier_settings
-from tests.parts import open_verifier, score_answers
+from tests.parts import grade, open_verifier, score_answers
 
-PASSAGE = "In 2004 heavy rain from Hurricane Ivan made the river flood, and did great damage to the old village below."
+PASSAGE = "In 2004 heavy rain from Hurricane Ivan made the river flood. It did great damage to the old village below."
 
 
 def scored(response, gold, **settings):
     verifier = open_verifier(verifier_settings({"kind": "reference", **settings}))
-    return score_answers(verifier, [{"prompt": "?", "response": response, "answer": gold}])[0]
+    return score_answers(verifier, [{"prompt": f"{PASSAGE} Why?", "response": response, "answer": gold}])[0]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +42,36 @@ def test_matches(match, response, gold, expected):
 @pytest.mark.parametrize("match", ["auto", "exact", "contains", "f1"])
 def test_copying_the_passage_does_not_win(match):
     assert scored("Hurricane Ivan", "Hurricane Ivan", match=match).step_scores == [1]
-    assert scored(PASSAGE, "Hurricane Ivan", match=match).step_scores[0] < 0.25
+    assert max(scored(PASSAGE, "Hurricane Ivan", match=match).step_scores) < 0.25
+
+
+@pytest.mark.parametrize(
+    ("match", "response", "gold", "outcome"),
+    [
+        ("auto", "Unknown", "Unknown", "right"),
+        ("auto", "Hello!", "Hello", "right"),
+        ("auto", "No personal information.", "no personal information", "right"),
+        ("exact", "[1, 2]", "[1, 2]", "right"),
+        ("auto", "I don't know.", "Unknown", "declined"),
+        ("auto", "Yes, there is no limit.", "No", "hallucinated"),
+        ("auto", "<think>Or Lyon?</think>Hello! Paris [1].", ["Lutetia", "Paris"], "right"),
+        ("auto", r"I am not sure. I cannot tell. \boxed{4}", "4", "right"),
+        ("auto", r"<think>\boxed{4}</think>5", "4", "hallucinated"),
+        ("math", "I don't know.", "4", "declined"),
+    ],
+)
+def test_outcomes(match, response, gold, outcome):
+    row = {"prompt": "Which?", "response": response, "answer": gold}
+    (judged,) = grade(verifier_settings({"kind": "reference", "match": match}), [row])
+    assert (judged.outcome, judged.completeness) == (outcome, outcome == "right")
+
+
+@pytest.mark.parametrize(("match", "gold", "advice"), [("auto", "word " * 70, "judge"), ("contains", "苏州", "auto")])
+def test_gold_answers_that_do_not_suit_it_are_refused(match, gold, advice):
+    settings = verifier_settings({"kind": "reference", "match": match})
+    require_suitable(settings, [Question.of({"prompt": "?", "answer": "Paris"})])
+    with pytest.raises(UserError, match=advice):
+        require_suitable(settings, [Question.of({"prompt": "?", "answer": gold})])
 
 
 @pytest.mark.parametrize(

@@ -164,9 +164,6 @@ def _fitting(hypothesis: str, entailer: Entailer) -> list[str]:
     if entailer.fits(hypothesis):
         return [hypothesis]
     middle = len(hypothesis) // 2
-    cut = min(
-        (start for start, _ in split_steps(hypothesis, "sentences")[1:]),
-        key=lambda at: abs(at - middle),
-        default=middle,
-    )
+    ends = (hypothesis.find(end, middle, middle + middle // 2) for end in (". ", "。", " "))
+    cut = next((end + 1 for end in ends if end >= 0), middle)
     return [*_fitting(hypothesis[:cut], entailer), *_fitting(hypothesis[cut:], entailer)]

@@ -42,6 +42,9 @@ class Reading:
     error: str | None = None
 
 
+_FOREIGN = Reading(error="it cannot read this language; use `nli` or a `judge`")
+
+
 class ReaderVerifier(Verifier):
     """Each question is read once, however many answers and models are checked against it."""
 
@@ -82,9 +85,8 @@ class ReaderVerifier(Verifier):
         rows = {(each.question, each.evidence): each for each in answers if _needs_reading(each)}
         stored = {each: self._store.records.get(content_key(each)) for each in rows}
         readings = {each: Reading(found["answerable"], found["text"]) for each, found in stored.items() if found}
-        foreign = Reading(error="it cannot read this language; use `nli` or a `judge`")
         readings |= {
-            each: foreign for each in rows if each not in readings and not _can_read(self.settings, rows[each])
+            each: _FOREIGN for each in rows if each not in readings and not _can_read(self.settings, rows[each])
         }
         if missing := [each for each in rows if each not in readings]:
             new = dict(zip(missing, self._reader.read(missing), strict=True))
@@ -135,7 +137,7 @@ def _ways_to_support(answer: Answer, claim: str, rights: Sequence[str]) -> list[
 
 def _scored(said: Said, reading: Reading, gives: float, supports: list[float]) -> ScoredAnswer:
     answer, quoted = said.answer, _as_written(reading.text or "", said.answer.evidence)
-    if reading.error:
+    if reading.error and (said.claims or reading is not _FOREIGN):
         return ScoredAnswer(answer.steps, None, f"reader: {reading.error}")
     found: dict[str, Any] = {"answerable": reading.answerable, "right_answer": quoted}
     if "decline" in said.kinds and gives < 0.5:  # what it says beside declining need only be true

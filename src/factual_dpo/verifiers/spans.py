@@ -137,6 +137,9 @@ def _checked(said: Said, text: str, readings: Sequence[Sequence[_Token]]) -> Ite
             yield 0.0, "There is no evidence for it."
             continue
         worst, best = min((max(token.flagged for token in tokens), tokens) for tokens in own)
-        runs = (list(run) for flagged, run in groupby(best, lambda it: it.flagged >= min(0.5, worst)) if flagged)
-        quoted = ", ".join(f'"{text[run[0].start : run[-1].end].strip()}"' for run in runs)
-        yield 1 - worst, f"The evidence does not support {quoted}."
+        yield 1 - worst, f"The evidence does not support {_quoted(text, best, min(0.5, worst))}."
+
+
+def _quoted(text: str, tokens: Sequence[_Token], least: float) -> str:
+    runs = (list(run) for is_flagged, run in groupby(tokens, lambda token: token.flagged >= least) if is_flagged)
+    return ", ".join(f'"{text[run[0].start : run[-1].end].strip()}"' for run in runs)
