@@ -53,6 +53,7 @@ def test_copying_the_passage_does_not_win(match):
         ("auto", "No personal information.", "no personal information", "right"),
         ("exact", "[1, 2]", "[1, 2]", "right"),
         ("auto", "I don't know.", "Unknown", "declined"),
+        ("auto", "O-", "O+", "hallucinated"),
         ("auto", "Yes, there is no limit.", "No", "hallucinated"),
         ("auto", "<think>Or Lyon?</think>Hello! Paris [1].", ["Lutetia", "Paris"], "right"),
         ("auto", r"I am not sure. I cannot tell. \boxed{4}", "4", "right"),

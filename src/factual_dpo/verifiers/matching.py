@@ -101,6 +101,10 @@ def claiming(said: Said, rights: Sequence[str]) -> Said:
         for text in dict.fromkeys((plain, step)):
             if any(certainly_gives(said.answer.question, text, right) for right in rights):
                 return replace(sentence, text=text, claims=1.0)
+        words = terms(plain)
+        rivals = (right for right in rights if words and len(words) == len(terms(right)))
+        if any(certainly_gives(said.answer.question, plain, right) is False for right in rivals):  # O- for O+
+            return replace(sentence, text=plain, claims=1.0)
         # The "Yes" of "Yes, there is no limit" is no courtesy where the answer is yes or no.
         return replace(sentence, text=plain) if any(map(yes_or_no, rights)) else sentence
 
