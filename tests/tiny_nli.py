@@ -1,5 +1,7 @@
 """Tiny random verifiers, of the real ones' architectures."""
 
+from collections import Counter
+
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.verifiers import matching
 from factual_dpo.verifiers.entailment import ENGLISH_NLI, MULTILINGUAL_NLI, Entailment
@@ -10,13 +12,15 @@ LABELS = ("contradiction", "ENTAILMENT", "neutral")
 
 
 class WordEntailer:
-    """A hypothesis follows if the premise has all of its words."""
+    """A hypothesis follows if the premise has all of its words, as often."""
 
     def fits(self, hypothesis):
         return len(hypothesis) < 1000
 
     def read(self, pairs):
-        return [Entailment(float({*terms(hypothesis)} <= {*terms(premise)})) for premise, hypothesis in pairs]
+        return [
+            Entailment(float(Counter(terms(hypothesis)) <= Counter(terms(premise)))) for premise, hypothesis in pairs
+        ]
 
 
 def stand_in_for_default_nli(monkeypatch):

@@ -4,7 +4,7 @@ import functools
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
 from factual_dpo.models.chat import ask_for_json, instructed, open_chat
@@ -79,7 +79,7 @@ class ReaderVerifier(Verifier):
             chance if answer.answerable else min(chance, reading.answerable or 0.0)
             for chance, answer, reading in zip(self._matcher.gives_any(cases), answers, readings, strict=True)
         ]
-        return list(map(_scored, said, readings, gives, self._supports(said, rights, gives)))
+        return list(map(_with_doubt, said, map(_scored, said, readings, gives, self._supports(said, rights, gives))))
 
     def _readings(self, answers: Sequence[Answer]) -> list[Reading]:
         rows = {(each.question, each.evidence): each for each in answers if _needs_reading(each)}
@@ -151,6 +151,14 @@ def _scored(said: Said, reading: Reading, gives: float, supports: list[float]) -
     else:
         why = "The evidence does not answer the question."
     return matched(said, gives, why, [(support, _UNSUPPORTED) for support in supports], **found)
+
+
+def _with_doubt(said: Said, scored: ScoredAnswer) -> ScoredAnswer:
+    """Where the evidence is silent, a claim that may be a decline still fails, but ranks above a sure one."""
+    if scored.step_scores is None or scored.answerable is None or scored.answerable >= 0.5:
+        return scored
+    least = [(1 - it.claims) / 2 * (it.kind == "claim" and it.otherwise == "decline") for it in said.sentences]
+    return replace(scored, step_scores=list(map(max, scored.step_scores, least)))
 
 
 def _can_read(settings: VerifierSettings, answer: Answer) -> bool:
