@@ -9,12 +9,16 @@ from typing import Any
 from factual_dpo.console import notice_once
 from factual_dpo.data.cells import as_flag, is_blank, plain_text, shown
 from factual_dpo.data.columns import missing_column
+from factual_dpo.data.exports import tool_results
+from factual_dpo.data.logs import read_log
 from factual_dpo.data.messages import Text, answer_text, as_messages, decoded, message
-from factual_dpo.data.prompts import conversation_of, passages_of, question_of, read_prompts
-from factual_dpo.data.tables import Row
+from factual_dpo.data.prompts import conversation_of, golds_of, key_points_of, passages_of, question_of
+from factual_dpo.data.tables import Row, iter_originals
 from factual_dpo.errors import UserError
 from factual_dpo.models.chat_template import template_options
 from factual_dpo.models.replies import Prompt, Reply
+
+NO_ANSWER = "the row holds no answer: it is null, or the turn only calls a tool"
 
 
 @dataclass(frozen=True)
@@ -28,16 +32,23 @@ class Question:
     extra: Row = field(default_factory=dict)  # the whole row, with the user's other columns
     key_points: list[str] = field(default_factory=list)  # what a complete answer states, by the row's own word
     empty_search: bool = False  # it was to be answered from passages, and none were found
+    original: Row = field(default_factory=dict)  # the row as the file has it, before any mapping
 
     @classmethod
-    def of(cls, row: Row, where: str = "A row") -> "Question":
+    def of(cls, row: Row, where: str = "A row", original: Row | None = None) -> "Question":
         """From a row that has a `prompt`, and our names for its other columns."""
-        given = [] if is_blank(gold := row.get("answer")) else gold if isinstance(gold, list) else [gold]
-        golds = [text for each in given if (text := plain_text(each).strip())]
-        answerable = as_flag(row.get("answerable"), "answerable", where)
-        empty_search = row.get("evidence") == []
+        evidence = passages_of(row, where)
         return cls(
-            conversation_of(row), question_of(row), passages_of(row), golds, answerable, where, row, [], empty_search
+            conversation_of(row),
+            question_of(row),
+            evidence,
+            golds_of(row, where),
+            as_flag(row.get("answerable"), "answerable", where),
+            where,
+            row,
+            key_points_of(row, where),
+            empty_search=not evidence and isinstance(row.get("evidence"), list),
+            original=original or {},
         )
 
     def prompt(self, shared_options: Mapping[str, Any] | None = None) -> Prompt:
@@ -71,21 +82,30 @@ class Question:
         steps = self.extra.get("steps")
         if steps is not None and not (isinstance(steps, list) and all(isinstance(step, str) for step in steps)):
             raise UserError(f"{self.where}: `steps` is {shown(steps)}. It must be a list of texts.")
-        return Reply(answer_text(self.response), steps=steps or None)
+        response = self.response
+        text = answer_text(response)
+        given = self.extra.get("response")
+        only_calls = not text.strip() and not isinstance(response, str)
+        if only_calls or (is_blank(given) and not isinstance(given, str) and not steps):
+            return Reply(None, error=NO_ANSWER)
+        return Reply(text, steps=steps or None)
 
 
 def read_questions(
     source: str | Path, columns: Mapping[str, str] | None, template: str | None = None
 ) -> list[Question]:
-    return [Question.of(row, where) for where, row in read_prompts(source, columns, template)]
+    return [Question.of(*each) for each in read_log(iter_originals(source, columns), columns, template)]
 
 
 def read_served(
     source: str | Path, columns: Mapping[str, str] | None, template: str | None = None
 ) -> tuple[list[Question], list[Reply]]:
     """A question for each answer, also from search-and-learn's layout, which holds all of a question's in one row."""
-    placed = (each for where, row in read_prompts(source, columns, template) for each in one_row_an_answer(row, where))
-    questions = [Question.of(row, where) for where, row in placed]
+    questions = [
+        Question.of(row, where, each.original)
+        for each in read_log(iter_originals(source, columns), columns, template, served=True)
+        for where, row in one_row_an_answer(each.row, each.where)
+    ]
     for question in questions:
         if question.extra.keys().isdisjoint(("response", "steps")):
             raise missing_column("response", question.extra, question.where)
@@ -114,7 +134,9 @@ def one_row_an_answer(row: Row, where: str) -> Iterator[tuple[str, Row]]:
 def warn_of_unshown_evidence(questions: Sequence[Question]) -> None:
     def is_shown(question: Question) -> bool:
         prompt = " ".join(plain_text(question.messages).split())
-        return all(" ".join(passage.split()) in prompt for passage in question.evidence)
+        if all(" ".join(passage.split()) in prompt for passage in question.evidence):
+            return True
+        return not isinstance(question.messages, str) and question.evidence == tool_results(question.messages)
 
     if hidden := [question.where for question in questions if not is_shown(question)]:
         notice_once(
