@@ -13,14 +13,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from labelled import public_answers
 from safetensors.torch import save
 from sklearn.metrics import confusion_matrix
 from torch.nn.functional import cross_entropy, dropout
-from labelled import public_answers
-from factual_dpo.verifiers.markup import without_markup
-from factual_dpo.verifiers.steps import split_steps
 
 from factual_dpo.verifiers.encoder import FITTED, HEADS, Encoder, head_logits
+from factual_dpo.verifiers.markup import without_markup
+from factual_dpo.verifiers.steps import split_steps
 
 WIDTH, EPOCHS, BATCH, DROPOUT, FOLDS = 64, 16, 64, 0.25, 5
 ORDINARY_CLAIMS = 1400

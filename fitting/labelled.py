@@ -44,6 +44,17 @@ def synthetic_answers() -> list[Labelled]:
     return found
 
 
+def among_other_passages(answers: list[Labelled]) -> list[Labelled]:
+    """The short synthetic answers again, as after a search that also found passages on other things."""
+    short = [each for each in answers if each.source == "answers"]
+    passages = {each.group: list(each.evidence) for each in short}
+
+    def found(group: int) -> list[str]:
+        return [text for step in (7, 13, 0, 19, 29) for text in passages[(group + step) % len(passages)]]
+
+    return [each._replace(source="long evidence", evidence=found(each.group)) for each in short]
+
+
 def public_answers(data: Path) -> list[Labelled]:
     """RAGTruth's questions on even lines, counting from 0. People labelled their answers."""
     return [

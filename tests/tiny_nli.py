@@ -5,7 +5,7 @@ from collections import Counter
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.verifiers import matching
 from factual_dpo.verifiers.entailment import ENGLISH_NLI, MULTILINGUAL_NLI, Entailment
-from factual_dpo.verifiers.wording import terms
+from factual_dpo.verifiers.terms import terms
 from tests import tiny
 
 LABELS = ("contradiction", "ENTAILMENT", "neutral")

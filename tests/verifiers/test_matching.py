@@ -5,7 +5,7 @@ import pytest
 from factual_dpo.verifiers import matching
 from factual_dpo.verifiers.interface import Answer
 from factual_dpo.verifiers.settings import VerifierSettings
-from factual_dpo.verifiers.wording import certainly_gives
+from factual_dpo.verifiers.terms import certainly_gives
 
 # Synthetic: a question, its right answer, responses that give it, and responses that do not.
 BY_MEANING = [

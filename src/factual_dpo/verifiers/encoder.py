@@ -1,6 +1,8 @@
-"""A small multilingual encoder, and the heads that were fitted on it by `fitting/heads.py`."""
+"""A small multilingual encoder, and the weights that the scripts in `fitting/` fitted on it."""
 
 import functools
+import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from threading import Lock
@@ -21,6 +23,7 @@ HEADS = {
 }
 _LAYER = 9  # the last layers keep a sentence's topic, and lose what kind of sentence it is
 _MOST_TOKENS, _BATCH = 256, 64
+_SURELY_FOREIGN = 0.9
 _loading = Lock()
 
 
@@ -28,6 +31,10 @@ class Encoded(NamedTuple):
     meaning: "ndarray"  # of length 1, so that a product of two is their cosine
     tokens: "ndarray"  # the same for each token, in its context
     chances: dict[str, float]  # of each class of each head
+
+    @property
+    def is_english(self) -> bool:
+        return self.chances["other"] < _SURELY_FOREIGN
 
 
 class Encoder:
@@ -95,3 +102,19 @@ def _loaded(device: str | None) -> "tuple[Encoder, dict[str, Tensor]]":
     from safetensors.torch import load_file
 
     return Encoder(device), {name: each.float() for name, each in load_file(FITTED / "heads.safetensors").items()}
+
+
+def logit(chance: float) -> float:
+    """Within ±7, since a model's surest readings are no better than its sure ones."""
+    return math.log((chance + 1e-3) / (1 - chance + 1e-3))
+
+
+def fitted_chance(name: str, features: Mapping[str, float], weights: Mapping[str, float] | None = None) -> float:
+    """By one of the logistic regressions."""
+    weights = weights or _regressions()[name]
+    return 1 / (1 + math.exp(-sum(weights[feature] * value for feature, value in features.items())))
+
+
+@functools.cache
+def _regressions() -> dict[str, dict[str, float]]:
+    return json.loads((FITTED / "regressions.json").read_bytes())

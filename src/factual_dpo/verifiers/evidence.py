@@ -1,19 +1,24 @@
 """Evidence in chunks of whole sentences, and which of them a claim could rest on."""
 
+import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from factual_dpo.verifiers.encoder import Encoded
 from factual_dpo.verifiers.steps import split_steps, words_of
+from factual_dpo.verifiers.terms import terms
 
 _STEM = 5  # letters
-_READ_WHOLE = 400  # characters of evidence
+READ_WHOLE = 400  # characters of evidence
 _MOST_CHUNKS = 4
-_NUMBER = re.compile(r"([$€£¥]?) ?(\d+(?:[.,]\d+)*)")
+_NUMBER = re.compile(r"([$€£¥]?) ?(\d+(?:[.,]\d+)*)(?: ?([€£¥]|euros?|dollars?|pounds?)(?! ?\d))?")
+_SIGNS = {"e": "€", "d": "$", "p": "£"}
 
 
 def stems_of(text: str) -> list[str]:
@@ -22,7 +27,10 @@ def stems_of(text: str) -> list[str]:
 
 def numbers_of(text: str) -> set[str]:
     """Each alone, and with its currency's sign."""
-    found = [(sign, digits.replace(",", "")) for sign, digits in _NUMBER.findall(text)]
+    found = [
+        (before or _SIGNS.get(after[:1], after), digits.replace(",", "").removesuffix(".00"))
+        for before, digits, after in _NUMBER.findall(text)
+    ]
     return {spelling for sign, digits in found for spelling in (digits, sign + digits)}
 
 
@@ -40,7 +48,8 @@ class Evidence:
     """NLI models were trained on short premises, and their time grows with the length. So a claim is read against
     the few chunks that hold its words, and not against all."""
 
-    def __init__(self, chunks: Sequence[str], encoded: Mapping[str, Encoded]) -> None:
+    def __init__(self, chunks: Sequence[str], question: str, encoded: Mapping[str, Encoded]) -> None:
+        self.question, self.asked = question, encoded[question]
         self.chunks, self.encoded = list(chunks), [encoded[chunk] for chunk in chunks]
         self._stems = [set(stems_of(chunk)) for chunk in chunks]
         self._chunks_with = Counter(stem for own in self._stems for stem in own)
@@ -55,30 +64,50 @@ class Evidence:
 
     @cached_property
     def tokens(self) -> np.ndarray:
-        return np.concatenate([each.tokens for each in self.encoded])
+        """With the question's, as `stems`, `pairs` and `numbers` are: what repeats it invents nothing."""
+        return np.concatenate([each.tokens for each in (*self.encoded, self.asked)])
+
+    @cached_property
+    def stems(self) -> set[str]:
+        return {*self._chunks_with, *stems_of(self.question)}
+
+    @cached_property
+    def pairs(self) -> set[tuple[str, str]]:
+        return set(pairwise(stems_of(f"{self.text} {self.question}")))
+
+    @cached_property
+    def numbers(self) -> set[str]:
+        known = f"{self.text} {self.question}"
+        return numbers_of(known) | {str(term) for term in terms(known) if isinstance(term, Fraction)}
+
+    @property
+    def is_asked_whole(self) -> bool:
+        """As by "Summarise this", to which all of it is an answer."""
+        return self.asked.chances["whole"] > 0.5 or not self.question
+
+    def shares_of(self, text: str, without: Iterable[int] = ()) -> np.ndarray:
+        """How much of the text's words each chunk has, `without` those of some. Long and rare words count more."""
+        counts = self._chunks_with
+        weights = {stem: len(stem) / counts[stem] ** 0.5 for stem in stems_of(text) if stem in counts}
+        wanted = set(weights).difference(*(self._stems[place] for place in without))
+        shares = [math.fsum(weights[stem] for stem in own & wanted) for own in self._stems]
+        return np.array(shares) / (sum(weights.values()) or 1.0)
 
     def nearest(self, claim: str, meaning: np.ndarray, most: int | None) -> list[int]:
         """The best chunk first. Each further one adds the most of what is still missing, rare words counting more."""
-        weights = {
-            stem: len(stem) / self._chunks_with[stem] ** 0.5 for stem in stems_of(claim) if stem in self._chunks_with
-        }
-        whole, cosines, taken = sum(weights.values()) or 1.0, self.meanings @ meaning, list[int]()
+        cosines, taken = self.meanings @ meaning, list[int]()
         while len(taken) < min(most or _MOST_CHUNKS, len(self.chunks)):
-            gains = (
-                np.array([sum(weights.get(stem, 0) for stem in sorted(own & weights.keys())) for own in self._stems])
-                / whole
-            )
+            gains = self.shares_of(claim, without=taken)
             merit = gains + (0.2 if taken else 0.5) * cosines
             merit[taken] = -np.inf
             best = int(merit.argmax())
             if len(taken) >= 2 and gains[best] < 0.05 and not most:
                 break
             taken.append(best)
-            weights = {stem: weight for stem, weight in weights.items() if stem not in self._stems[best]}
         return taken
 
     def premise(self, places: Sequence[int], most: int | None) -> str:
         """In the evidence's own order. All of a short one, whose sentences may refer to each other."""
-        if len(self.text) <= _READ_WHOLE and not most:
+        if len(self.text) <= READ_WHOLE and not most:
             return self.text
         return " ".join(self.chunks[place] for place in sorted(places))

@@ -11,7 +11,6 @@ from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassificati
 
 from factual_dpo.errors import UserError
 from factual_dpo.models.batches import batches_by_length, padded_inputs
-from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
 from factual_dpo.verifiers.settings import VerifierSettings
 from factual_dpo.verifiers.steps import overlapping_pieces, split_steps
 
@@ -29,8 +28,8 @@ def family_of(settings: VerifierSettings) -> str:
     return named if settings.nli_family == "auto" else settings.nli_family
 
 
-class FactChecker(Verifier):
-    """A step's score is the highest, over the evidence's chunks, of the probability that the chunk supports it."""
+class FactChecker:
+    """A claim's support is the highest, over the evidence's chunks, of the probability that the chunk supports it."""
 
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
         self.settings, self._family = settings, family_of(settings)
@@ -47,22 +46,16 @@ class FactChecker(Verifier):
         has_table = not self._is_t5 and getattr(config, "position_biased_input", True)
         self._window = config.max_position_embeddings - 2 if has_table else _LONGEST_INPUT
 
-    def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
-        chunks = {text: self._chunks(text) for text in {answer.evidence for answer in answers}}
-        inputs = {
-            (answer.evidence, step): self._inputs(chunks[answer.evidence], step)
-            for answer in answers
-            for step in answer.steps
-        }
-        distinct = list(dict.fromkeys(row for rows in inputs.values() for row in rows))
-        support = dict(zip(distinct, self._support(distinct), strict=True))
-        too_long = f"a step takes over half of the fact checker's {self._window} tokens; use shorter steps"
-        return [
-            ScoredAnswer(answer.steps, [max(map(support.__getitem__, rows)) for rows in own])
-            if all(own := [inputs[answer.evidence, step] for step in answer.steps])
-            else ScoredAnswer(answer.steps, None, too_long)
-            for answer in answers
+    def supports(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
+        """For each evidence and claim. Of a claim that takes over a third of the window, every part must be supported."""
+        chunks = {text: self._chunks(text) for text in {evidence for evidence, _ in pairs}}
+        parts = [overlapping_pieces(claim, self._tokenizer, self._window // 3) for _, claim in pairs]
+        inputs = [
+            [self._inputs(chunks[text], part) for part in own] for (text, _), own in zip(pairs, parts, strict=True)
         ]
+        distinct = list(dict.fromkeys(row for own in inputs for rows in own for row in rows))
+        support = dict(zip(distinct, self._support(distinct), strict=True))
+        return [min(max(map(support.__getitem__, rows)) for rows in own) for own in inputs]
 
     def _chunks(self, evidence: str) -> list[str]:
         """Whole sentences, up to the size that its authors use: in words, or for MiniCheck's classifiers in tokens."""
@@ -82,10 +75,8 @@ class FactChecker(Verifier):
         return texts
 
     def _inputs(self, chunks: Sequence[str], claim: str) -> list[tuple[int, ...]]:
-        """Empty where the claim leaves no room. Its authors would cut a long input's end, which is the claim."""
+        """Its authors would cut a long input's end, which is the claim."""
         room = self._window - len(self._encoded("", claim))
-        if room < self._window // 2:
-            return []
         pieces = [piece for chunk in chunks for piece in overlapping_pieces(chunk, self._tokenizer, room)]
         return [self._encoded(piece, claim) for piece in pieces]
 

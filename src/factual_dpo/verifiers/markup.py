@@ -14,7 +14,7 @@ CITATION = re.compile(
     re.IGNORECASE,
 )
 _CODE = re.compile(r"(`[^`\n]{1,200}`)")
-_LIST_SIGN = re.compile(r"^(?:(?:[-*+•·>]|#{1,6}|\d{1,3}[.)]) )+(?=.)", re.MULTILINE)
+_LIST_SIGN = re.compile(r"^(?:(?:[-*+•·>]|#{1,6}|\d{1,3}[.)]|Step \d{1,2}[:.]) )+(?=.)", re.MULTILINE)
 _EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|__)(?=[^\s*])(.{1,300}?)(?<=[^\s*])\1(?![\w*])")
 _LOOSE_SIGN = re.compile(r" (?=[.,;:!?](?: |$))")
 

@@ -14,7 +14,7 @@ from factual_dpo.verifiers.markup import without_markup
 from factual_dpo.verifiers.settings import VerifierSettings
 from factual_dpo.verifiers.sorter import SORTER_MODEL, Said, Sentence
 from factual_dpo.verifiers.steps import split_steps
-from factual_dpo.verifiers.wording import certainly_gives, find, is_latin, length, specifics, terms, yes_or_no
+from factual_dpo.verifiers.terms import certainly_gives, find, is_latin, length, specifics, terms, yes_or_no
 
 Case = tuple[Answer, str, str]  # an answer, what it claims, and the right answer
 
@@ -55,9 +55,9 @@ class Matcher:
         found = iter(self.gives(each))
         return [max((next(found) for _ in own), default=0.0) for own in rights]
 
-    def entails(self, pairs: Sequence[Pair]) -> list[Entailment]:
-        """By the model for each pair's script. Of a hypothesis that is too long for it, every part must follow."""
-        names = [ENGLISH_NLI if all(map(is_latin, pair)) else MULTILINGUAL_NLI for pair in pairs]
+    def entails(self, pairs: Sequence[Pair], names: Sequence[str] = ()) -> list[Entailment]:
+        """By each pair's named model, or the one for its script. Of a long hypothesis, every part must follow."""
+        names = names or [ENGLISH_NLI if all(map(is_latin, pair)) else MULTILINGUAL_NLI for pair in pairs]
         found: dict[Pair, Entailment] = {}
         for name in dict.fromkeys(names):
             if name not in self._entailers:
@@ -82,7 +82,7 @@ class Matcher:
         likely = [at for at in range(len(cases)) if forth[at].entails >= 0.5]
         back = dict(zip(likely + shorter, self.entails([pairs[at][::-1] for at in likely + shorter]), strict=True))
         shorter = [at for at in shorter if back[at].entails >= 0.5]
-        restated = self.entails([(_asked(cases[at][0]), cases[at][1]) for at in shorter])
+        restated = self.entails([(short_question(cases[at][0]), cases[at][1]) for at in shorter])
 
         chances = [each.entails for each in forth]
         for at in likely:  # the model takes "5 or 6" for 5, but not 5 for "5 or 6"
@@ -143,10 +143,10 @@ def recites(answer: Answer, claim: str, right: str, most_extra: int) -> bool:
 
 def in_context(answer: Answer, text: str) -> str:
     """A bare name or number is nothing to entail, until it stands beside its question."""
-    return f"Question: {_asked(answer)} Answer: {text}"
+    return f"Question: {short_question(answer)} Answer: {text}"
 
 
-def _asked(answer: Answer) -> str:
+def short_question(answer: Answer) -> str:
     question = answer.question
     return question if len(question) <= _QUESTION_CHARACTERS else question[-_QUESTION_CHARACTERS:].rpartition("\n")[2]
 
@@ -155,7 +155,7 @@ def _may_say_less(answer: Answer, claim: str, right: str) -> bool:
     """The right answer is a sentence and no list, and the claim has one of its new names or numbers, if it has any."""
     if max(length(terms(part)) for part in re.split(r"[,;，、；]| and ", right)) < _SENTENCE_WORDS:
         return False
-    new = specifics(right).difference(terms(_asked(answer)))
+    new = specifics(right).difference(terms(short_question(answer)))
     return not new or not new.isdisjoint(terms(claim))
 
 

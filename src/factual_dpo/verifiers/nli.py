@@ -1,127 +1,173 @@
-"""A step's score is the probability that the evidence entails it: the highest over the evidence's chunks."""
+"""Each claim against the evidence, by an NLI model or a fact checker; and the whole answer against the question."""
 
-import re
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
 
-import torch
-from transformers import AutoModelForSequenceClassification
-
-from factual_dpo.errors import UserError
-from factual_dpo.models.batches import batches_by_length, right_padded
-from factual_dpo.verifiers.fact_checkers import FactChecker, family_of
+from factual_dpo.verifiers import relevance
+from factual_dpo.verifiers.encoder import encode
+from factual_dpo.verifiers.entailment import ENGLISH_NLI, MULTILINGUAL_NLI, Entailment
+from factual_dpo.verifiers.evidence import Evidence, chunks_of
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
+from factual_dpo.verifiers.matching import MATCHING_MODELS, NOT_THE_GOLD, Matcher, claiming, matched, short_question
 from factual_dpo.verifiers.settings import VerifierSettings
-from factual_dpo.verifiers.steps import split_steps
+from factual_dpo.verifiers.sorter import Said, Sentence, sort_answers
+from factual_dpo.verifiers.steps import split_steps, words_of
+from factual_dpo.verifiers.support import Claim, supports_of
+from factual_dpo.verifiers.terms import certainly_gives
 
-_ENTAILMENT_NAMES = {"entailment", "entails", "entailed", "supports", "supported"}
-_Claim = tuple[str, str]  # a chunk of evidence, a step
+if TYPE_CHECKING:
+    from factual_dpo.verifiers.fact_checkers import FactChecker
+
+_SHORT_FIRST_CLAIM, _FRAGMENT, _SHORT_GOLD = 8, 4, 25  # words
+_MAYBE_A_CLAIM, _SURE = 0.1, 0.95
+_NO_EVIDENCE = "There is no evidence for it."
 
 
 class NliVerifier(Verifier):
     takes: ClassVar = {"model", "steps", "use_gold", "nli_family", "chunk_sentences", "max_chunks"}
-    default_model, needs, step_unit = "cross-encoder/nli-deberta-v3-small", "evidence", "sentences"
-    blind_to_gold = True
-
-    @classmethod
-    def open(cls, settings: VerifierSettings, device: str | None = None) -> Any:
-        return (cls if family_of(settings) == "nli" else FactChecker)(settings, device)
+    default_model, needs, helper_models = ENGLISH_NLI, "evidence", MATCHING_MODELS
 
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
-        self.settings, model = settings, settings.model_ref(device)
-        self._entailment = _entailment_class(config := model.config(), model.name)
-        self._tokenizer, self._model = model.tokenizer(), model.load(AutoModelForSequenceClassification)
-        self._window = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 512))
+        super().__init__(settings, device)
+        self._matcher = Matcher(settings, device)
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
-        readable = [answer for answer in answers if all(map(self._leaves_room, answer.steps))]
-        texts = {answer.evidence for answer in readable}
-        evidence = {text: Evidence(text, self.settings.chunk_sentences) for text in texts}
-        chunks = {
-            (answer.evidence, step): evidence[answer.evidence].chunks_for(step, self.settings.max_chunks)
-            for answer in readable
-            for step in answer.steps
-        }
-        claims = dict.fromkeys((chunk, step) for (_, step), each in chunks.items() for chunk in each)
-        entailed = self._entailments(list(claims))
-        best = {(text, step): max(entailed[chunk, step] for chunk in each) for (text, step), each in chunks.items()}
+        said, claims = self.read(answers)
+        checked = self._checked(claims)
+        golds = [each.answer.gold if each.claims and _gold_decides(each.answer) else [] for each in said]
+        gives = self._matcher.gives_any([(it.answer, it.text, own) for it, own in zip(said, golds, strict=True)])
+        scored = list(map(self._scored, said, claims, checked, gives))
+        return self._with_given_points(said, scored)
 
-        too_long = f"a step takes over half of the NLI model's {self._window} tokens; use shorter steps"
-        return [
-            ScoredAnswer(answer.steps, [best[answer.evidence, step] for step in answer.steps])
-            if all((answer.evidence, step) in best for step in answer.steps)
-            else ScoredAnswer(answer.steps, None, too_long)
-            for answer in answers
+    def read(self, answers: Sequence[Answer]) -> tuple[list[Said], list[list[Claim]]]:
+        """Each answer's sentences, and its claims as the NLI model reads them: none, where it has no sources."""
+        said = [claiming(each, each.answer.gold) for each in sort_answers(answers, self.device)]
+        keys = [(tuple(_sources(answer)), short_question(answer)) for answer in answers]
+        chunks = {key: chunks_of(key[0], self.settings.chunk_sentences) for key in dict.fromkeys(keys)}
+        texts = [text for key, own in chunks.items() for text in (key[1], *own)]
+        encoded = encode(texts + [it.text for each in said for it in each.sentences if _may_claim(it)], self.device)
+        evidence = {key: Evidence(own, key[1], encoded) for key, own in chunks.items() if own}
+
+        waiting = {}
+        for row, (each, key) in enumerate(zip(said, keys, strict=True)):
+            doubtful = [(step, it) for step, it in enumerate(each.sentences) if _may_claim(it) and key in evidence]
+            for number, (step, it) in enumerate(doubtful):
+                places = evidence[key].nearest(it.text, encoded[it.text].meaning, self.settings.max_chunks)
+                claim = Claim(it.text, encoded[it.text], it.claims, evidence[key], places, Entailment(0), Entailment(0))
+                waiting[row, step] = claim, len(words_of(it.text)) <= (_FRAGMENT if number else _SHORT_FIRST_CLAIM)
+        read = dict(zip(waiting, self._entailed(list(waiting.values())), strict=True))
+
+        said = [
+            replace(each, sentences=[_by_evidence(it, read.get((row, step))) for step, it in enumerate(each.sentences)])
+            for row, each in enumerate(said)
+        ]
+        return said, [
+            [read[row, step] for step, kind in enumerate(each.kinds) if kind == "claim" and (row, step) in read]
+            for row, each in enumerate(said)
         ]
 
-    def _leaves_room(self, step: str) -> bool:
-        return len(self._tokenizer(step, verbose=False)["input_ids"]) <= self._window // 2
+    def _entailed(self, claims: Sequence[tuple[Claim, bool]]) -> list[Claim]:
+        """Each claim comes with whether it is so short that it means little without the question."""
+        forms = [(it.text, _as_answer(it) if is_short else it.text) for it, is_short in claims]
+        if self._checker:
+            found = self._checker.supports(
+                [(it.evidence.text, own[1]) for (it, _), own in zip(claims, forms, strict=True)]
+            )
+            return [replace(it, as_answer=Entailment(chance)) for (it, _), chance in zip(claims, found, strict=True)]
+        pairs, models = [], []
+        for (claim, _), own in zip(claims, forms, strict=True):
+            pairs += [(claim.evidence.premise(claim.places, self.settings.max_chunks), form) for form in own]
+            models += [self._model_for(claim)] * 2
+        read = iter(self._matcher.entails(pairs, models))
+        return [replace(claim, alone=next(read), as_answer=next(read)) for claim, _ in claims]
 
-    @torch.no_grad()
-    def _entailments(self, claims: list[_Claim]) -> dict[_Claim, float]:
+    def _model_for(self, claim: Claim) -> str:
+        is_english = claim.evidence.encoded[claim.places[0]].is_english
+        is_english &= claim.encoded.is_english or len(words_of(claim.text)) <= 2  # a name is in no language
+        return MULTILINGUAL_NLI if self.settings.model == ENGLISH_NLI and not is_english else str(self.settings.model)
+
+    def _checked(self, claims: Sequence[Sequence[Claim]]) -> list[list[tuple[float, str]]]:
+        """A fact checker was trained on just this, so its word stands."""
+        supports = ([it.as_answer.entails for it in own] if self._checker else supports_of(own) for own in claims)
+        return [
+            list(zip(found, (it.reason for it in own), strict=True))
+            for own, found in zip(claims, supports, strict=True)
+        ]
+
+    def _scored(self, said: Said, claims: list[Claim], checked: list[tuple[float, str]], gives: float) -> ScoredAnswer:
+        answer = said.answer
         if not claims:
-            return {}
-        # A chunk that is still too long is read in overlapping windows.
-        windows = self._tokenizer(
-            [chunk for chunk, _ in claims],
-            [step for _, step in claims],
-            truncation="only_first",
-            max_length=self._window,
-            stride=self._window // 8,
-            return_overflowing_tokens=True,
+            count = len(said.claims)
+            return said.scored([0.0] * count, [_NO_EVIDENCE] * count, completeness=0.0)
+        answers_it = claims[0].evidence.is_asked_whole or relevance.answers_it(relevance_of(said, claims))
+        if _gold_decides(answer) and (answers_it or gives >= 0.5):
+            is_gold = (any(certainly_gives(answer.question, it.text, gold) for gold in answer.gold) for it in claims)
+            checked = [(1.0, "") if certain else own for own, certain in zip(checked, is_gold, strict=True)]
+            return matched(said, gives, NOT_THE_GOLD, checked)
+
+        evidence, supported = claims[0].evidence, [it for it, own in zip(claims, checked, strict=True) if own[0] >= 0.5]
+        among = len(chunks_of(answer.passages, self.settings.chunk_sentences)) or len(evidence.chunks)
+        points = relevance.key_points(evidence, among)
+        stated = [any(relevance.states(at, it.encoded, it.places[0], evidence) for it in supported) for at in points]
+        return said.scored(
+            *zip(*checked, strict=True),
+            declined=not answers_it,
+            completeness=answers_it * sum(stated) / len(points),
+            key_points=[evidence.chunks[at] for at in points],
         )
-        owners = windows.pop("overflow_to_sample_mapping")
-        device, padding = self._model.device, {"input_ids": self._tokenizer.pad_token_id}
-        scores = torch.zeros(len(owners))
-        lengths = list(map(len, windows["input_ids"]))
-        for batch in batches_by_length(lengths, self.settings.batch_size, small=device.type == "cpu"):
-            inputs = {
-                name: right_padded([rows[index] for index in batch], padding.get(name, 0), device)
-                for name, rows in windows.items()
-            }
-            scores[batch] = self._model(**inputs).logits.float().softmax(-1)[:, self._entailment].cpu()
-        best = torch.zeros(len(claims)).scatter_reduce(0, torch.tensor(owners), scores, "amax")
-        return dict(zip(claims, best.tolist(), strict=True))
+
+    def _with_given_points(self, said: Sequence[Said], scored: list[ScoredAnswer]) -> list[ScoredAnswer]:
+        """The row's own key points, or a long gold answer's sentences, must follow from the supported claims."""
+        asked = {}
+        for row, (each, own) in enumerate(zip(said, scored, strict=True)):
+            if points := _given_points(each.answer):
+                steps = zip(each.sentences, own.step_scores or [], strict=True)
+                text = " ".join(it.text for it, support in steps if it.kind == "claim" and support >= 0.5)
+                asked[row] = [(f"{short_question(each.answer)} {text}", point) for point in points if text]
+                scored[row] = replace(own, key_points=points)
+        found = iter(self._matcher.entails([pair for pairs in asked.values() for pair in pairs]))
+        for row, pairs in asked.items():
+            stated = sum(next(found).entails >= 0.5 for _ in pairs)
+            scored[row] = replace(scored[row], completeness=stated / len(scored[row].key_points))
+        return scored
+
+    @cached_property
+    def _checker(self) -> "FactChecker | None":
+        from factual_dpo.verifiers.fact_checkers import FactChecker, family_of
+
+        return None if family_of(self.settings) == "nli" else FactChecker(self.settings, self.device)
 
 
-def _entailment_class(config: Any, name: str) -> int:
-    found = [int(index) for index, label in config.id2label.items() if label.lower() in _ENTAILMENT_NAMES]
-    if len(found) != 1:
-        raise UserError(
-            f"The config of `{name}` names the classes {', '.join(config.id2label.values())}, and none is "
-            "`entailment`. Use an NLI model, or name its classes in `id2label` of its config.json. "
-            "For a renamed MiniCheck or FactCG, set `nli_family`."
-        )
-    return found[0]
+def relevance_of(said: Said, claims: Sequence[Claim]) -> list[dict[str, float]]:
+    declines = "decline" in said.kinds
+    return [relevance.features_of(it.text, it.encoded, it.places[0], it.evidence, declines=declines) for it in claims]
 
 
-class Evidence:
-    """Evidence in chunks of whole sentences.
-
-    Common NLI models were trained on one-sentence premises. Given a paragraph, they often deny even a sentence that is
-    copied from it, long before their window is full.
-    """
-
-    def __init__(self, text: str, chunk_sentences: int) -> None:
-        spans = split_steps(text, "sentences")
-        stride = (chunk_sentences + 1) // 2  # neighbours overlap by half, for claims that span sentences
-        starts = range(0, max(len(spans) - chunk_sentences, 0) + stride, stride)
-        groups = [spans[start : start + chunk_sentences] for start in starts]
-        self._words = {chunk: _words(chunk) for chunk in (text[group[0][0] : group[-1][1]] for group in groups)}
-        self._chunks_with = Counter(word for words in self._words.values() for word in words)
-
-    def chunks_for(self, step: str, most: int | None) -> list[str]:
-        """Every chunk, or the `most` that share the most words with the step, rare words counting more."""
-        if most is None:
-            return list(self._words)
-        wanted = _words(step)
-
-        def overlap(chunk: str) -> float:
-            return sum(1 / self._chunks_with[word] for word in sorted(wanted & self._words[chunk]))
-
-        return sorted(self._words, key=overlap, reverse=True)[:most]
+def _sources(answer: Answer) -> list[str]:
+    return [*answer.sources, *(f"{short_question(answer)} {gold}" for gold in answer.gold)]
 
 
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text.casefold()))
+def _as_answer(claim: Claim) -> str:
+    return claim.text if claim.evidence.is_asked_whole else f"{claim.evidence.question} {claim.text}"
+
+
+def _may_claim(sentence: Sentence) -> bool:
+    return sentence.claims >= _MAYBE_A_CLAIM
+
+
+def _by_evidence(sentence: Sentence, claim: Claim | None) -> Sentence:
+    """ "The export does not include prices" could be a decline, unless the evidence says just that, or the opposite."""
+    return replace(sentence, claims=1.0) if claim and max(claim.as_answer) > _SURE else sentence
+
+
+def _gold_decides(answer: Answer) -> bool:
+    """A long one is only evidence: a right answer may say other things."""
+    return any(len(words_of(gold)) <= _SHORT_GOLD for gold in answer.gold)
+
+
+def _given_points(answer: Answer) -> list[str]:
+    if answer.key_points or not answer.gold or _gold_decides(answer):
+        return answer.key_points
+    return [answer.gold[0][start:end] for start, end in split_steps(answer.gold[0], "sentences")]

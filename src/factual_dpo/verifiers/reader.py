@@ -18,7 +18,7 @@ from factual_dpo.verifiers.matching import MATCHING_MODELS, NOT_THE_GOLD, Matche
 from factual_dpo.verifiers.settings import VerifierSettings
 from factual_dpo.verifiers.sorter import Said, sort_answers
 from factual_dpo.verifiers.steps import overlapping_pieces
-from factual_dpo.verifiers.wording import LONG_ANSWER_WORDS, certainly_gives, is_latin, is_long, length, terms
+from factual_dpo.verifiers.terms import LONG_ANSWER_WORDS, certainly_gives, is_latin, is_long, length, terms
 
 Asked = tuple[str, str]  # a question, and its evidence
 

@@ -14,7 +14,7 @@ from factual_dpo.verifiers.markup import answer_start
 from factual_dpo.verifiers.matching import MATCHING_MODELS, NOT_THE_GOLD, Matcher, claiming, matched
 from factual_dpo.verifiers.settings import VerifierSettings
 from factual_dpo.verifiers.sorter import SORTER_MODEL, sort_answers
-from factual_dpo.verifiers.wording import is_long, length, terms
+from factual_dpo.verifiers.terms import is_long, length, terms
 
 # A number keeps its sign and its point: -5 is not 5, and 1.5 does not contain 5.
 _WORD = re.compile(r"(?:(?<!\w)-)?\d+(?:\.\d+)?(?!\w)|[^\W_]+")

@@ -15,7 +15,7 @@ from factual_dpo.verifiers.matching import MATCHING_MODELS, NOT_THE_GOLD, Matche
 from factual_dpo.verifiers.settings import VerifierSettings
 from factual_dpo.verifiers.sorter import Said, sort_answers
 from factual_dpo.verifiers.steps import overlapping_pieces
-from factual_dpo.verifiers.wording import is_latin
+from factual_dpo.verifiers.terms import is_latin
 
 _PROMPT = (
     "Briefly answer the following question:\n{question}\n"

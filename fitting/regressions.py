@@ -1,0 +1,115 @@
+"""Fit the `nli` verifier's two logistic regressions: is a claim supported, and does it answer the question?
+
+    python fitting/regressions.py DATA_FOLDER
+
+Run it after `heads.py`. It prints cross-validated figures, and takes about 25 minutes on one core. DATA_FOLDER holds
+groups/ragtruth-qa.jsonl.
+"""
+
+import argparse
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from labelled import Labelled, among_other_passages, public_answers, synthetic_answers
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from tqdm.auto import tqdm
+
+from factual_dpo.answers.judged import offsets_in
+from factual_dpo.verifiers import relevance, support
+from factual_dpo.verifiers.encoder import FITTED
+from factual_dpo.verifiers.nli import NliVerifier, relevance_of
+from factual_dpo.verifiers.settings import verifier_settings
+from factual_dpo.verifiers.sorter import Said
+
+FOLDS, CHUNK = 5, 64
+WEIGHTS = {"ragtruth": 1.0, "answers": 1.0, "long evidence": 1.0, "summaries": 0.5}
+MISS = 2.0  # what a missed false claim costs against a false alarm; it makes RAGTruth's rate come out near people's
+TAKEN_FOR_NO_ANSWER = 2.0  # and an answer that is taken for none, against the opposite
+Example = tuple[dict[str, float], bool, float]  # features, a label, a weight
+Weights = dict[str, float]
+
+
+class Read(NamedTuple):
+    labelled: Labelled
+    said: Said
+    claims: list[support.Claim]
+
+
+def read(answers: Sequence[Labelled]) -> list[Read]:
+    verifier, found = NliVerifier(verifier_settings("nli")), []
+    for start in tqdm(range(0, len(answers), CHUNK), "Reading"):
+        chunk = answers[start : start + CHUNK]
+        found += map(Read, chunk, *verifier.read([each.answer for each in chunk]))
+    return found
+
+
+def of_support(each: Read) -> list[Example]:
+    labelled, said, claims = each
+    spans = offsets_in(labelled.response, said.answer.steps)
+    claimed = [span for span, kind in zip(spans, said.kinds, strict=True) if kind == "claim"]
+    false = [any(start < last and first < end for start, end in labelled.false_spans) for first, last in claimed]
+    weight = WEIGHTS[labelled.source]
+    return [(own, not bad, weight * MISS**bad) for own, bad in zip(support.features_of(claims), false, strict=True)]
+
+
+def of_relevance(each: Read) -> list[Example]:
+    """An answer is stood for by its claim that is nearest to the question."""
+    labelled, said, claims = each
+    if not claims or labelled.outcome == "hallucinated" or claims[0].evidence.is_asked_whole:
+        return []
+    nearest = max(relevance_of(said, claims), key=lambda own: own["claim's cosine"] + own["chunk's nearness"])
+    answers_it = labelled.outcome == "right"
+    return [(nearest, answers_it, WEIGHTS[labelled.source] * TAKEN_FOR_NO_ANSWER**answers_it)]
+
+
+def fit(answers: Sequence[Read], examples_of: Callable[[Read], list[Example]], strength: float) -> Weights:
+    features, labels, weights = zip(*(example for each in answers for example in examples_of(each)), strict=True)
+    rows = np.array([list(own.values()) for own in features])
+    scale = np.where(["bias" in name for name in features[0]], 0.1, rows.std(0))  # a bias is hardly shrunk
+    model = LogisticRegression(C=strength, fit_intercept=False, max_iter=5000).fit(rows / scale, labels, weights)
+    return {name: round(float(weight), 3) for name, weight in zip(features[0], model.coef_[0] / scale, strict=True)}
+
+
+def fit_both(answers: Sequence[Read]) -> dict[str, Weights]:
+    return {"support": fit(answers, of_support, 0.1), "relevance": fit(answers, of_relevance, 0.3)}
+
+
+def judged(each: Read, weights: dict[str, Weights]) -> tuple[float, str]:
+    """Its lowest support, and its outcome."""
+    _, said, claims = each
+    lowest = min(support.supports_of(claims, weights["support"]), default=1.0)
+    if lowest < 0.5 or not claims:
+        return lowest, "hallucinated" if claims else "declined"
+    is_whole = claims[0].evidence.is_asked_whole
+    answers_it = is_whole or relevance.answers_it(relevance_of(said, claims), weights["relevance"])
+    return lowest, "right" if answers_it else "declined"
+
+
+def cross_validate(answers: Sequence[Read]) -> None:
+    folds = [fit_both([each for each in answers if each.labelled.group % FOLDS != fold]) for fold in range(FOLDS)]
+    for source in WEIGHTS:
+        own = [each for each in answers if each.labelled.source == source]
+        lowest, found = map(np.array, zip(*(judged(it, folds[it.labelled.group % FOLDS]) for it in own), strict=True))
+        wanted = np.array([each.labelled.outcome for each in own])
+        false, flagged = wanted == "hallucinated", found == "hallucinated"
+        print(
+            f"{source}: AUROC {roc_auc_score(~false, lowest):.3f}, outcomes right {np.mean(found == wanted):.1%}, "
+            f"hallucinations found {flagged[false].mean():.1%}, rate {flagged.mean():.1%} for {false.mean():.1%}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    synthetic = synthetic_answers()
+    answers = read(public_answers(parser.parse_args().data) + synthetic + among_other_passages(synthetic))
+    cross_validate(answers)
+    (FITTED / "regressions.json").write_text(json.dumps(fit_both(answers), indent=2) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
