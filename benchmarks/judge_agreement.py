@@ -59,7 +59,8 @@ class Replay(Chat):
             deliver(request, Reply(self._replies[key]) if key in self._replies else Reply(None, error="no reply"))
 
 
-def sample_of(data: Path, split: str) -> list[Labelled]:
+def sample_of(data: Path, split: str, draw: int) -> list[Labelled]:
+    """Each draw is of answers that no earlier one had, so that a changed prompt is tested on unseen ones."""
     rows = map(json.loads, (data / "groups/ragtruth-qa.jsonl").read_text(encoding="utf-8").splitlines())
     answers = [
         Labelled(line, Question.of({name: row[name] for name in ("prompt", "question", "evidence")}), *labelled)
@@ -67,7 +68,10 @@ def sample_of(data: Path, split: str) -> list[Labelled]:
         if line % 2 == (split == "test")
         for labelled in ((each["response"], bool(each["h"])) for each in row["answers"])
     ]
-    return random.Random(0).sample(answers, ANSWERS)
+    for _ in range(draw):
+        taken = set(places := random.Random(0).sample(range(len(answers)), ANSWERS))
+        sample, answers = [answers[at] for at in places], [it for at, it in enumerate(answers) if at not in taken]
+    return sample
 
 
 def replay(sample: Sequence[Labelled], replies: Mapping[str, str]) -> tuple[list[Judged], dict[str, Any]]:
@@ -112,9 +116,10 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("files", type=Path, nargs="+", help="to share the requests out over, or to read replies from")
     parser.add_argument("--split", choices=("test", "dev"), default="test")
+    parser.add_argument("--draw", type=int, choices=range(1, 5), default=2)
     parser.add_argument("--output", type=Path, help="where `score` also writes its figures")
     arguments = parser.parse_args()
-    sample, files = sample_of(arguments.data, arguments.split), arguments.files
+    sample, files = sample_of(arguments.data, arguments.split, arguments.draw), arguments.files
     if arguments.stage == "requests":
         lines = [json.dumps({"id": key, "messages": each}) + "\n" for key, each in replay(sample, {})[1].items()]
         for number, file in enumerate(files):
@@ -124,7 +129,7 @@ def main() -> None:
     figures = agreement(sample, replay(sample, {row["id"]: row["reply"] for row in rows})[0])
     print(json.dumps(figures, indent=2))
     if arguments.output:
-        write_json(arguments.output, {"split": arguments.split} | figures)
+        write_json(arguments.output, {"split": arguments.split, "draw": arguments.draw} | figures)
 
 
 if __name__ == "__main__":

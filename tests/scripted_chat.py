@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from factual_dpo.models.replies import Prompt, Sampling
 
-FAILING = {"doubtful", "unsupported", "contradicted"}
-SUPPORT_OF_RATING = ["contradicted", *["unsupported"] * 2, *["doubtful"] * 2, *["loose"] * 2, *["implied"] * 2]
+FAILING = {"unsupported", "contradicted"}
+SUPPORT_OF_RATING = ["contradicted", *["unsupported"] * 4, "stretched", "loose", *["implied"] * 2]
 SUPPORT_OF_RATING += ["stated"] * 2
 
 

@@ -115,9 +115,9 @@ def test_the_verdict_decides_each_part():
 @pytest.mark.parametrize(
     ("reply", "outcome"),
     [
-        (verdict("loose", "implied"), "right"),
+        (verdict("loose", "implied", "stretched"), "right"),
         (verdict("stated", "decline"), "right"),
-        (verdict("stated", "doubtful"), "hallucinated"),
+        (verdict("stated", "unsupported"), "hallucinated"),
         (verdict("decline", "unsupported", declined=True), "hallucinated"),
         (verdict("stated", "stated", declined=True), "declined"),
         (verdict("neither", "decline"), "declined"),
