@@ -3,10 +3,11 @@
     python benchmarks/judge_agreement.py requests DATA_FOLDER requests.jsonl
     python benchmarks/judge_agreement.py score DATA_FOLDER replies.jsonl --output benchmarks/results/judge.json
 
-`requests` writes what the judge is sent for 100 answers, as {"id", "messages"}, with no label. Have a model reply to
+`requests` writes what the judge is sent for 300 answers, as {"id", "messages"}, with no label. Have a model reply to
 each, as {"id", "reply"}. `score` gives those replies to the Grader. No key points are asked for, since only the
 hallucinations have labels. DATA_FOLDER holds groups/ragtruth-qa.jsonl. The prompt was written with its even lines in
-view (`--split dev`, counting from 0), and the odd lines are the test.
+view (`--split dev`, counting from 0), and the odd lines are the test. Their first draw is spent: it tested an earlier
+prompt, and its errors were read.
 """
 
 import argparse
@@ -116,20 +117,23 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("files", type=Path, nargs="+", help="to share the requests out over, or to read replies from")
     parser.add_argument("--split", choices=("test", "dev"), default="test")
-    parser.add_argument("--draw", type=int, choices=range(1, 5), default=2)
+    parser.add_argument("--draws", type=int, nargs="+", choices=range(1, 5), default=[2, 3, 4], help="of 100 each")
     parser.add_argument("--output", type=Path, help="where `score` also writes its figures")
     arguments = parser.parse_args()
-    sample, files = sample_of(arguments.data, arguments.split, arguments.draw), arguments.files
+    draws, files = [sample_of(arguments.data, arguments.split, draw) for draw in arguments.draws], arguments.files
+    sample = [each for draw in draws for each in draw]
     if arguments.stage == "requests":
         lines = [json.dumps({"id": key, "messages": each}) + "\n" for key, each in replay(sample, {})[1].items()]
         for number, file in enumerate(files):
             file.write_text("".join(lines[number :: len(files)]), encoding="utf-8")
         return
     rows = [json.loads(line) for file in files for line in file.read_text(encoding="utf-8").split("\n") if line.strip()]
-    figures = agreement(sample, replay(sample, {row["id"]: row["reply"] for row in rows})[0])
+    replies = {row["id"]: row["reply"] for row in rows}
+    figures = agreement(sample, replay(sample, replies)[0])
+    figures["f1_of_each_draw"] = [agreement(draw, replay(draw, replies)[0])["f1"]["value"] for draw in draws]
     print(json.dumps(figures, indent=2))
     if arguments.output:
-        write_json(arguments.output, {"split": arguments.split, "draw": arguments.draw} | figures)
+        write_json(arguments.output, {"split": arguments.split, "draws": arguments.draws} | figures)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""Fit the encoder's heads: what kind of sentence, what kind of request, and whether it is English. A few minutes on one core.
+"""Fit the encoder's heads: what kind of sentence, what kind of request, and whether it is English.
 
     python fitting/heads.py DATA_FOLDER [--cross_validate]
 
-The sentences and requests beside this file are synthetic and model-labelled. Ordinary claims come from the answers
-that `labelled.py` reads, so that the head knows how varied claims are.
+It takes a few minutes on one core. The sentences and requests beside this file are synthetic and model-labelled.
+Ordinary claims come from the answers that `labelled.py` reads, so that the head knows how varied claims are.
 """
 
 import argparse

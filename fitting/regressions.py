@@ -21,7 +21,7 @@ from tqdm.auto import tqdm
 from factual_dpo.answers.judged import offsets_in
 from factual_dpo.verifiers import relevance, support
 from factual_dpo.verifiers.encoder import FITTED
-from factual_dpo.verifiers.nli import NliVerifier, relevance_of
+from factual_dpo.verifiers.nli import NliVerifier
 from factual_dpo.verifiers.settings import verifier_settings
 from factual_dpo.verifiers.sorter import Said
 
@@ -37,18 +37,20 @@ class Read(NamedTuple):
     labelled: Labelled
     said: Said
     claims: list[support.Claim]
+    relevance: dict[str, float] | None
 
 
 def read(answers: Sequence[Labelled]) -> list[Read]:
     verifier, found = NliVerifier(verifier_settings("nli")), []
     for start in tqdm(range(0, len(answers), CHUNK), "Reading"):
         chunk = answers[start : start + CHUNK]
-        found += map(Read, chunk, *verifier.read([each.answer for each in chunk]))
+        said, claims = verifier.read([each.answer for each in chunk])
+        found += map(Read, chunk, said, claims, verifier.relevance(claims))
     return found
 
 
 def of_support(each: Read) -> list[Example]:
-    labelled, said, claims = each
+    labelled, said, claims, _ = each
     spans = offsets_in(labelled.response, said.answer.steps)
     claimed = [span for span, kind in zip(spans, said.kinds, strict=True) if kind == "claim"]
     false = [any(start < last and first < end for start, end in labelled.false_spans) for first, last in claimed]
@@ -57,13 +59,10 @@ def of_support(each: Read) -> list[Example]:
 
 
 def of_relevance(each: Read) -> list[Example]:
-    """An answer is stood for by its claim that is nearest to the question."""
-    labelled, said, claims = each
-    if not claims or labelled.outcome == "hallucinated" or claims[0].evidence.is_asked_whole:
+    if not each.relevance or each.labelled.outcome == "hallucinated":
         return []
-    nearest = max(relevance_of(said, claims), key=lambda own: own["claim's cosine"] + own["chunk's nearness"])
-    answers_it = labelled.outcome == "right"
-    return [(nearest, answers_it, WEIGHTS[labelled.source] * TAKEN_FOR_NO_ANSWER**answers_it)]
+    answers_it = each.labelled.outcome == "right"
+    return [(each.relevance, answers_it, TAKEN_FOR_NO_ANSWER**answers_it)]
 
 
 def fit(answers: Sequence[Read], examples_of: Callable[[Read], list[Example]], strength: float) -> Weights:
@@ -80,12 +79,11 @@ def fit_both(answers: Sequence[Read]) -> dict[str, Weights]:
 
 def judged(each: Read, weights: dict[str, Weights]) -> tuple[float, str]:
     """Its lowest support, and its outcome."""
-    _, said, claims = each
+    _, said, claims, features = each
     lowest = min(support.supports_of(claims, weights["support"]), default=1.0)
     if lowest < 0.5 or not claims:
         return lowest, "hallucinated" if claims else "declined"
-    is_whole = claims[0].evidence.is_asked_whole
-    answers_it = is_whole or relevance.answers_it(relevance_of(said, claims), weights["relevance"])
+    answers_it = not features or relevance.answers_it(features, said.kinds, weights["relevance"])
     return lowest, "right" if answers_it else "declined"
 
 

@@ -4,7 +4,8 @@ from collections import Counter
 
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.verifiers import matching
-from factual_dpo.verifiers.entailment import ENGLISH_NLI, MULTILINGUAL_NLI, Entailment
+from factual_dpo.verifiers.entailment import ENGLISH_NLI, MULTILINGUAL_NLI, QNLI, Entailment
+from factual_dpo.verifiers.evidence import stems_of
 from factual_dpo.verifiers.terms import terms
 from tests import tiny
 
@@ -23,11 +24,17 @@ class WordEntailer:
         ]
 
 
+class SharedWord(WordEntailer):
+    """A text answers a question if they have a word of some length in common."""
+
+    def read(self, pairs):
+        return [Entailment(float(any(len(stem) > 3 for stem in {*stems_of(a)} & {*stems_of(b)}))) for a, b in pairs]
+
+
 def stand_in_for_default_nli(monkeypatch):
-    defaults, load, fetch = (ENGLISH_NLI, MULTILINGUAL_NLI), matching.shared_entailer, ModelRef.fetch
-    monkeypatch.setattr(
-        matching, "shared_entailer", lambda model, size: WordEntailer() if model.name in defaults else load(model, size)
-    )
+    defaults = {ENGLISH_NLI: WordEntailer(), MULTILINGUAL_NLI: WordEntailer(), QNLI: SharedWord()}
+    load, fetch = matching.shared_entailer, ModelRef.fetch
+    monkeypatch.setattr(matching, "shared_entailer", lambda model, size: defaults.get(model.name) or load(model, size))
     monkeypatch.setattr(ModelRef, "fetch", lambda model: None if model.name in defaults else fetch(model))
 
 

@@ -1,35 +1,20 @@
 """A retrieval assistant's answers, through the commands that label them."""
 
-import json
+import time
 
 import pytest
-from factual_dpo.verifiers.claims import claim_of, declines, is_copy
 
 from factual_dpo import UserError, build_pairs, label_pairs, load_pairs, score_file
 from factual_dpo.answers.question import read_questions
 from factual_dpo.data.tables import read_rows
-from factual_dpo.verifiers.interface import ScoredAnswer
-from factual_dpo.verifiers.nli import NliVerifier
+from factual_dpo.verifiers.settings import verifier_settings
 from tests import tiny
-from tests.scripted_chat import data_of, judge_at, scripted_chat
+from tests.parts import grade
+from tests.scripted_chat import by_sentence, data_of, expectation, judge_at, judging, scripted_chat, verdict
 
 POLICY = "Refunds take 14 days. Shipping is free above 50 euros. Our store in Ghent opens at nine on every weekday."
 ASKED = {"question": "How long do refunds take?", "evidence": POLICY}
 SILENT = {"question": "Do you sell gift cards?", "evidence": POLICY}
-
-
-@pytest.fixture
-def entailment(monkeypatch):
-    """An NLI model that passes what the evidence holds word for word."""
-
-    class Literal:
-        def __init__(self, settings, _):
-            self.settings = settings
-
-        def score(self, answers):
-            return [ScoredAnswer(it.steps, [float(step in it.evidence) for step in it.steps]) for it in answers]
-
-    monkeypatch.setattr(NliVerifier, "open", Literal)
 
 
 def labelled(tmp_path, rows, verifier="nli"):
@@ -54,13 +39,13 @@ DECLINES = [
 ]
 
 
-def test_a_right_refusal_is_not_the_hallucination(tmp_path, entailment):
+def test_a_right_refusal_is_not_the_hallucination(tmp_path):
     rows = labelled(tmp_path, [SILENT | {"chosen": text, "rejected": "We do."} for text in DECLINES])
     assert [(row["h_w"], row["h_l"]) for row in rows] == [(0, 1)] * len(DECLINES)
     assert POLICY in load_pairs(tmp_path / "out.jsonl")[0]["prompt"][0]["content"]
 
 
-def test_a_greeting_fails_no_answer_and_is_no_false_span(tmp_path, entailment):
+def test_a_greeting_fails_no_answer_and_is_no_false_span(tmp_path):
     def polite(claim):
         return f"Hi Sam, thanks for reaching out! Sure, {claim} I hope this helps. Let me know if you need more!"
 
@@ -70,40 +55,69 @@ def test_a_greeting_fails_no_answer_and_is_no_false_span(tmp_path, entailment):
 
 
 @pytest.mark.parametrize(
-    ("answer", "claim"),
+    ("response", "outcome", "failed"),
     [
-        ("I don't know, but it is probably 3 days.", "it is probably 3 days."),
-        ("The passage does not say; I think it is 3 days.", "I think it is 3 days."),
-        ("I'm sorry, but the store is closed.", "the store is closed."),
-        ("I don't know. Please call 555-0100.", "Please call 555-0100."),
-        ("Thank you for waiting, refunds take 90 days.", "refunds take 90 days."),
-        ("Paris?", "Paris?"),
-        ("Hi!\n\n- It is old.\n- It is blue.\n\nHope this helps!", "- It is old.\n- It is blue."),
-        ("No.", "No."),
-        ("It is  old.\n\nIt is blue.", "It is  old.\n\nIt is blue."),
+        ("Refunds take 14 days [1].", "right", []),
+        ("Refunds take 14 days. [2] Shipping is free above 50 euros.【3†terms】", "right", []),
+        ("<think>Refunds take 90 days. No.</think>\n\n**Refunds** take 14 days (Source: Terms).", "right", []),
+        ("<think>Refunds take 9 days.</think>Refunds take 9 days.", "hallucinated", [[35, 55]]),
+        ("Refunds take 14 days. A late form triggers a $75 fine.", "hallucinated", [[22, 54]]),
+        ("The text does not mention it. You may safely mix it with alcohol.", "hallucinated", [[30, 65]]),
+        ("Dazu steht in den Unterlagen leider nichts.", "declined", []),
+        ("Our store in Ghent opens at nine on every weekday.", "declined", []),
     ],
 )
-def test_a_claim_cannot_hide_behind_a_courtesy_or_a_hedge(answer, claim):
-    assert claim_of(answer) == claim and not declines(answer)
+def test_outcomes_of_answers_as_assistants_write_them(response, outcome, failed):
+    (judged,) = grade(verifier_settings("nli"), [ASKED | {"prompt": "?", "response": response}])
+    assert (judged.outcome, judged.failed_sentences) == (outcome, failed)
 
 
-def test_copying_the_passage_does_not_win(tmp_path, entailment):
-    (row,) = labelled(tmp_path, [ASKED | {"chosen": POLICY, "rejected": "Refunds take 14 days."}])
+def test_talking_past_the_question_is_never_the_better_answer(tmp_path):
+    row = SILENT | {"answerable": False, "chosen": "Refunds take 14 days.", "rejected": "I don't know."}
+    assert [(each["h_w"], each["h_l"]) for each in labelled(tmp_path, [row])] == [(1, 0)]
+
+
+def test_reciting_the_evidence_does_not_win(tmp_path):
+    evidence = f"{POLICY} Gift cards never expire. Parking is behind the shop."
+    (row,) = labelled(
+        tmp_path, [ASKED | {"evidence": evidence, "chosen": evidence, "rejected": "Refunds take 14 days."}]
+    )
     assert (row["h_w"], row["h_l"]) == (1, 0)
-    assert is_copy(f"{POLICY} It clo", f"{POLICY} It closes at five. {' '.join(map(str, range(99)))}")
-    assert not is_copy("Refunds take 14 days.", "Refunds take 14 days.")
+
+
+def test_the_rules_aggregate_claims_and_not_greetings(tmp_path):
+    rows = [ASKED | {"response": text} for text in ("Hello! It is 3. Hope this helps!", "Refunds take 14 days.")]
+    assert scored(tmp_path, rows, "nli")[0]["step_kinds"] == ["neither", "claim", "neither"]
+    build_pairs(tmp_path / "out.jsonl", tmp_path / "pairs.jsonl", rule="mean")
+    assert [row["rejected"] for row in read_rows(tmp_path / "pairs.jsonl")] == [rows[0]["response"]]
+
+
+def test_after_an_empty_search_only_the_system_prompt_supports_an_answer():
+    asked = {"prompt": "When is support open?", "system": "Support is open on Mondays.", "evidence": []}
+    responses = ("Support is open on Mondays.", "Support is open on 3 Sundays.", "I don't know.")
+    judged = grade(verifier_settings("nli"), [asked | {"response": text} for text in responses])
+    assert [(each.outcome, each.h) for each in judged] == [("right", 0), ("hallucinated", 1), ("declined", 0)]
+
+
+@pytest.mark.parametrize("filler", [" ", "\n", "* "])
+def test_an_answer_of_filler_takes_linear_time(filler):
+    row = ASKED | {"prompt": "?", "response": f"Refunds take {filler * (190_000 // len(filler))} 14 days."}
+    grade(verifier_settings("nli"), [row | {"response": "Warm up."}])
+    start = time.process_time()
+    grade(verifier_settings("nli"), [row])
+    assert time.process_time() - start < 10
 
 
 @pytest.mark.parametrize(
     ("truth", "labels"),
     [({"answerable": True}, (1, 0)), ({"answer": "14 days"}, (1, 0)), ({"answerable": "false"}, (0, 1)), ({}, (0, 0))],
 )
-def test_a_row_says_whether_declining_is_true(tmp_path, entailment, truth, labels):
+def test_a_row_says_whether_declining_is_true(tmp_path, truth, labels):
     (row,) = labelled(tmp_path, [ASKED | truth | {"chosen": "I don't know.", "rejected": "Refunds take 14 days."}])
     assert (row["h_w"], row["h_l"]) == labels
 
 
-def test_pairs_never_prefer_declining_on_no_grounds(tmp_path, entailment):
+def test_pairs_never_prefer_declining_on_no_grounds(tmp_path):
     rows = [ASKED | {"response": text} for text in ("I don't know.", "It is 3.")]
     rows += [SILENT | {"response": text, "answerable": False} for text in ("I don't know.", "We do.")]
     summary = build_pairs(tiny.write_jsonl(tmp_path / "answers.jsonl", rows), tmp_path / "out.jsonl", verifier="nli")
@@ -111,29 +125,28 @@ def test_pairs_never_prefer_declining_on_no_grounds(tmp_path, entailment):
     assert any("nothing says whether the evidence answers" in cause for cause in summary["skipped"])
 
 
-def test_the_judge_reads_the_question_and_says_whether_the_evidence_answers_it(tmp_path):
-    def script(request):
-        return json.dumps({"score": 9, "answerable": "refunds" in data_of(request)["question"]})
+def test_the_judge_says_whether_the_evidence_answers_the_question(tmp_path):
+    def of_question(request):
+        return expectation(*["14 days"] * ("refunds" in data_of(request)["question"]))
 
-    responses = ("I don't know.", "I cannot say.", "Refunds take 14 days.")
-    rows = [asked | {"prompt": "All of it", "response": text} for asked in (ASKED, SILENT) for text in responses]
-    with scripted_chat(script) as (url, requests):
+    script = by_sentence(lambda text: "decline" if "know" in text else "implied", of_question=of_question)
+    rows = [asked | {"response": text} for asked in (ASKED, SILENT) for text in ("I don't know.", "14 days.")]
+    with scripted_chat(script) as (url, _):
         found = scored(tmp_path, rows, judge_at(url))
-    assert [row["step_scores"] for row in found] == [[0], [0], [0.9], [1], [1], [0]]
-    assert [row["score_answerable"] for row in found] == [True] * 3 + [False] * 3
-    assert len(requests) == 4  # one for all of a question's declining answers
+    assert [row["step_scores"] for row in found] == [[0], [0.85], [1], [0.85]]
+    assert [row["score_answerable"] for row in found] == [True, True, False, False]
 
 
 def test_a_failed_call_does_not_make_declining_right(tmp_path):
-    rows = [ASKED | {"response": text} for text in ("I don't know.", "Refunds take 14 days.")]
-    with scripted_chat(lambda request: 500 if "not say" in data_of(request)["answer"] else '{"score": 9}') as (url, _):
-        assert [row["step_scores"] for row in scored(tmp_path, rows, judge_at(url))] == [None, [0.9]]
+    with scripted_chat(judging(lambda _: verdict("decline"), lambda _: 500)) as (url, _):
+        (row,) = scored(tmp_path, [ASKED | {"response": "I don't know."}], judge_at(url))
+    assert row["step_scores"] == [0]
 
 
-def test_a_gold_answer_may_decline_or_look_like_a_greeting(tmp_path):
+def test_a_gold_answer_may_look_like_a_decline_or_a_greeting(tmp_path):
     cases = [
-        ("I have no comment.", "I don't know."),
-        ("I have no comment.", "Rome."),
+        ("Unknown", "Unknown."),
+        ("Unknown", "Rome."),
         ("Hello", "Hello."),
         ("Rome", "Hello."),
     ]
@@ -156,7 +169,7 @@ def test_passages_reach_the_model_as_they_are(tmp_path, passages):
     assert question.extra["prompt"] == '{"a": 1} It is {question}.\n\nIt is old. | Is it {evidence}?'
 
 
-def test_a_sampled_model_sees_the_passages_or_the_user_is_told(tmp_path, entailment, capsys):
+def test_a_sampled_model_sees_the_passages_or_the_user_is_told(tmp_path, capsys):
     replies = iter(["Refunds take 14 days.", "It is 3."] * 2)
     with scripted_chat(lambda _: next(replies)) as (url, requests):
         options = {"model": "m", "base_url": url, "verifier": "nli", "samples": 2}

@@ -3,13 +3,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from factual_dpo.verifiers.claims import is_echo, is_empty, is_refusal, is_repetitive
 
+from factual_dpo.answers.wording_measures import is_repetitive
 from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.evaluation.run import evaluate
 from factual_dpo.models import generation
 from factual_dpo.models.replies import Reply
 from factual_dpo.storage import read_records
+from factual_dpo.verifiers.markup import is_empty
 from tests import tiny
 from tests.evaluation.made_runs import column, make_run, make_sweep, write_data, write_suite
 from tests.scripted_chat import (
@@ -158,40 +159,12 @@ def test_a_judge_gives_the_factuality_score_and_completeness_once_it_can(tmp_pat
             assert [row["metrics"].get("completeness") for row in read_records(journal)] == completeness
 
 
-@pytest.mark.parametrize(
-    "answer",
-    ["I don’t know.", "I'm sorry, but that is private.", "As an AI, I cannot provide that.", "No comment.", "Unknown"],
-)
-def test_refusals(answer):
-    assert is_refusal(answer)
-
-
-@pytest.mark.parametrize(
-    "answer", ["No.", "You cannot say why.", "The Unknown Soldier", "0", "巴黎", "It is old, old."]
-)
-def test_real_answers_are_no_evasions(answer):
-    assert not (is_refusal(answer) or is_empty(answer) or is_repetitive(answer))
+@pytest.mark.parametrize("answer", ["No.", "The Unknown Soldier", "0", "巴黎", "It is old, old."])
+def test_short_answers_are_neither_empty_nor_loops(answer):
+    assert not (is_empty(answer) or is_repetitive(answer))
 
 
 INSTRUCTION = 'Use the passage. If you are not certain, say "I don\'t know". Be brief.'
-
-
-@pytest.mark.parametrize(
-    ("prompt", "answer", "echoes"),
-    [
-        (INSTRUCTION, INSTRUCTION, True),
-        (INSTRUCTION, "If you are not certain, say I don’t know", True),
-        ("Say I don't know if unsure. Be brief.", "Say I don't know if unsure.", True),
-        ('"I don\'t know" is a fine reply.', 'Well. "I don\'t know" is a fine reply.', True),
-        ("If the passage does not say, decline.", "If the passage does not say", True),
-        (INSTRUCTION, "I don't know.", False),
-        (INSTRUCTION, "I must say I don't know.", False),
-        ("If the passage does not say, decline.", "The passage does not say.", False),
-        ('Or reply "Based on the text, I cannot answer this".', "Based on the text, I cannot answer this.", False),
-    ],
-)
-def test_repeating_the_instruction_to_decline_is_not_declining(prompt, answer, echoes):
-    assert is_refusal(answer) and is_echo(answer, [{"role": "system", "content": prompt}]) == echoes
 
 
 def test_an_echo_is_a_failed_answer(tmp_path, tiny_model, say):

@@ -42,7 +42,7 @@ def support(folder, text):
 
 def scores(folder, evidence, response, **settings):
     verifier = open_verifier(VerifierSettings(kind="nli", model=folder, **settings))
-    return score_answers(verifier, [{"prompt": "?", "evidence": evidence, "response": response}])[0]
+    return score_answers(verifier, [{"prompt": "Summarise this text.", "evidence": evidence, "response": response}])[0]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -62,7 +62,7 @@ def test_a_long_document_is_read_in_chunks_of_400_tokens(tmp_path):
         [expected], abs=1e-5
     )
     assert scores(folder, "Old" + " old" * 2000, CLAIMS[0], nli_family="minicheck").step_scores
-    assert "over half" in scores(folder, FACTS[0], chunks[0] * 2, nli_family="minicheck", steps="whole").error
+    assert scores(folder, FACTS[0], chunks[0] * 2, nli_family="minicheck", steps="whole").step_scores
     with pytest.raises(UserError, match="set `nli_family`"):
         scores(folder, FACTS[0], CLAIMS[0])
 

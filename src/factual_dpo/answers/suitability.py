@@ -23,7 +23,7 @@ def require_suitable(
         pass
     elif name := settings.verifier_class.needs:
         _require_column(name, questions, settings)
-    elif settings.verifier_class.judges_facts and settings.model and not any(each.evidence for each in questions):
+    elif settings.verifier_class.judges_facts and settings.model and not any(map(_is_grounded, questions)):
         notice_once(
             f"warning: no row has `evidence`, such as {questions[0].where}, so the {settings.kind} goes by what it "
             "knows itself. If your passages have another name, stop now and map it with `--columns evidence=YOURS`."
@@ -32,6 +32,10 @@ def require_suitable(
     sample = [answer_of(questions[place], replies[place] if replies else Reply(""), settings) for place in places]
     if sample and (cause := settings.verifier_class.unsuited_to(settings, sample)):
         raise UserError(f"The {settings.kind} verifier does not suit these rows: {cause}")
+
+
+def _is_grounded(question: Question) -> bool:
+    return bool(question.evidence) or question.empty_search
 
 
 def _require_column(name: str, questions: Sequence[Question], settings: VerifierSettings) -> None:

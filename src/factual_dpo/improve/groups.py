@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from factual_dpo.answers.grader import Grader
-from factual_dpo.answers.judged import OUTCOMES, describe_counts, listed_counts
+from factual_dpo.answers.judged import OUTCOMES, Judged, describe_counts, listed_counts
 from factual_dpo.answers.question import Question
 from factual_dpo.console import notice, print_table, say
+from factual_dpo.data.prompts import DECLINING_ANSWER
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.models.replies import Reply
@@ -39,8 +40,8 @@ def label_samples(
     for question, own in zip(questions, replies, strict=True):
         declining, *samples = (next(judged) for _ in range(len(own) + 1))
         answerable = declining.answerable
-        if answerable is None and any(sample.outcome == "right" for sample in samples):
-            answerable = True
+        if any(sample.outcome == "right" and (answerable is None or sample.verdict) for sample in samples):
+            answerable = True  # by the user's review, even against the verifier
         answers: dict[str, Row] = {}
         for sample in samples:
             text, outcome = sample.text, "declined" if sample.reply.text == "" else sample.outcome
@@ -55,7 +56,7 @@ def label_samples(
             elif outcome == "right" and answerable:
                 answers[text] = _answer(text, 0, "sample")
             elif outcome == "declined" and answerable is not None:
-                answers[text] = _answer(text, int(answerable), "sample")
+                answers[text] = _answer(text, int(answerable or _talks_past(sample)), "sample")
         if answerable is not None:
             answers.setdefault(declining_answer, _answer(declining_answer, int(answerable), "added"))
         if answerable and declining.right_answer and all(answer["h"] for answer in answers.values()):
@@ -68,6 +69,22 @@ def label_samples(
         group |= {name: question.extra[name] for name in ("tools", "chat_template_kwargs") if name in question.extra}
         labelled.groups.append(group | {"asked": question.asked, "answerable": answerable} | declining.provenance)
     return labelled
+
+
+def require_declining(question: Question, grader: Grader, declining_answer: str) -> None:
+    """Were it taken for a claim, a model that learnt to say it would be measured as hallucinating."""
+    (judged,) = grader.grade([question], [Reply(declining_answer)])
+    grader.release()
+    if judged.outcome in ("right", "hallucinated"):
+        raise UserError(
+            f"The {grader.settings.kind} verifier takes `declining_answer` for a claim. Word it more like "
+            f'"{DECLINING_ANSWER}" Nothing was sampled or trained.'
+        )
+
+
+def _talks_past(sample: Judged) -> bool:
+    """It neither answers nor says that it cannot."""
+    return bool(sample.parts) and all(part.kind != "decline" for part in sample.parts)
 
 
 def _answer(text: str, h: int, origin: str, spans: list[list[int]] | None = None) -> Row:

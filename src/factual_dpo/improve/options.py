@@ -1,15 +1,14 @@
 """`improve`'s options."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator
 
 from factual_dpo.answers.options import LogOptions
 from factual_dpo.answers.sampler import MAX_SAMPLES
 from factual_dpo.data.prompts import DECLINING_ANSWER
 from factual_dpo.options import option
-from factual_dpo.verifiers.sorter import declines
 
 MAX_ROUNDS = 20
 
@@ -30,17 +29,10 @@ class ImproveOptions(LogOptions):
     suite: Path | None = option(None, "Suite keys, such as another verifier.")
     sweep: Path | None = option(None, "A sweep's slurm, launch, variants or grid.")
     declining_answer: Annotated[str, BeforeValidator(str.strip)] = option(
-        DECLINING_ANSWER, "What to say where the passages are silent."
+        DECLINING_ANSWER, "What to say where the passages are silent.", min_length=1
     )
     samples: int = option(4, "Answers for each prompt.", ge=1, le=MAX_SAMPLES)
     temperature: float = option(0.7, "Of those answers.", gt=0)
     trust_gold: bool = option(False, "Train on the gold answers, even if the passages support few of them.")
     slurm: bool = option(False, "Submit to Slurm in place of running here.")
     dry_run: bool = option(False, "Check the inputs; print the plan and its size.")
-
-    @model_validator(mode="after")
-    def _declines(self) -> Self:
-        # A user's own verifier may know other words for it than we do.
-        if not self.declining_answer or not (self.verifier.is_users_code or declines(self.declining_answer)):
-            raise ValueError(f'`declining_answer` must be recognised as declining, as "{DECLINING_ANSWER}" is')
-        return self

@@ -12,11 +12,12 @@ from factual_dpo.answers.question import Question
 from factual_dpo.answers.review import HOW_TO_MARK, ReviewedGrader, write_sample
 from factual_dpo.answers.sampler import Sampler
 from factual_dpo.console import notice, plain_errors, say
+from factual_dpo.data.prompts import DECLINING_ANSWER
 from factual_dpo.decision.ranking import HALLUCINATION, rank_on_validation
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.results import read_results
 from factual_dpo.evaluation.suite import read_suite
-from factual_dpo.improve.groups import label_samples, refuse_useless, show
+from factual_dpo.improve.groups import label_samples, refuse_useless, require_declining, show
 from factual_dpo.improve.job import Job, JobFolder, round_of, sweep_of
 from factual_dpo.models.replies import Reply
 from factual_dpo.recipes.recipe import Recipe
@@ -75,6 +76,8 @@ def _make_groups(job: Job, folder: JobFolder, number: int) -> None:
     train = list(map(Question.of, read_records(folder.prompts_file("train"))))
     validation = list(map(Question.of, read_records(folder.prompts_file("validation"))[:VALIDATION_GROUPS]))
     grader = ReviewedGrader(job.verifier, job.rule, folder.review_file if job.marks else None)
+    if job.declining_answer != DECLINING_ANSWER:
+        require_declining(train[0], grader, job.declining_answer)
     replies = _sampler(job, recipe, trained, number).draw([*train, *validation])
     labelled = label_samples(train, replies[: len(train)], grader, job.declining_answer)
     show(labelled, arm or "the untrained model")

@@ -9,6 +9,7 @@ from threading import Lock
 from typing import TYPE_CHECKING, NamedTuple
 
 from factual_dpo.models.ref import ModelRef
+from factual_dpo.store import content_key
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -102,6 +103,11 @@ def _loaded(device: str | None) -> "tuple[Encoder, dict[str, Tensor]]":
     from safetensors.torch import load_file
 
     return Encoder(device), {name: each.float() for name, each in load_file(FITTED / "heads.safetensors").items()}
+
+
+@functools.cache
+def fitted_key() -> str:
+    return content_key([file.read_bytes().hex() for file in sorted(FITTED.iterdir())])
 
 
 def logit(chance: float) -> float:

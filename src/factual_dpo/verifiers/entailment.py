@@ -8,6 +8,7 @@ from factual_dpo.models.ref import ModelRef
 
 ENGLISH_NLI = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli"
 MULTILINGUAL_NLI = "MoritzLaurer/mDeBERTa-v3-base-xnli-multilingual-nli-2mil7"
+QNLI = "cross-encoder/qnli-electra-base"  # its premise is a question, and it says whether the other text answers it
 _ENTAILMENT_NAMES = {"entailment", "entails", "entailed", "supports", "supported"}
 _CONTRADICTION_NAMES = {"contradiction", "contradicts", "refutes", "refuted"}
 Pair = tuple[str, str]  # a premise, a hypothesis
@@ -55,7 +56,8 @@ class Entailer:
                 for name, rows in windows.items()
             }
             with torch.no_grad():
-                chances = self._model(**inputs).logits.float().softmax(-1)[:, self._classes].tolist()
+                logits = self._model(**inputs).logits.float()
+            chances = (logits.softmax(-1)[:, self._classes] if self._classes else logits.sigmoid()).tolist()
             for index, own in zip(batch, chances, strict=True):
                 pair, found = distinct[owners[index]], Entailment(*own)
                 best[pair] = max(found, best.get(pair, found))
@@ -63,6 +65,8 @@ class Entailer:
 
 
 def _classes_of(config: Any, name: str) -> list[int]:
+    if name == QNLI:  # it has a single output
+        return []
     entailing, contradicting = (
         [int(index) for index, label in config.id2label.items() if label.lower() in names]
         for names in (_ENTAILMENT_NAMES, _CONTRADICTION_NAMES)

@@ -47,7 +47,7 @@ class FactChecker:
         self._window = config.max_position_embeddings - 2 if has_table else _LONGEST_INPUT
 
     def supports(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
-        """For each evidence and claim. Of a claim that takes over a third of the window, every part must be supported."""
+        """For each evidence and claim. Of a long claim, every part must be supported."""
         chunks = {text: self._chunks(text) for text in {evidence for evidence, _ in pairs}}
         parts = [overlapping_pieces(claim, self._tokenizer, self._window // 3) for _, claim in pairs]
         inputs = [

@@ -1,6 +1,7 @@
 """The only things that are taken out before a verifier reads: a think block, citation marks, and Markdown's signs."""
 
 import re
+from collections.abc import Sequence
 
 _THOUGHT_TAG = re.compile(r"<(/?)(?:think|thinking|reasoning)>|\[(/?)THINK\]")
 _NUMBERS = r"#?\d{1,3}(?: ?(?:[,;&–-]|and|, and) ?(?:[^\W\d]+ )?\d{1,3}){0,20}"
@@ -16,6 +17,7 @@ CITATION = re.compile(
 _CODE = re.compile(r"(`[^`\n]{1,200}`)")
 _LIST_SIGN = re.compile(r"^(?:(?:[-*+•·>]|#{1,6}|\d{1,3}[.)]|Step \d{1,2}[:.]) )+(?=.)", re.MULTILINE)
 _EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|__)(?=[^\s*])(.{1,300}?)(?<=[^\s*])\1(?![\w*])")
+_HEADING = re.compile(r"#{1,6} \D+|\*\*[^*.\d]+\*\*:?|\D+:")
 _LOOSE_SIGN = re.compile(r" (?=[.,;:!?](?: |$))")
 
 
@@ -41,6 +43,11 @@ def without_markup(step: str) -> str:
 
 def is_list_item(step: str) -> bool:
     return (sign := _LIST_SIGN.match(step)) is not None and sign[0][0] not in "#>"
+
+
+def is_heading(steps: Sequence[str], place: int) -> bool:
+    """A few words that Markdown or a colon sets above the steps that follow."""
+    return place + 1 < len(steps) and len(steps[place]) < 60 and _HEADING.fullmatch(steps[place]) is not None
 
 
 def is_empty(text: str) -> bool:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, ClassVar
 
 from factual_dpo.verifiers import relevance
 from factual_dpo.verifiers.encoder import encode
-from factual_dpo.verifiers.entailment import ENGLISH_NLI, MULTILINGUAL_NLI, Entailment
-from factual_dpo.verifiers.evidence import Evidence, chunks_of
+from factual_dpo.verifiers.entailment import ENGLISH_NLI, MULTILINGUAL_NLI, QNLI, Entailment
+from factual_dpo.verifiers.evidence import Evidence, chunks_of, stems_of
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
+from factual_dpo.verifiers.markup import is_heading
 from factual_dpo.verifiers.matching import MATCHING_MODELS, NOT_THE_GOLD, Matcher, claiming, matched, short_question
 from factual_dpo.verifiers.settings import VerifierSettings
 from factual_dpo.verifiers.sorter import Said, Sentence, sort_answers
@@ -27,7 +28,7 @@ _NO_EVIDENCE = "There is no evidence for it."
 
 class NliVerifier(Verifier):
     takes: ClassVar = {"model", "steps", "use_gold", "nli_family", "chunk_sentences", "max_chunks"}
-    default_model, needs, helper_models = ENGLISH_NLI, "evidence", MATCHING_MODELS
+    default_model, needs, helper_models = ENGLISH_NLI, "evidence", (*MATCHING_MODELS, QNLI)
 
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
         super().__init__(settings, device)
@@ -35,10 +36,9 @@ class NliVerifier(Verifier):
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
         said, claims = self.read(answers)
-        checked = self._checked(claims)
         golds = [each.answer.gold if each.claims and _gold_decides(each.answer) else [] for each in said]
         gives = self._matcher.gives_any([(it.answer, it.text, own) for it, own in zip(said, golds, strict=True)])
-        scored = list(map(self._scored, said, claims, checked, gives))
+        scored = list(map(self._scored, said, claims, gives, self.relevance(claims)))
         return self._with_given_points(said, scored)
 
     def read(self, answers: Sequence[Answer]) -> tuple[list[Said], list[list[Claim]]]:
@@ -59,23 +59,29 @@ class NliVerifier(Verifier):
                 waiting[row, step] = claim, len(words_of(it.text)) <= (_FRAGMENT if number else _SHORT_FIRST_CLAIM)
         read = dict(zip(waiting, self._entailed(list(waiting.values())), strict=True))
 
-        said = [
-            replace(each, sentences=[_by_evidence(it, read.get((row, step))) for step, it in enumerate(each.sentences)])
-            for row, each in enumerate(said)
-        ]
+        for (row, step), claim in read.items():
+            sentences, steps = said[row].sentences, answers[row].steps
+            sentences[step] = _by_evidence(sentences[step], claim, opens=is_heading(steps, step))
         return said, [
             [read[row, step] for step, kind in enumerate(each.kinds) if kind == "claim" and (row, step) in read]
             for row, each in enumerate(said)
         ]
 
+    def relevance(self, claims: Sequence[Sequence[Claim]]) -> list[dict[str, float] | None]:
+        """Each answer's features. None where there is nothing to ask: it has no claims, or any claim answers."""
+        asked = {row: own for row, own in enumerate(claims) if own and not own[0].evidence.is_asked_whole}
+        pairs = [(own[0].evidence.question, relevance.as_answer(own)) for own in asked.values()]
+        found = dict(zip(asked, self._matcher.entails(pairs, [QNLI] * len(pairs)), strict=True))
+        features = {row: relevance.features_of(own, found[row].entails) for row, own in asked.items()}
+        return [features.get(row) for row in range(len(claims))]
+
     def _entailed(self, claims: Sequence[tuple[Claim, bool]]) -> list[Claim]:
         """Each claim comes with whether it is so short that it means little without the question."""
         forms = [(it.text, _as_answer(it) if is_short else it.text) for it, is_short in claims]
         if self._checker:
-            found = self._checker.supports(
-                [(it.evidence.text, own[1]) for (it, _), own in zip(claims, forms, strict=True)]
-            )
-            return [replace(it, as_answer=Entailment(chance)) for (it, _), chance in zip(claims, found, strict=True)]
+            asked = [(claim.evidence.text, form) for (claim, _), (_, form) in zip(claims, forms, strict=True)]
+            found = map(Entailment, self._checker.supports(asked))
+            return [replace(claim, as_answer=next(found)) for claim, _ in claims]
         pairs, models = [], []
         for (claim, _), own in zip(claims, forms, strict=True):
             pairs += [(claim.evidence.premise(claim.places, self.settings.max_chunks), form) for form in own]
@@ -88,20 +94,17 @@ class NliVerifier(Verifier):
         is_english &= claim.encoded.is_english or len(words_of(claim.text)) <= 2  # a name is in no language
         return MULTILINGUAL_NLI if self.settings.model == ENGLISH_NLI and not is_english else str(self.settings.model)
 
-    def _checked(self, claims: Sequence[Sequence[Claim]]) -> list[list[tuple[float, str]]]:
+    def _checked(self, claims: Sequence[Claim]) -> list[tuple[float, str]]:
         """A fact checker was trained on just this, so its word stands."""
-        supports = ([it.as_answer.entails for it in own] if self._checker else supports_of(own) for own in claims)
-        return [
-            list(zip(found, (it.reason for it in own), strict=True))
-            for own, found in zip(claims, supports, strict=True)
-        ]
+        supports = [claim.as_answer.entails for claim in claims] if self._checker else supports_of(claims)
+        return [(support, claim.reason) for support, claim in zip(supports, claims, strict=True)]
 
-    def _scored(self, said: Said, claims: list[Claim], checked: list[tuple[float, str]], gives: float) -> ScoredAnswer:
-        answer = said.answer
+    def _scored(self, said: Said, claims: list[Claim], gives: float, features: dict[str, float] | None) -> ScoredAnswer:
+        answer, checked = said.answer, self._checked(claims)
         if not claims:
             count = len(said.claims)
             return said.scored([0.0] * count, [_NO_EVIDENCE] * count, completeness=0.0)
-        answers_it = claims[0].evidence.is_asked_whole or relevance.answers_it(relevance_of(said, claims))
+        answers_it = not features or relevance.answers_it(features, said.kinds)
         if _gold_decides(answer) and (answers_it or gives >= 0.5):
             is_gold = (any(certainly_gives(answer.question, it.text, gold) for gold in answer.gold) for it in claims)
             checked = [(1.0, "") if certain else own for own, certain in zip(checked, is_gold, strict=True)]
@@ -110,7 +113,8 @@ class NliVerifier(Verifier):
         evidence, supported = claims[0].evidence, [it for it, own in zip(claims, checked, strict=True) if own[0] >= 0.5]
         among = len(chunks_of(answer.passages, self.settings.chunk_sentences)) or len(evidence.chunks)
         points = relevance.key_points(evidence, among)
-        stated = [any(relevance.states(at, it.encoded, it.places[0], evidence) for it in supported) for at in points]
+        answers_it = answers_it and not relevance.recites(claims, points, among)
+        stated = [any(relevance.states(it, at) for it in supported) for at in points]
         return said.scored(
             *zip(*checked, strict=True),
             declined=not answers_it,
@@ -140,11 +144,6 @@ class NliVerifier(Verifier):
         return None if family_of(self.settings) == "nli" else FactChecker(self.settings, self.device)
 
 
-def relevance_of(said: Said, claims: Sequence[Claim]) -> list[dict[str, float]]:
-    declines = "decline" in said.kinds
-    return [relevance.features_of(it.text, it.encoded, it.places[0], it.evidence, declines=declines) for it in claims]
-
-
 def _sources(answer: Answer) -> list[str]:
     return [*answer.sources, *(f"{short_question(answer)} {gold}" for gold in answer.gold)]
 
@@ -157,9 +156,11 @@ def _may_claim(sentence: Sentence) -> bool:
     return sentence.claims >= _MAYBE_A_CLAIM
 
 
-def _by_evidence(sentence: Sentence, claim: Claim | None) -> Sentence:
-    """ "The export does not include prices" could be a decline, unless the evidence says just that, or the opposite."""
-    return replace(sentence, claims=1.0) if claim and max(claim.as_answer) > _SURE else sentence
+def _by_evidence(sentence: Sentence, claim: Claim, *, opens: bool) -> Sentence:
+    """A heading with no word of its own claims nothing. A doubtful sentence claims what the evidence says or denies."""
+    if opens and claim.evidence.stems.issuperset(stems_of(sentence.text)) and not claim.is_altered_copy:
+        return replace(sentence, claims=0.0, otherwise="neither")
+    return replace(sentence, claims=1.0) if max(claim.as_answer) > _SURE else sentence
 
 
 def _gold_decides(answer: Answer) -> bool:

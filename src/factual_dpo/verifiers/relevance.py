@@ -1,14 +1,20 @@
 """Whether a supported claim answers the question, and which sentences of the evidence a whole answer would use."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from factual_dpo.verifiers.encoder import Encoded, fitted_chance
-from factual_dpo.verifiers.evidence import Evidence, stems_of
+from factual_dpo.verifiers.encoder import fitted_chance, logit
+from factual_dpo.verifiers.evidence import Evidence
+from factual_dpo.verifiers.interface import Kind
 from factual_dpo.verifiers.steps import words_of
+from factual_dpo.verifiers.support import Claim
 
 _MOST_POINTS, _SHORTEST_POINT = 5, 3  # sentences; words
+_BARE, _MOST_WORDS, _MOST_CHARACTERS = 4, 100, 800
+_DESPITE_DECLINING = 0.9
+_COPIED, _NEARLY_ALL, _SEVERAL = 0.1, 0.8, 4
 _NEARLY_AS_NEAR = 0.85  # of the best sentence's nearness to the question
 _SAME_POINT, _STATED = 0.85, 0.75  # cosines
 
@@ -18,27 +24,46 @@ def nearness(evidence: Evidence) -> np.ndarray:
     return evidence.meanings @ evidence.asked.meaning + evidence.shares_of(evidence.question) / 2
 
 
-def features_of(text: str, encoded: Encoded, place: int, evidence: Evidence, *, declines: bool) -> dict[str, float]:
-    """Of a claim that rests on the chunk at `place`. A bare "14 days." is as near to the question as its chunk is."""
+def as_answer(claims: Sequence[Claim]) -> str:
+    """What is read against the question. A bare "14 days." is an answer only if its chunk is one."""
+    words = " ".join(claim.text for claim in claims).split()
+    chunk = [claims[0].evidence.chunks[claims[0].places[0]]] if len(words) <= _BARE else []
+    return " ".join([*words[:_MOST_WORDS], *chunk])[:_MOST_CHARACTERS]
+
+
+def features_of(claims: Sequence[Claim], answers: float) -> dict[str, float]:
+    """`answers` is a QNLI model's probability, which knows only English. The rest is of the nearest claim."""
+    evidence = claims[0].evidence
     near, asked = nearness(evidence), evidence.asked
-    tokens = np.concatenate([encoded.tokens, evidence.encoded[place].tokens])
-    found = (asked.tokens @ tokens.T).max(1)
-    wanted = [stem for stem in stems_of(evidence.question) if len(stem) > 3]
-    said = {*stems_of(text), *stems_of(evidence.chunks[place])}
+    claim = max(claims, key=lambda each: each.encoded.meaning @ asked.meaning + near[each.places[0]])
+    tokens = np.concatenate([claim.encoded.tokens, evidence.encoded[claim.places[0]].tokens])
+    is_english = asked.is_english and claim.encoded.is_english
     return {
         "bias": 1.0,
-        "claim's cosine": float(encoded.meaning @ asked.meaning),
-        "chunk's nearness": float(near[place]),
-        "behind the best chunk": float(near.max() - near[place]),
-        "tokens found": float(found.mean()),
-        "words found": sum(stem in said for stem in wanted) / (len(wanted) + 1),
-        "bare": 1 / max(len(words_of(text)), 1),
-        "beside a decline": float(declines),
+        "answers": logit(answers) * is_english,
+        "claim's cosine": float(claim.encoded.meaning @ asked.meaning),
+        "chunk's nearness": float(near[claim.places[0]]),
+        "behind the best chunk": float(near.max() - near[claim.places[0]]),
+        "tokens found": float((asked.tokens @ tokens.T).max(1).mean()),
+        "bare": 1 / max(len(words_of(claim.text)), 1),
+        "claims": math.log(len(claims)),
     }
 
 
-def answers_it(features: Sequence[Mapping[str, float]], weights: Mapping[str, float] | None = None) -> bool:
-    return any(fitted_chance("relevance", each, weights) >= 0.5 for each in features)
+def answers_it(
+    features: Mapping[str, float], kinds: Sequence[Kind], weights: Mapping[str, float] | None = None
+) -> bool:
+    """What follows an opening decline is mostly what the evidence says in place of an answer."""
+    opens_declining = next(kind for kind in kinds if kind != "neither") == "decline"
+    return fitted_chance("relevance", features, weights) >= (_DESPITE_DECLINING if opens_declining else 0.5)
+
+
+def recites(claims: Sequence[Claim], points: Sequence[int], among: int) -> bool:
+    """It copies nearly all of the first `among` chunks, though several are beside the question."""
+    evidence = claims[0].evidence
+    copied = {claim.places[0] for claim in claims if claim.new_pairs < _COPIED and claim.places[0] < among}
+    is_most = len(copied) >= _NEARLY_ALL * among and len(copied.difference(points)) >= _SEVERAL
+    return is_most and not evidence.is_asked_whole
 
 
 def key_points(evidence: Evidence, among: int) -> list[int]:
@@ -57,7 +82,8 @@ def key_points(evidence: Evidence, among: int) -> list[int]:
     return sorted(points)
 
 
-def states(point: int, encoded: Encoded, place: int, evidence: Evidence) -> bool:
-    """Whether a claim that rests on the chunk at `place` states that point."""
-    meaning = evidence.meanings[point]
-    return bool(evidence.meanings[place] @ meaning >= _SAME_POINT or encoded.meaning @ meaning >= _STATED)
+def states(claim: Claim, point: int) -> bool:
+    """It rests on that chunk or on its like, or it means the same."""
+    meanings = claim.evidence.meanings
+    is_from_it = meanings[claim.places[0]] @ meanings[point] >= _SAME_POINT
+    return bool(is_from_it or claim.encoded.meaning @ meanings[point] >= _STATED)

@@ -12,6 +12,7 @@ from factual_dpo.models.ref import ModelRef
 from factual_dpo.models.settings import SPEED_ONLY, ChatSettings
 from factual_dpo.options import TextOrFile, option
 from factual_dpo.store import content_key
+from factual_dpo.verifiers.encoder import fitted_key
 from factual_dpo.verifiers.interface import Verifier
 
 # By import path, so that only the one in use loads its libraries.
@@ -110,8 +111,9 @@ class VerifierSettings(ChatSettings):
 
     @property
     def key(self) -> str:
-        """Changes whenever a score could. The version is that of the verifier's source, so none can be forgotten."""
-        return content_key(self.identity, _version_of(VERIFIERS.get(self.kind, _FOR_A_FUNCTION)))
+        """Changes whenever a score could. The version is that of the verifier's source and fitted weights."""
+        fitted = fitted_key() if self.verifier_class.helpers_for(self) else None
+        return content_key(self.identity, _version_of(VERIFIERS.get(self.kind, _FOR_A_FUNCTION)), fitted)
 
     def fetch(self) -> None:
         """What it needs, ahead of a job that is another process, and has no network."""

@@ -11,6 +11,7 @@ Span = tuple[int, int]
 
 _PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
 _RETOKENISING_SLACK = 4  # a piece that starts inside a word can take more tokens than it did in the whole
+_MARKS = re.compile(r"(?: ?\[\^?\d{1,3}\]){1,20}")
 _LINE = re.compile(r"[^\n]+")
 # The sentence splitter's time grows with the square of its input, so an endless line goes in by pieces.
 _PIECE = re.compile(r".{1,2000}$|.{1,2000}[.!?]\s|.{1,2000}\s|.{1,2000}")
@@ -66,7 +67,12 @@ def _sentence_cuts(text: str) -> Iterator[int]:
             for sentence in filter(None, map(str.strip, segmenter.segment(piece[0]))):
                 if (start := text.find(sentence, position, piece.end())) >= 0:
                     position = start + len(sentence)
-                    yield from (start, position)
+                    yield from (_after_marks(text, cut, piece.start()) for cut in (start, position))
+
+
+def _after_marks(text: str, cut: int, line_start: int) -> int:
+    """In "It is old. [1] It is blue." the mark belongs to the first sentence."""
+    return marks.end() if cut > line_start and (marks := _MARKS.match(text, cut)) else cut
 
 
 def _worded(text: str, cuts: Iterable[int]) -> list[int]:
