@@ -12,6 +12,7 @@ import json
 import random
 import re
 import runpy
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +22,20 @@ import torch
 from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.question import Question
 from factual_dpo.answers.sampler import Sampler, SamplerSettings
+from factual_dpo.answers.suitability import require_suitable
+from factual_dpo.data.cells import plain_text
 from factual_dpo.data.prompts import question_of, with_prompt
 from factual_dpo.data.tables import read_rows
+from factual_dpo.errors import UserError
 from factual_dpo.labelling.separation import aurocs_with_intervals
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.storage import write_json
 from factual_dpo.training.machine import hardware_name
-from factual_dpo.verifiers.rules import log_product
 from factual_dpo.verifiers.settings import verifier_settings
 
 Row = dict[str, Any]
-VERIFIERS = {
-    "`reader`": {"kind": "reader"},
-    "`nli`": {"kind": "nli", "max_chunks": 3},
-    "`nli`, DeBERTa-v3-base": {"kind": "nli", "model": "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli", "max_chunks": 3},
-}
+VERIFIERS = {"`reader`": "reader", "`nli`": "nli"}
+BASELINES = ("unseen words", "length alone")
 SHORT_ANSWERS, LONG_ANSWERS = 200, 100
 
 
@@ -59,12 +59,12 @@ def _is_right(row: Row, response: str) -> bool:
 
 def public_answers(data: Path) -> dict[str, list[Row]]:
     pairs = read_rows(data / "pairs/halueval-qa.jsonl")[: SHORT_ANSWERS // 2]
-    groups = read_rows(data / "groups/ragtruth-qa.jsonl")
+    groups = read_rows(data / "groups/ragtruth-qa.jsonl")[1::2]  # `nli` was fitted on the others
     ragtruth = [_answer(row, each["response"], not each["h"]) for row in groups for each in row["answers"]]
     feedback = [row for row in read_rows(data / "steps/qa-feedback.jsonl") if row["evidence"]]
     return {
         "HaluEval": [_answer(row, row[side], side == "chosen") for row in pairs for side in ("chosen", "rejected")],
-        "RAGTruth": random.Random(0).sample(ragtruth, LONG_ANSWERS),
+        "RAGTruth": ragtruth,
         "QA feedback": [
             _answer(row, row["response"], row["correct"]) for row in random.Random(0).sample(feedback, LONG_ANSWERS)
         ],
@@ -76,28 +76,56 @@ def _answer(row: Row, response: str, correct: object) -> Row:
     return {"prompt": question, "evidence": row["evidence"], "response": response, "correct": bool(correct)}
 
 
+def unseen_words(row: Row) -> int:
+    """The answer's words whose first five letters start no word of the evidence."""
+    said, known = (re.findall(r"\w+", plain_text(row[name]).casefold()) for name in ("response", "evidence"))
+    starts = {word[:length] for word in known for length in range(1, 6)}
+    return sum(word[:5] not in starts for word in said)
+
+
 def compare(rows: list[Row]) -> dict[str, Any]:
-    """On the answers that every verifier scored."""
+    """An answer's score is that of its worst step. A verifier that refuses a set is left out of it."""
     questions = list(map(Question.of, rows))
     replies = [question.served for question in questions]
-    scores = {name: Grader(verifier_settings(choice)).grade(questions, replies) for name, choice in VERIFIERS.items()}
-    kept = [index for index in range(len(rows)) if all(own[index].step_scores for own in scores.values())]
-    rankings = {name: np.array([log_product(own[index].step_scores) for index in kept]) for name, own in scores.items()}
+    judged = {}
+    for name, settings in zip(VERIFIERS, map(verifier_settings, VERIFIERS.values()), strict=True):
+        try:
+            require_suitable(settings, questions, replies)
+        except UserError:
+            continue
+        judged[name] = Grader(settings).grade(questions, replies)
+    kept = [index for index in range(len(rows)) if all(own[index].step_scores for own in judged.values())]
+    rankings = {name: np.array([min(own[index].step_scores) for index in kept]) for name, own in judged.items()}
+    rankings["unseen words"] = np.array([-unseen_words(rows[index]) for index in kept])
     lengths = np.array([len(rows[index]["response"]) for index in kept])
     correct = np.array([rows[index]["correct"] for index in kept])
     prompts = np.unique([rows[index]["prompt"] for index in kept], return_inverse=True)[1]
     aurocs = aurocs_with_intervals(rankings | {"short": -lengths, "long": lengths}, correct, prompts)
     aurocs["length alone"] = max(aurocs.pop("short"), aurocs.pop("long"))
-    return {"answers": len(kept), "correct": int(correct.sum()), "auroc": aurocs}
+    outcomes = {
+        name: Counter(f"{'correct' if rows[at]['correct'] else 'false'}: {own[at].outcome}" for at in kept)
+        for name, own in judged.items()
+    }
+    return {"answers": len(kept), "correct": int(correct.sum()), "auroc": aurocs, "outcomes": outcomes}
+
+
+def fresh_outcomes() -> dict[str, int]:
+    """`nli` on synthetic answers that were written and frozen before it was fitted: what was wanted, and found."""
+    rows = read_rows(Path(__file__).with_name("fresh-answers.jsonl"))
+    questions = [Question.of(row | {"prompt": row["question"]}) for row in rows]
+    judged = Grader(verifier_settings("nli")).grade(questions, [question.served for question in questions])
+    return dict(Counter(f"{row['want']}: {each.outcome}" for row, each in zip(rows, judged, strict=True)))
 
 
 def render(record: dict[str, Any]) -> str:
     results = record["results"]
     lines = [["verifier", *(f"{name}, {result['answers']} answers" for name, result in results.items())]]
     lines.append(["---"] * len(lines[0]))
-    for verifier in (*VERIFIERS, "length alone"):
-        figures = (result["auroc"][verifier] for result in results.values())
-        lines.append([verifier, *(f"{value:.2f} ({low:.2f} to {high:.2f})" for value, (low, high) in figures)])
+    for name in (*VERIFIERS, *BASELINES):
+        figures = (result["auroc"].get(name) for result in results.values())
+        lines.append(
+            [name, *("{:.2f} ({:.2f} to {:.2f})".format(it[0], *it[1]) if it else "refused" for it in figures)]
+        )
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
@@ -108,7 +136,8 @@ def main() -> None:
     options = parser.parse_args()
     sets = {"SQuAD": squad_answers(options.data)} | public_answers(options.data)
     results = {name: compare(rows) for name, rows in sets.items()}
-    write_json(options.output, {"hardware": hardware_name(torch.device("cpu")), "results": results})
+    record = {"hardware": hardware_name(torch.device("cpu")), "results": results, "fresh": fresh_outcomes()}
+    write_json(options.output, record)
     print(render(json.loads(options.output.read_bytes())))
 
 

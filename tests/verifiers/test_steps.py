@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from factual_dpo.verifiers.nli import Evidence
+from factual_dpo.verifiers.encoder import encode
+from factual_dpo.verifiers.evidence import Evidence, chunks_of
 from factual_dpo.verifiers.steps import split_steps
 
 PIECES = [
@@ -63,11 +64,13 @@ def test_paragraphs_end_at_blank_lines_only():
 @pytest.mark.parametrize("count", [1, 2, 5, 6])
 def test_chunks_hold_every_sentence_of_the_evidence(size, count):
     sentences = [f"Fact number {number} holds." for number in range(count)]
-    chunks = Evidence(" ".join(sentences), size).chunks_for("anything", None)
+    chunks = chunks_of([" ".join(sentences)], size)
     assert all(any(sentence in chunk for chunk in chunks) for sentence in sentences)
     assert max(chunk.count(".") for chunk in chunks) == min(size, count)
 
 
-def test_the_nearest_chunks_share_rare_words():
-    evidence = Evidence("It is the city. It is the king. It is the sea. Rome has stones.", 1)
-    assert evidence.chunks_for("It is Rome", 1) == ["Rome has stones."]
+def test_the_nearest_chunks_are_those_that_hold_a_claims_rare_words():
+    chunks = ["It is the city.", "It is the king.", "It is the sea.", "Rome has stones.", "Its walls are white."]
+    claim = "Rome has stones and white walls."
+    encoded = encode([*chunks, claim, "?"])
+    assert set(Evidence(chunks, "?", encoded).nearest(claim, encoded[claim].meaning, None)) == {3, 4}

@@ -82,12 +82,22 @@ class NliVerifier(Verifier):
             asked = [(claim.evidence.text, form) for (claim, _), (_, form) in zip(claims, forms, strict=True)]
             found = map(Entailment, self._checker.supports(asked))
             return [replace(claim, as_answer=next(found)) for claim, _ in claims]
-        pairs, models = [], []
-        for (claim, _), own in zip(claims, forms, strict=True):
-            pairs += [(claim.evidence.premise(claim.places, self.settings.max_chunks), form) for form in own]
-            models += [self._model_for(claim)] * 2
-        read = iter(self._matcher.entails(pairs, models))
-        return [replace(claim, alone=next(read), as_answer=next(read)) for claim, _ in claims]
+        most = self.settings.max_chunks
+        read = self._against(
+            [(it, own, it.evidence.premise(it.places, most)) for (it, _), own in zip(claims, forms, strict=True)]
+        )
+        # Other sentences in the premise can make the model doubt even a copy, so the best chunk gets a turn alone.
+        doubted = [at for at, claim in enumerate(read) if claim.alone.entails < 0.5 and len(claim.places) > 1]
+        again = self._against([(read[at], forms[at], read[at].evidence.chunks[read[at].places[0]]) for at in doubted])
+        for at, claim in zip(doubted, again, strict=True):
+            read[at] = claim if claim.alone.entails >= 0.5 else read[at]
+        return read
+
+    def _against(self, cases: Sequence[tuple[Claim, tuple[str, str], str]]) -> list[Claim]:
+        """Each is a claim, its form alone and as an answer, and a premise."""
+        pairs = [(premise, form) for _, forms, premise in cases for form in forms]
+        read = iter(self._matcher.entails(pairs, [self._model_for(claim) for claim, forms, _ in cases for _ in forms]))
+        return [replace(claim, alone=next(read), as_answer=next(read)) for claim, _, _ in cases]
 
     def _model_for(self, claim: Claim) -> str:
         is_english = claim.evidence.encoded[claim.places[0]].is_english

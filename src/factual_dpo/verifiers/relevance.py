@@ -59,11 +59,11 @@ def answers_it(
 
 
 def recites(claims: Sequence[Claim], points: Sequence[int], among: int) -> bool:
-    """It copies nearly all of the first `among` chunks, though several are beside the question."""
+    """It copies nearly all of the first `among` chunks, though one of them answers the question."""
     evidence = claims[0].evidence
     copied = {claim.places[0] for claim in claims if claim.new_pairs < _COPIED and claim.places[0] < among}
     is_most = len(copied) >= _NEARLY_ALL * among and len(copied.difference(points)) >= _SEVERAL
-    return is_most and not evidence.is_asked_whole
+    return is_most and len(points) == 1 and not evidence.is_asked_whole
 
 
 def key_points(evidence: Evidence, among: int) -> list[int]:

@@ -48,13 +48,14 @@ class Said:
 
     def scored(self, supports: Sequence[float], reasons: Sequence[str | None] = (), **more: Any) -> ScoredAnswer:
         """From a support, and perhaps a reason, for each claim. An answer without a claim declines."""
+        more.setdefault("declined", not self.claims)
         support, reason = iter(supports), iter(reasons)
         return ScoredAnswer(
             self.answer.steps,
             [next(support) if kind == "claim" else 1.0 for kind in self.kinds],
             kinds=self.kinds,
             reasons=[next(reason, None) if kind == "claim" else None for kind in self.kinds],
-            **{"declined": not self.claims} | more,
+            **more,
         )
 
 
@@ -78,14 +79,14 @@ def sort_sentences(steps: Sequence[str], device: str | None = None) -> list[Sent
     for at_start in (True, True, False):
         cuts = {text: cut for text, core in cores.items() if (cut := _cut(core, at_start))}
         chances |= _chances([aside for aside, _ in cuts.values() if aside not in chances], device)
-        cuts = {text: rest for text, (aside, rest) in cuts.items() if chances[aside]["claim"] < _SURELY_NONE}
-        chances |= _chances([rest for rest in cuts.values() if rest not in chances], device)
-        cores |= {text: rest for text, rest in cuts.items() if chances[rest]["claim"] > 1 - _SURELY_NONE}
+        rests = {text: rest for text, (aside, rest) in cuts.items() if chances[aside]["claim"] < _SURELY_NONE}
+        chances |= _chances([rest for rest in rests.values() if rest not in chances], device)
+        cores |= {text: rest for text, rest in rests.items() if chances[rest]["claim"] > 1 - _SURELY_NONE}
 
     sentences = []
     for step, text in zip(steps, texts, strict=True):
         own, core = chances[text], cores.get(text, text)
-        is_item = is_list_item(step) and own["neither"] < 1 and not text.endswith((":", "?"))  # of what a list claims
+        is_item = is_list_item(step) and own["neither"] < 1 and not text.endswith((":", "?"))  # its list makes it a claim
         claims = max(own["claim"] + is_item * own["neither"], chances[core]["claim"])
         sentences.append(Sentence(core, claims, "decline" if own["decline"] > own["neither"] else "neither"))
     return sentences

@@ -20,9 +20,9 @@ from factual_dpo.verifiers.evidence import READ_WHOLE, Evidence, numbers_of, ste
 from factual_dpo.verifiers.steps import words_of
 
 _NAME = re.compile(r"(?<=[a-z,] )[A-Z]\w*")
-_SHORT_ANSWER, _LONG_ANSWER = 12, 36  # words
+_SHORT_ANSWER, _LONG_ANSWER = 8, 24  # words
 _NEAR_ENOUGH = 0.7  # the cosine from which a token counts as found
-_SURE, _CONTRADICTED = 0.98, 0.3
+_SURE, _CONTRADICTED = 0.98, 0.45
 _NEARLY_A_COPY = 0.35  # the share of new pairs of words
 
 
@@ -94,6 +94,9 @@ def _features(claim: Claim, is_long: float) -> dict[str, float]:
         "new tokens": math.log1p(float((_NEAR_ENOUGH - found).clip(0).sum())),
         "distance": 1 - float((evidence.meanings @ claim.encoded.meaning).max()),
         "claims": logit(claim.claims),
+        # An article is cleaner than what a search finds, and NLI is right more often.
+        "summary": float(evidence.is_asked_whole),
+        "entails in a summary": logit(claim.alone.entails) * evidence.is_asked_whole,
     }
     return _weighed("strict", strict, 1 - lenience) | _weighed("lenient", lenient, lenience)
 
