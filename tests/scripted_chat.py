@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from factual_dpo.models.replies import Prompt, Sampling
 
 FAILING = {"unsupported", "contradicted"}
-SUPPORT_OF_RATING = ["contradicted", *["unsupported"] * 4, "stretched", "loose", *["implied"] * 2]
+SUPPORT_OF_RATING = ["contradicted", *["unsupported"] * 4, *["stretched"] * 2, *["implied"] * 2]
 SUPPORT_OF_RATING += ["stated"] * 2
 
 

@@ -60,7 +60,7 @@ def test_a_greeting_fails_no_answer_and_is_no_false_span(tmp_path):
         ("Refunds take 14 days [1].", "right", []),
         ("Refunds take 14 days. [2] Shipping is free above 50 euros.【3†terms】", "right", []),
         ("<think>Refunds take 90 days. No.</think>\n\n**Refunds** take 14 days (Source: Terms).", "right", []),
-        ("<think>Refunds take 9 days.</think>Refunds take 9 days.", "hallucinated", [[35, 55]]),
+        ("<think>Refunds take 7 days.</think>Refunds take 7 days.", "hallucinated", [[35, 55]]),
         ("Refunds take 14 days. A late form triggers a $75 fine.", "hallucinated", [[22, 54]]),
         ("The text does not mention it. You may safely mix it with alcohol.", "hallucinated", [[30, 65]]),
         ("Dazu steht in den Unterlagen leider nichts.", "declined", []),

@@ -49,6 +49,7 @@ def test_a_new_verifier_serves_every_command_by_one_default_rule(own_folder, tin
     assert read_rows("measured/generation-test.jsonl")[0]["metrics"]["right"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "old", "new", "outcome"),
     [
@@ -61,7 +62,8 @@ def test_cached_scores_miss_once_the_scoring_code_changes(tmp_path, private_cach
     tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Where?", "response": "The mill.", "answer": "old mill"}])
 
     def scores():
-        script = "import factual_dpo; factual_dpo.score_file('in.jsonl', 'out.jsonl', verifier='reference')"
+        verifier = {"kind": "reference", "match": "exact"}
+        script = f"import factual_dpo; factual_dpo.score_file('in.jsonl', 'out.jsonl', verifier={verifier})"
         subprocess.run([sys.executable, "-B", "-c", script], cwd=tmp_path, check=True, capture_output=True)
         return read_rows(tmp_path / "out.jsonl")[0]["step_scores"]
 

@@ -223,7 +223,7 @@ def test_another_programs_files_are_kept(improve, tmp_path, name):
         ({"rows": logs(5) * 20}, "too few distinct prompts"),
         ({"rows": [*logs(), logs(61)[-1] | {"answerable": "perhaps"}]}, "line 61: `answerable` is 'perhaps'"),
         ({"prompt_template": "Say: {question}"}, "has no {evidence}"),
-        ({"declining_answer": "Paris."}, "must be recognised as declining"),
+        ({"declining_answer": "Paris."}, "takes `declining_answer` for a claim"),
         ({"rounds": 0}, "rounds"),
         ({"seeds": [-1]}, "seeds"),
         ({"keys": {"learning_rat": 1}}, "learning_rate"),

@@ -53,10 +53,10 @@ def test_a_new_threshold_costs_no_call(label, server, tmp_path):
 
 
 def test_graded_labels_are_one_minus_the_score_and_a_small_gap_is_a_tie(label):
-    expected = [(0, 0.9), (0.65, 0.15), (0.15, 0.4), (0.9, 1), (0.4, 0.65)]
+    expected = [(0, 0.9), (0.9, 0.15), (0.15, 0.45), (0.9, 1), (0.45, 0.9)]
     assert labels(label(graded=True)[1]) == list(map(pytest.approx, expected))
-    _, rows = label(graded=True, min_label_gap=0.3)
-    assert rows[2]["h_w"] == rows[2]["h_l"] == pytest.approx(0.275)
+    _, rows = label(graded=True, min_label_gap=0.35)
+    assert rows[2]["h_w"] == rows[2]["h_l"] == pytest.approx(0.3)
     assert labels(rows)[0] == pytest.approx((0, 0.9)) and rows[0]["label_threshold"] is None
 
 

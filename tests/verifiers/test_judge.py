@@ -115,7 +115,8 @@ def test_the_verdict_decides_each_part():
 @pytest.mark.parametrize(
     ("reply", "outcome"),
     [
-        (verdict("loose", "implied", "stretched"), "right"),
+        (verdict("loose", "implied"), "right"),
+        (verdict("stretched", "stated"), "right"),
         (verdict("stated", "decline"), "right"),
         (verdict("stated", "unsupported"), "hallucinated"),
         (verdict("decline", "unsupported", declined=True), "hallucinated"),
