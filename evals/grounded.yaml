@@ -3,6 +3,5 @@ generation:
   max_new_tokens: 256
   verifier:
     kind: nli
-    model: cross-encoder/nli-deberta-v3-small
   rule: min
   threshold: 0.5

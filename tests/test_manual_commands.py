@@ -17,7 +17,6 @@ from typer.testing import CliRunner
 import factual_dpo
 from factual_dpo.bundled import write_out
 from factual_dpo.cli.app import app
-from factual_dpo.errors import UserError
 from factual_dpo.import_paths import load
 from factual_dpo.improve import run
 from factual_dpo.recipes.reading import FIELDS
@@ -25,7 +24,7 @@ from factual_dpo.training.run import train_recipe
 from tests import tiny
 from tests.improve import loop
 from tests.own_code import own_folder as own_folder
-from tests.tiny_nli import save_nli_model, save_text_to_text
+from tests.tiny_nli import save_text_to_text
 
 REPOSITORY = Path(__file__).parents[1]
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
@@ -66,7 +65,6 @@ def project(tmp_path_factory, tiny_model):
     # Random weights would never end an answer.
     (folder / "MODEL/generation_config.json").write_text(json.dumps({"eos_token_id": list(range(0, 384, 4))}))
     save_text_to_text(folder / "google/flan-t5-base")
-    save_nli_model(folder / "cross-encoder/nli-deberta-v3-small", labels=("neutral", "entailment"))
 
     pairs = [row | {"evidence": f"The {row['chosen']}"} for row in tiny.make_pairs(200)]
     answers = [
@@ -112,10 +110,6 @@ def test_the_command_runs(command, project, own_folder, tmp_path, monkeypatch):
     if name in ("sweep", "improve"):  # checked, with its batch scripts; the wheel's and Slurm's tests train sweeps
         shutil.rmtree("runs")
         words.append("--dry_run")
-    if "corrupt" in words:  # a random model writes no near twin, so this runs to its end and finds nothing
-        with pytest.raises(UserError, match="No pair could be made"):
-            CliRunner().invoke(app, [name, *words], catch_exceptions=False)
-        return
     result = CliRunner().invoke(app, [name, *words], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     for flag in {"--output", "--output_dir"} & set(words) if "--dry_run" not in words else ():

@@ -34,7 +34,7 @@ DECLINES = [
     "Hello! That is not stated in the passage. Is there anything else I can help with?",
     "Unable to answer based on given passages.",
     "Unfortunately, there is no information about that.",
-    "The passage does not tell us. It does not mention cards. It only states that refunds take time.",
+    "The passage does not tell us. It does not mention cards.",
     "unanswerable",
 ]
 

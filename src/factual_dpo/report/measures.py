@@ -48,6 +48,7 @@ def measures_of(results: ModelResults, split: str) -> list[Measure]:
         Measure(generation, "refusal", "Refusals"),
         Measure(generation, "empty", "Empty"),
         Measure(generation, "repetition", "Repetition"),
+        Measure(generation, "copied", "Copied"),
         Measure(generation, "unscored", "Unscored"),
         Measure(generation, "length", "Length", "tokens"),
         Measure(f"{generation}-answerable", "right", "Answerable: right"),
