@@ -3,7 +3,7 @@
 import pytest
 
 from factual_dpo.verifiers.markup import answer_start, without_markup
-from factual_dpo.verifiers.sorter import declines, sort_sentences
+from factual_dpo.verifiers.sorter import declining, sort_sentences
 
 
 @pytest.mark.parametrize(
@@ -65,4 +65,4 @@ def test_sentences_are_sorted_by_what_they_do(kind):
 def test_a_claim_loses_its_greeting_and_keeps_its_condition():
     found = sort_sentences(["Hi Ilse, the pool opens in May.", "For members, the pool opens in May."])
     assert [each.text for each in found] == ["the pool opens in May.", "For members, the pool opens in May."]
-    assert declines("Sorry! I couldn't find that.") and not declines("I couldn't find that. It opens in May.")
+    assert declining(["Sorry! I couldn't find that.", "I couldn't find that. It opens in May."]) == [True, False]

@@ -26,7 +26,7 @@ from factual_dpo.models.replies import Reply
 from factual_dpo.store import content_key
 from factual_dpo.verifiers.interface import ScoredAnswer
 from factual_dpo.verifiers.rules import Rule
-from factual_dpo.verifiers.sorter import declines
+from factual_dpo.verifiers.sorter import declining
 from factual_dpo.verifiers.steps import split_steps
 
 T = TypeVar("T")
@@ -126,7 +126,7 @@ def _as_scored(question: Question, reply: Reply, rule: Rule) -> Judged:
     steps = reply.steps or [text[start:end] for start, end in split_steps(text, "paragraphs")]
     declined, answerable = (as_flag(row.get(name), name, where) for name in ("score_declined", "score_answerable"))
     if declined is None:
-        declined = bool(row.get("score_verifier")) and declines(text)
+        declined = bool(row.get("score_verifier")) and declining([text])[0]
     kinds = step_kinds(row, len(numbers), where) or (["decline"] * len(numbers) if declined else None)
     parts = parts_of(text, ScoredAnswer(steps, numbers, kinds=kinds))
     return replace(judged, parts=parts, declined=declined, answerable=answerable)

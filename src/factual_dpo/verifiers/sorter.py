@@ -64,11 +64,12 @@ def sort_answers(answers: Sequence[Answer], device: str | None = None) -> list[S
     return [Said(answer, [next(sentences) for _ in answer.steps]) for answer in answers]
 
 
-def declines(response: str) -> bool:
-    """It claims nothing."""
-    said = response[answer_start(response) :]
-    steps = [said[start:end] for start, end in split_steps(said, "sentences")]
-    return all(sentence.kind != "claim" for sentence in sort_sentences(steps))
+def declining(responses: Sequence[str]) -> list[bool]:
+    """Whether each claims nothing."""
+    said = [response[answer_start(response) :] for response in responses]
+    steps = [[text[start:end] for start, end in split_steps(text, "sentences")] for text in said]
+    sentences = iter(sort_sentences([step for own in steps for step in own]))
+    return ["claim" not in [next(sentences).kind for _ in own] for own in steps]
 
 
 def sort_sentences(steps: Sequence[str], device: str | None = None) -> list[Sentence]:
@@ -86,7 +87,8 @@ def sort_sentences(steps: Sequence[str], device: str | None = None) -> list[Sent
     sentences = []
     for step, text in zip(steps, texts, strict=True):
         own, core = chances[text], cores.get(text, text)
-        is_item = is_list_item(step) and own["neither"] < 1 and not text.endswith((":", "?"))  # its list makes it a claim
+        # "A passport" says nothing until it stands in a list.
+        is_item = is_list_item(step) and own["neither"] < 1 and not text.endswith((":", "?"))
         claims = max(own["claim"] + is_item * own["neither"], chances[core]["claim"])
         sentences.append(Sentence(core, claims, "decline" if own["decline"] > own["neither"] else "neither"))
     return sentences
