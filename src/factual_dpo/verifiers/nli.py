@@ -128,7 +128,8 @@ class NliVerifier(Verifier):
         return said.scored(
             *zip(*checked, strict=True),
             declined=not answers_it,
-            completeness=answers_it * sum(stated) / len(points),
+            # What answers the question states a point, though it may rest on another sentence.
+            completeness=answers_it * max(sum(stated), bool(supported)) / len(points),
             key_points=[evidence.chunks[at] for at in points],
         )
 
