@@ -43,6 +43,7 @@ def load_splits(
     source: str | Path | Sequence[str | Path],
     *,
     split_seed: int = 0,
+    by_question: bool = True,
     config: str | None = None,
     columns: Mapping[str, str] | None = None,
     apply_chat_template: bool = True,
@@ -65,7 +66,7 @@ def load_splits(
     def rows(split: str) -> Iterator[Row]:
         for number, own in enumerate(sources):
             for where, row in checked_rows(own[split](), apply_chat_template) if split in own else ():
-                keys = prompt_key(row["prompt"]), prompt_key(asked_in(row))
+                keys = prompt_key(row["prompt"]), prompt_key(asked_in(row) if by_question else row["prompt"])
                 origins[split].append(_Origin(number, *keys, answers_of(row)[0].h is not None))
                 yield row | {PLACE_COLUMN: where}
 

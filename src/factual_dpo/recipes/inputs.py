@@ -41,6 +41,7 @@ class Inputs:
         splits = load_splits(
             list(map(data_source, keys.names)),
             split_seed=keys.split_seed,
+            by_question=keys.split_by_question is not False,
             config=keys.dataset_config,
             columns=keys.dataset_columns,
             apply_chat_template=keys.apply_chat_template,

@@ -104,6 +104,7 @@ def read_recipe(path: str | Path | None, overrides: Mapping[str, Any] | None = N
 def stored_recipe(path: Path) -> Recipe:
     """A run's own copy. It is not checked again, since the checks would import a loss that it names."""
     stored = in_current_format(read_yaml(path), path)
+    stored = {"split_by_question": False} | stored  # as every run was before that key
     return _tidied(default_values() | {key: value for key, value in stored.items() if key in FIELDS})
 
 

@@ -73,6 +73,9 @@ class DataKeys:
     dataset_columns: dict[str, str] | None = option(None, 'Our column names to yours: {"chosen": "good"}.')
     apply_chat_template: bool = option(True, "False keeps plain strings raw, for base models and formatted text.")
     split_seed: int = option(0, "Decides which prompts are held out. `seed` does not touch it.")
+    split_by_question: bool | None = option(
+        None, "Hold out prompts that ask the same together. Unset: true, but a run that has begun keeps its split."
+    )
     validation_size: float = option(0.05, "Share or number of prompts held out, if the data has no validation split.")
     test_size: float = option(0.05, "The same for test.")
     max_train_pairs: int | None = option(None, "Train on the first so many rows only.")

@@ -1,12 +1,14 @@
 """Is this the same run? A run's folder, each of its checkpoints and a sweep all ask an `Identity`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from factual_dpo.errors import UserError
 from factual_dpo.recipes.recipe import Recipe
+from factual_dpo.runs.folders import RunFolder, checkpoints_in
 from factual_dpo.storage import read_json, write_json
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ class Identity:
         """Of a run that is about to train. It imports the recipe's own losses."""
         settings = recipe.result_keys() | ({STEP_SIZE: step_size} if step_size else {})
         content = {"data": inputs.data_hash, "model_files": None, **recipe.loss.source_keys}
-        del settings["dataset_name"]
+        del settings["dataset_name"], settings["split_by_question"]  # the data's hash has what they decide
         settings["the false spans"] = inputs.spans_hash if recipe.loss.factuality_mask else None
         if Path(recipe.model.model_name_or_path).is_dir():
             content["model_files"] = recipe.model.ref().content
@@ -60,6 +62,17 @@ class Identity:
         lines = changed_values(before, {key: value for key, value in now.settings.items() if key not in idle})
         changed = [key for key, value in now.content.items() if self.content.get(key, value) != value]
         return lines + [f"{_CONTENT_NAMES.get(key, key)} changed" for key in changed]
+
+
+def kept_split(recipe: Recipe, runs: Iterable[RunFolder]) -> dict[str, bool]:
+    """The key that splits the data as it was for those of `runs` that have trained, unless the recipe sets it."""
+    from factual_dpo.recipes.reading import stored_recipe
+
+    begun = (run for run in runs if run.recipe_file.exists() and (run.finished or checkpoints_in(run.path)))
+    for run in begun if recipe.data.split_by_question is None else ():
+        with suppress(UserError):  # the identity's own checks name a damaged run
+            return {"split_by_question": False} if stored_recipe(run.recipe_file).data.split_by_question is False else {}
+    return {}
 
 
 def changed_values(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -14,7 +14,7 @@ from factual_dpo.errors import UserError
 from factual_dpo.recipes.inputs import Inputs
 from factual_dpo.recipes.recipe import LossKeys, Recipe, write_recipe
 from factual_dpo.runs.folders import RunFolder, SweepRun, checkpoints_in
-from factual_dpo.runs.identity import STEP_SIZE, Damaged, Identity
+from factual_dpo.runs.identity import STEP_SIZE, Damaged, Identity, kept_split
 from factual_dpo.runs.twins import Twins
 from factual_dpo.storage import cache_folder
 from factual_dpo.store import content_key
@@ -64,7 +64,9 @@ def check_recipes(sweep: Sweep) -> list[PlannedRun]:
             # A sweep sets that key itself.
             cause = str(error).replace("`factuality_lambda: 0`", "`lambdas: [0]`")
             raise UserError(f"The recipe of {run.name}, with the sweep's overrides, is wrong. {cause}") from None
-        bookkeeping = _bookkeeping(sweep, run, recipe)
+        # Its own folder first. A new run is split as the others were, or it could not be compared with them.
+        folders = map(sweep.folder.folder_of, (run, *sweep.runs))
+        bookkeeping = _bookkeeping(sweep, run, recipe) | kept_split(recipe, folders)
         written = files[run.model] | overrides | bookkeeping
         recipe_file = sweep.folder.planned_recipe_file(run)
         recipe = recipe.with_keys(**bookkeeping)

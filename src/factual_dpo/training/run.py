@@ -19,6 +19,7 @@ from factual_dpo.recipes.reading import library_config, peft_config_of, read_rec
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.recipes.trainer_config import FactualDPOConfig
 from factual_dpo.runs.folders import Progress, RunFolder, arm_name
+from factual_dpo.runs.identity import kept_split
 from factual_dpo.runs.start import Start
 from factual_dpo.storage import write_json
 from factual_dpo.tracking import open_wandb_run
@@ -39,6 +40,7 @@ _LIBRARIES = ("factual-dpo", "torch", "transformers", "trl", "peft", "accelerate
 def train_recipe(recipe_path: str | Path | None = None, **overrides: Any) -> dict[str, Any]:
     """Train, or resume, the run that a recipe describes. Returns its summary; a run that trains nothing has none."""
     recipe = _with_real_paths(read_recipe(recipe_path, overrides))
+    recipe = recipe.with_keys(**kept_split(recipe, _continued_runs(recipe)))
     inputs = Inputs(recipe)
     if recipe.start.dry_run:
         data = _read_data(recipe, inputs, speak=True)
@@ -107,6 +109,13 @@ def _train_in_folder(
 def _seal_old_checkpoints(folder: RunFolder, trainer: FactualDPOTrainer, rows: TokenizedGroups) -> None:
     for checkpoint in unsealed_checkpoints(folder.path, rows.report["remarks"]):
         seal(checkpoint, trainer._identity())
+
+
+def _continued_runs(recipe: Recipe) -> list[RunFolder]:
+    own, checkpoint = RunFolder(str(recipe.operation.output_dir)), recipe.start.resume_from_checkpoint
+    if checkpoint:
+        return [RunFolder(Path(checkpoint).parent)]
+    return [] if own.finished and recipe.start.overwrite_output_dir else [own]
 
 
 def _with_real_paths(recipe: Recipe) -> Recipe:
