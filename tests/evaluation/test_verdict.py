@@ -34,6 +34,10 @@ def test_a_clear_gain_is_stated_with_its_interval(tmp_path):
     assert [-100 * end for end in verdict.difference.interval[::-1]] == pytest.approx([30 - reach, 30 + reach], abs=1.1)
 
 
+def test_zero_wins_over_no_margin_that_was_not_tried(tmp_path):
+    assert codes(judge(tmp_path, {})) == ["no_margin_results"]
+
+
 def test_one_seed_is_said_to_leave_out_seed_noise(tmp_path):
     assert "one_seed" in codes(judge(tmp_path, {"lambda-20": generated(10)}))
 

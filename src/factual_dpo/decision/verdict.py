@@ -125,10 +125,11 @@ def _judge_margin(verdict: Verdict, results: ModelResults, criterion: Criterion,
     """Fill in whether the best arm with a margin beat λ = 0."""
     ranked, reasons = [arm for arm in ranking.arms if arm.factuality_lambda is not None], []
     verdict.best_lambda = ranked[0].label if ranked else None
-    if ranked and not ranked[0].factuality_lambda:
+    margins = [arm for arm in ranked if arm.factuality_lambda]
+    if margins and not ranked[0].factuality_lambda:
         tied = [arm.label for arm in ranking.tied_with(ranked[0]) if arm.factuality_lambda]
         reasons.append(because("zero_ties" if tied else "zero_wins", arm=ranked[0].label, others=tied))
-    if margins := [arm for arm in ranked if arm.factuality_lambda]:
+    if margins:
         return reasons + _against_control(verdict, results, criterion, margins)
     if failed := {label: why for label, why in ranking.ruled_out.items() if results.arms[label].factuality_lambda}:
         is_unfair = rules.unfairness(results, results.arms[next(reversed(failed))])
