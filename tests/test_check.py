@@ -187,6 +187,8 @@ def test_by_month_finds_the_timestamp_and_a_group_may_be_all_unscored(check):
     assert [own["hallucinated"]["value"] for own in found.values()] == [None, 0, 1]
     with pytest.raises(UserError, match=r"modle.*`created`"):
         check(rows, "--by=modle")
+    with pytest.raises(UserError, match=r"in `created`, `closed`"):
+        check([row | {"closed": "2025-12-01"} for row in rows], "--by=month")
 
 
 def test_the_log_is_read_once_and_the_users_columns_are_kept(check, tmp_path, monkeypatch):

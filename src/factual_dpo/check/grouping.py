@@ -24,7 +24,7 @@ def groups_by(column: str, questions: Sequence[Question]) -> dict[str, list[int]
     """The answers' numbers by group: months in order, and else the largest first. A long tail is one group."""
     values = _values(column, questions)
     if all(map(is_blank, values)) and plain_name(column) == "month":
-        values = _only_timestamps(questions) or values
+        values = _timestamps(questions) or values
     if all(map(is_blank, values)):
         first = questions[0]
         raise UserError(
@@ -47,9 +47,11 @@ def _values(column: str, questions: Sequence[Question]) -> list[Any]:
     return [renamed(each.original, {_BY: column}).get(_BY, each.extra.get(column)) for each in questions]
 
 
-def _only_timestamps(questions: Sequence[Question]) -> list[Any] | None:
+def _timestamps(questions: Sequence[Question]) -> list[Any] | None:
     names = [name for name in questions[0].original if _months(name, _values(name, questions[:200]))]
-    return _values(names[0], questions) if len(names) == 1 else None
+    if len(names) > 1:
+        raise UserError(f"`--by month`: there are timestamps in {listed_columns(names)}. Give `--by` one of these.")
+    return _values(names[0], questions) if names else None
 
 
 def _months(column: str, values: Sequence[Any]) -> list[str] | None:
