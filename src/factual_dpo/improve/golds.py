@@ -14,9 +14,9 @@ from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.improve.options import ImproveOptions
 from factual_dpo.models.replies import Reply
+from factual_dpo.verifiers.evidence import stems_of
 
 _LEAST, _SAMPLE, _MOST_GRADED = 5, 500, 40  # rows
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|\d+|[^\W\d\u3040-\u30ff\u3400-\u9fff]+")
 _YES_OR_NO = {"yes", "no", "true", "false"}  # no passage holds these as words
 
 
@@ -56,7 +56,7 @@ def _can_be_found(gold: str) -> bool:
 
 
 def _stems(text: str) -> set[str]:
-    return {word if word.isdigit() else word[:5] for word in _WORD.findall(text.casefold())}
+    return {*re.findall(r"\d+", text), *stems_of(re.sub(r"\d", " ", text))}  # a number counts whole
 
 
 def _unseen(gold: str, question: Question) -> set[str]:
