@@ -5,7 +5,8 @@ import pytest
 from factual_dpo import UserError
 from factual_dpo.answers.options import LogOptions
 from factual_dpo.answers.question import Question
-from factual_dpo.data.keys import question_key
+from factual_dpo.data.keys import asked_in, question_key
+from factual_dpo.data.messages import message
 from factual_dpo.data.splits import load_splits
 from factual_dpo.evaluation.held_out import HeldOut, TrainingData, prompt_items
 from factual_dpo.evaluation.suite import Suite
@@ -107,6 +108,11 @@ def test_pairs_that_differ_only_in_their_system_prompt_stay_together(tmp_path):
     splits = load_splits(tiny.write_jsonl(tmp_path / "pairs.jsonl", pairs(range(40), "One.", "Two.")), test_size=0.3)
     asked = [{prompt[-1]["content"] for prompt in own["prompt"][:]} for own in splits.values()]
     assert list(map(len, asked)) == [26, 2, 12]
+
+
+def test_a_developer_message_is_a_system_prompt():
+    asked = [[message(role, f"As {role}."), message("user", "Why?")] for role in ("system", "developer")]
+    assert {asked_in({"prompt": prompt}) for prompt in asked} == {"Why?"}
 
 
 def test_a_test_prompt_that_was_trained_under_another_system_prompt_is_left_out(tmp_path):

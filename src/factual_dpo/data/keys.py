@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from factual_dpo.data.cells import is_blank, plain_text
+from factual_dpo.data.messages import SYSTEM_ROLES
 from factual_dpo.store import content_key
 
 # Words, and each sign that is more than punctuation: C, C++ and C# differ, and so do 5 and -5, or O and O-.
@@ -25,7 +26,9 @@ def asked_in(row: Mapping[str, Any]) -> str:
     if not is_blank(question := row.get("question")):
         return plain_text(question)
     prompt = row["prompt"]
-    return prompt if isinstance(prompt, str) else plain_text([turn for turn in prompt if turn["role"] != "system"])
+    if isinstance(prompt, str):
+        return prompt
+    return plain_text([turn for turn in prompt if turn["role"] not in SYSTEM_ROLES])
 
 
 def instructions(asked: Iterable[str]) -> set[str]:

@@ -17,7 +17,8 @@ _ROLES = {
     **dict.fromkeys(("gpt", "bot", "model", "ai", *_CALLING_ROLES), "assistant"),
     **dict.fromkeys(("observation", "tool_response"), "tool"),
 }
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
+SYSTEM_ROLES = ("system", "developer")
+_KNOWN_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool", "ipython", "function")
 _MESSAGES_AS_JSON = re.compile(r"""\s*\[\s*\{(?=.*["'](?:role|from|type)["']\s*:)""", re.DOTALL)
 
 

@@ -9,6 +9,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from factual_dpo.answers.question import Question
 from factual_dpo.data.keys import question_key
+from factual_dpo.data.messages import SYSTEM_ROLES
 from factual_dpo.data.splits import SPLITS
 from factual_dpo.store import content_key
 
@@ -29,7 +30,7 @@ class Keyed:
         if question.extra.get("question"):
             others = [turn["content"] for turn in turns if turn["role"] == "user"][:-1]
         else:
-            own = (turn["content"] for turn in turns if turn["role"] in ("system", "user"))
+            own = (turn["content"] for turn in turns if turn["role"] in (*SYSTEM_ROLES, "user"))
             others = [line for content in own for line in content.splitlines()]
         passages = (content_key(words) for passage in question.evidence if (words := passage.casefold().split()))
         lines = (question_key(text) for text in others if text.strip())
