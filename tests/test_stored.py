@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -184,6 +185,50 @@ def test_the_same_improve_command_trains_and_samples_nothing(stored_fadb8be):
     assert "4 of 4 runs are finished" in run(IMPROVE)
     assert paid_for() == before
     assert Path("improved/report/index.html").exists()
+
+
+def rewrite(file, change):
+    rows = map(json.loads, Path(file).read_text().splitlines())
+    Path(file).write_text("".join(json.dumps(new) + "\n" for row in rows for new in change(row)))
+
+
+def test_improve_goes_on_without_the_prompts_that_it_took_for_repeats(stored_fadb8be):
+    rewrite("prompts.jsonl", lambda row: [row, row | {"question": row["question"] + " ++"}])
+    run(f"{IMPROVE} --dry_run")
+    rewrite("prompts.jsonl", lambda row: [row, row | {"question": row["question"] + " Why?"}])
+    assert "the prompts: was" in str(CliRunner().invoke(app, f"{IMPROVE} --dry_run".split()).exception)
+
+
+def test_stored_passages_that_are_unknown_objects_are_read_as_they_were(stored_fadb8be):
+    for file in ("scores.jsonl", "improved/improve/prompts/test.jsonl"):
+        rewrite(file, lambda row: [row | {"evidence": [{"title": "A", "snippet": "B"}]}])
+    assert factual_dpo.build_pairs("scores.jsonl", "paired.jsonl")["pairs"] == 2
+    factual_dpo.evaluate("improved/model/lambda-0/seed-0")
+
+
+def test_a_run_that_was_split_by_prompt_resumes_so_and_a_new_arm_is_split_alike(stored_fadb8be):
+    pair = {"chosen": "a b", "rejected": "c d", "h_w": 0, "h_l": 1}
+    rows = [pair | {"prompt": f"Capital {n}?", "system": text} for n in range(40) for text in "AB"[: 1 + n % 2]]
+    Path("one.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    keys = {"dataset_name": "one.jsonl", "validation_size": 0.2, "test_size": 0.2, "max_steps": 2, "save_steps": 1}
+    Path("own.yaml").write_text(yaml.safe_dump(yaml.safe_load(Path("recipe.yaml").read_text()) | keys))
+    folder = Path("own/model/lambda-20/seed-0")
+    keys = {"output_dir": str(folder), "factuality_lambda": 20, "seed": 0}
+    factual_dpo.train_recipe("own.yaml", **keys, split_by_question=False)
+    weights = saved_weights(folder)
+    # As fadb8be left it when it was stopped after a step.
+    (folder / "recipe.yaml").write_text((folder / "recipe.yaml").read_text().replace("split_by_question: false\n", ""))
+    (folder / "summary.json").unlink()
+    shutil.rmtree(folder / "checkpoint-2")
+
+    sweep = {"recipes": ["own.yaml"], "lambdas": [20], "seeds": [0], "output_dir": "own"}
+    Path("own-sweep.yaml").write_text(yaml.safe_dump(sweep))
+    plan = " ".join(run("sweep own-sweep.yaml --dry_run").split())
+    assert "1 to resume" in plan
+    assert "test prompts were also in the training data" in plan  # as the first of the new arms splits it
+    factual_dpo.train_recipe("own.yaml", **keys)
+    assert_same(saved_weights(folder), weights)
+    factual_dpo.evaluate(folder)
 
 
 def test_scores_become_pairs_and_are_scored_alike(each_stored):

@@ -4,6 +4,7 @@ import glob
 import json
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from factual_dpo.errors import UserError
 Record = dict[str, Any]
 
 _LEAK_WARNING = re.compile(r"(\d+) (\w+) prompts were also in the training data, so they are not held out")
+_IMPROVES_PROMPTS = re.compile(r"improve/prompts/\w+\.jsonl, line")
 _OF_A_RUN = (
     "checkpoint-*[0-9] .part* eval ref *_templates *.json* *.yaml *.safetensors *.bin *.md *.model *.txt *.jinja"
 )
@@ -31,6 +33,28 @@ _RESULTS = [
 def upgraded(record: Record, path: Path) -> Record:
     """A record of format 1 from this file: the whole of a JSON or YAML file, or one line of a journal."""
     return next((upgrade(record, path) for name, upgrade in _BY_FILE.items() if path.absolute().match(name)), record)
+
+
+def with_passages_as_read(row: Record, where: str) -> Record:
+    """In `score`'s rows and `improve`'s prompts, which kept objects as passages, and read them by joining values."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, dict):
+            key = next((key for key in ("content", "text", "page_content") if key in value), None)
+            return text(value[key] if key else list(value.values()))
+        if isinstance(value, list):
+            return "\n\n".join(filter(None, map(text, value)))
+        return "" if value is None else str(value)
+
+    if str(row.get("format_version")) != "1" or not ("score_verifier" in row or _IMPROVES_PROMPTS.search(where)):
+        return row
+    evidence = row.get("evidence")
+    if isinstance(evidence, str) and evidence.startswith("[{"):  # in a CSV
+        with suppress(ValueError):
+            evidence = json.loads(evidence)
+    if not isinstance(evidence, list | dict):
+        return row
+    return row | {"evidence": list(map(text, evidence)) if isinstance(evidence, list) else text(evidence)}
 
 
 def writers_in(folder: Path) -> dict[str, str]:

@@ -20,6 +20,7 @@ from factual_dpo.improve.job import JobFolder
 from factual_dpo.storage import read_records
 from factual_dpo.store import content_key
 from factual_dpo.verifiers.settings import VerifierSettings
+from factual_dpo.verifiers.steps import words_of
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 1000
 _NARROW_ENOUGH = 200  # test questions
@@ -98,13 +99,21 @@ def _stored_splits(folder: JobFolder, given: Mapping[str, Sequence[Keyed]]) -> d
             vars(question.prompt()), question.evidence, question.gold, question.answerable, question.key_points
         )
 
+    def words(question: Question) -> str:
+        return content_key(words_of(as_text(question.messages)))
+
     if not folder.record_file(1).exists():
         return None
     stored = {split: read_records(folder.prompts_file(split)) for split in SPLITS}
     were = {split: {content(Question.of(row)) for row in rows} for split, rows in stored.items()}
-    are = {split: {content(row.question) for row in rows} for split, rows in given.items()}
-    is_same = set().union(*were.values()) == set().union(*are.values())
-    if not is_same or any(were[split] != are[split] for split in HELD_OUT if split in are):
+    known = set().union(*were.values())
+    # Earlier releases took prompts with the same words, such as those about C and C++, for repeats.
+    taken = {words(Question.of(row)) for rows in stored.values() for row in rows}
+    are = {
+        split: {key for row in rows if (key := content(row.question)) in known or words(row.question) not in taken}
+        for split, rows in given.items()
+    }
+    if known != set().union(*are.values()) or any(were[split] != are[split] for split in HELD_OUT if split in are):
         return None
     for row in (row for rows in stored.values() for row in rows):
         row.pop("format_version", None)
