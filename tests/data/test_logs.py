@@ -73,6 +73,7 @@ WITH_GOLD = {
     },
 }
 WITHOUT_GOLD = {
+    "Ragas's results": lambda q, p, r, g: {"question": q, "contexts": p, "answer": r, "answer_relevancy": 0.5},
     "a retrieval chain": lambda q, p, r, g: {"input": q, "context": documents(p), "answer": r},
     "LangGraph": lambda q, p, r, g: {
         "question": q,
@@ -159,6 +160,31 @@ def test_each_layout_is_read_however_pandas_saved_it(tmp_path, layout):
     for name in ("ours.jsonl", "ours.csv"):  # what `score` writes is read as the same log
         write_rows(tmp_path / name, [each.extra for each in found[0]])
         assert_is_the_log(read_served(tmp_path / name, None), has_gold=layout in WITH_GOLD)
+
+
+@pytest.mark.parametrize("layout", ["LlamaIndex", "a completion", "wrapped Responses", "LangSmith"])
+def test_a_request_and_its_result_are_read_as_json_normalize_spreads_them(tmp_path, layout):
+    pd.json_normalize([(WITH_GOLD | WITHOUT_GOLD)[layout](*row) for row in LOG]).to_csv(tmp_path / "log.csv")
+    assert_is_the_log(read_served(tmp_path / "log.csv", None), has_gold=layout in WITH_GOLD)
+
+
+@pytest.mark.parametrize("name", ["lines.jsonl", "python.csv"])
+def test_a_request_that_failed_has_no_answer(tmp_path, name):
+    results = [completion("Yes."), {"error": {"message": "Slow down.", "type": "requests"}}, '{"error": "Unknown."}']
+    rows = [{"messages": [turn("user", "Is it?")], "response": each} for each in results]
+    SAVED[name](pd.DataFrame(rows), tmp_path / name)
+    assert [reply.text for reply in read_served(tmp_path / name, None)[1]] == ["Yes.", None, results[2]]
+
+
+def test_passages_under_two_names_are_no_empty_search(tmp_path):
+    names = "context", "context", "documents"
+    rows = [{"question": q, name: p, "response": r} for name, (q, p, r, _) in zip(names, LOG, strict=True)]
+    assert_is_the_log(read(tmp_path, rows), has_gold=False)
+
+
+def test_a_passage_about_langchain_leaves_the_gold_answer_gold(tmp_path):
+    row = {"question": "Where?", "evidence": ["Write Document(page_content='a')."], "answer": "In `page_content`."}
+    assert read_questions(tiny.write_jsonl(tmp_path / "log.jsonl", [row]), None)[0].gold == [row["answer"]]
 
 
 def test_a_question_keeps_the_row_as_the_file_has_it(tmp_path):

@@ -13,7 +13,8 @@ from factual_dpo.data.limits import MAX_ROW_CHARACTERS, check_row, check_width, 
 from factual_dpo.errors import UserError
 
 _LINES_BEFORE_HEADER = 20
-_OF_LOGS = {"query", "user_input", "inputs", "inputs.question", "request"}
+_WRAPPERS = ("inputs", "request", "body")
+_OF_LOGS = {"query", "user_input", *_WRAPPERS}
 # A spreadsheet runs such a cell as a formula. Writing adds one apostrophe, and reading takes it off again.
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@])")
 _MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](?:role|content|from|messages)["']\s*:""")
@@ -107,7 +108,7 @@ def _find_header(top: list[str], known: frozenset[str], usual_separator: str) ->
         for separator in (usual_separator, ",", ";", "\t"):
             names = [plain_name(cell.strip().strip('"')) for cell in line[:10_000].split(separator)]
             names = [name for name in names if name]
-            is_ours = not known.isdisjoint(names)
+            is_ours = any(name in known or path_root(name) in _WRAPPERS for name in names)
             # Without a column of ours, the likeliest header still serves to show the user which names were found.
             several = len(names) > 1 and not (is_ours and number and _is_prompt_list(top[0]))
             candidates.append(((is_ours, several, bool(names), -number, len(names)), number, separator))

@@ -15,7 +15,9 @@ _REQUESTS = ("request", "body", "inputs", "input")
 _RESULTS = ("response", "outputs", "output", "completion", "result")
 _OF_A_REQUEST = {"messages", "input", "question", "query", "user_input"}
 _ANSWERS = ("response", "answer", "result", "output", "output_text", "generation")
-_FLAT = re.compile(r"(inputs|outputs|reference|reference_outputs)\.(.+)")  # as LangSmith's `to_pandas` names them
+# As `json_normalize` and LangSmith's `to_pandas` name them.
+_FLAT = re.compile(r"(inputs|outputs|reference|reference_outputs|request|response|body)\.(.+)")
+_LISTS = ("response.choices", "response.output", "request.tools", "body.tools")
 _SPEAKERS = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool", "function": "tool"}
 _SEARCHES = ("file_search_call", "web_search_call")
 
@@ -42,7 +44,8 @@ def unwrapped(row: Row) -> Row:
     """With the parts of its request and its result as columns. Its own columns come first, and stay."""
     given, found = dict(row), Row()
     for name, value in row.items():
-        if flat := _FLAT.fullmatch(name):
+        if (flat := _FLAT.fullmatch(name)) and (is_blank(whole := row.get(flat[1])) or isinstance(whole, dict)):
+            value = parsed(value) if name in _LISTS else value
             given[flat[1]] = (given[flat[1]] if isinstance(given.get(flat[1]), dict) else {}) | {flat[2]: value}
     wrappers = {name: value for name in (*_REQUESTS, *_RESULTS) if isinstance(value := parsed(given.get(name)), dict)}
     taken = []
@@ -82,8 +85,14 @@ def _objects(value: Any) -> list[Row]:
 def _is_result(value: Row) -> bool:
     is_completion = any("message" in each or "finish_reason" in each for each in _objects(value.get("choices")))
     is_response = any("type" in item for item in _objects(value.get("output")))
-    is_batch = {"status_code", "body"} <= value.keys()
-    return is_completion or is_response or is_batch or "source_nodes" in value or "source_documents" in value
+    is_batch, has_sources = {"status_code", "body"} <= value.keys(), {"source_nodes", "source_documents"} & value.keys()
+    return is_completion or is_response or is_batch or bool(has_sources) or _is_failure(value)
+
+
+def _is_failure(result: Row) -> bool:
+    """What an API returns in place of a completion."""
+    error = result.get("error")
+    return isinstance(error, dict) and {"message", "type"} <= error.keys() and not result.get("choices")
 
 
 def _result(result: Row) -> Row:
@@ -96,6 +105,8 @@ def _result(result: Row) -> Row:
         return {"response": [said] if said else choices[0].get("text")}
     if any("type" in item for item in _objects(result.get("output"))):
         return {"response": result["output"]} | _request({"instructions": result.get("instructions")})
+    if _is_failure(result):
+        return {"response": None}
     rest = {name: value for name, value in result.items() if name not in _ANSWERS}
     return rest | ({"response": result[key]} if (key := _first(result, _ANSWERS)) else {})
 

@@ -18,10 +18,12 @@ from factual_dpo.data.prompts import (
     with_prompt,
 )
 from factual_dpo.data.tables import Row, is_in_a_csv
-from factual_dpo.data.texts import Cell
+from factual_dpo.data.texts import Cell, holds_documents
 from factual_dpo.errors import UserError
+from factual_dpo.upgrades import with_passages_as_read
 
 _CONVERSATIONS = ("prompt", "messages", "conversations", "conversation", "question")
+_RAGAS_METRICS = ("faithfulness", "answer_relevancy", "answer_correctness", "context_precision", "context_recall")
 _RECOGNISED_BY = 40  # characters at the start of a passage
 _DEEPEVAL_JOIN = re.compile(r"(?<=[^\s|-])\|(?=[^\s|-])")  # between its passages in a CSV; a table's has spaces
 
@@ -41,10 +43,12 @@ def read_log(
 ) -> list[LogRow]:
     """With `served`, the caller needs the answers that the assistant gave."""
     placed, columns = joined_batches(originals), columns or {}
-    rows = [unwrapped(renamed(row, columns)) for _, row in placed]
+    rows = [unwrapped(renamed(with_passages_as_read(row, where), columns)) for where, row in placed]
     sources = _sources(rows, columns, served)
     if told := [f"`{sources[ours]}` as `{ours}`" for ours in ("response", "answer") if sources.get(ours, ours) != ours]:
         notice_once(f"Reading {' and '.join(told)}. `--columns` maps them otherwise.")
+    if "evidence" in sources and "evidence" not in columns:
+        _join_renamed_passages(rows, sources["evidence"])
     saved = {ours for ours, theirs in sources.items() if _are_reprs(row.get(theirs) for row in rows)}
     for number, (where, _) in enumerate(placed):
         rows[number] = _with_conversation(_named(rows[number], sources, saved, columns, where), where)
@@ -102,8 +106,8 @@ def _sources(rows: Sequence[Row], mapped: Mapping[str, str], served: bool) -> di
     sources = {ours: theirs for ours in OTHER_NAMES if (theirs := find(ours))}
     if has("answer") and "answer" not in mapped and not has("steps", "completions"):
         other_gold, response = find("answer", own=False), sources.get("response")
-        has_documents = any("page_content" in str(cell) for cell in values(sources.get("evidence", "")))
-        is_ragas = other_gold or has("ground_truth", "faithfulness") or (served and has("contexts"))
+        has_documents = any(map(holds_documents, values(sources.get("evidence", ""))))
+        is_ragas = other_gold or has("ground_truth", *_RAGAS_METRICS) or (served and has("contexts"))
         is_langchain = has_documents or has("source_documents", "source_nodes") or (has("input") and has("context"))
         if response is None or bare_name(response) in ("output", "completion"):
             is_served = bool(is_ragas or is_langchain)
@@ -115,6 +119,17 @@ def _sources(rows: Sequence[Row], mapped: Mapping[str, str], served: bool) -> di
     elif "answer" in mapped and "response" not in sources and has("original_answer") and not has("steps"):
         sources["response"] = "original_answer"  # another column is the gold one
     return sources
+
+
+def _join_renamed_passages(rows: Sequence[Row], column: str) -> None:
+    """Two names that no row fills at once are one column, as where logs were joined. Neither is an empty search."""
+    known = {bare_name(name) for name in ("evidence", *OTHER_NAMES["evidence"])} - {"referencecontexts"}
+    known -= {"context"} if bare_name(column) == "retrievalcontext" else set()  # these two hold the ideal passages
+    for other in dict.fromkeys(name for row in rows for name in row if name != column and bare_name(name) in known):
+        holders = [row for row in rows if not is_blank(row.get(other))]
+        if all(is_blank(row.get(column)) for row in holders):
+            for row in holders:
+                row[column] = row[other]
 
 
 def _is_squads(answers: Any) -> bool:

@@ -50,6 +50,17 @@ class Cell(NamedTuple):
         )
 
 
+def holds_documents(value: Any) -> bool:
+    """LangChain's own, and not a passage that speaks of them."""
+    if isinstance(value, str):
+        if _PRINTED_DOCUMENT.fullmatch(value):
+            return True
+        value = structured(value) if "page_content" in value else None
+    if isinstance(value, dict):
+        return "page_content" in value or holds_documents(value.get("kwargs"))
+    return isinstance(value, list) and any(map(holds_documents, value))
+
+
 def _document(item: Any) -> Any:
     """LangChain's, also beside its score, or as `repr` or `str` gave it to `json.dumps`."""
     if isinstance(item, list) and len(item) == 2 and isinstance(item[0], dict) and isinstance(item[1], int | float):

@@ -71,7 +71,9 @@ def kept_split(recipe: Recipe, runs: Iterable[RunFolder]) -> dict[str, bool]:
     begun = (run for run in runs if run.recipe_file.exists() and (run.finished or checkpoints_in(run.path)))
     for run in begun if recipe.data.split_by_question is None else ():
         with suppress(UserError):  # the identity's own checks name a damaged run
-            return {"split_by_question": False} if stored_recipe(run.recipe_file).data.split_by_question is False else {}
+            return (
+                {"split_by_question": False} if stored_recipe(run.recipe_file).data.split_by_question is False else {}
+            )
     return {}
 
 

@@ -86,7 +86,9 @@ def sort_sentences(steps: Sequence[str], device: str | None = None) -> list[Sent
     sentences = []
     for step, text in zip(steps, texts, strict=True):
         own, core = chances[text], cores.get(text, text)
-        is_item = is_list_item(step) and own["neither"] < 1 and not text.endswith((":", "?"))  # its list makes it a claim
+        is_item = (
+            is_list_item(step) and own["neither"] < 1 and not text.endswith((":", "?"))
+        )  # its list makes it a claim
         claims = max(own["claim"] + is_item * own["neither"], chances[core]["claim"])
         sentences.append(Sentence(core, claims, "decline" if own["decline"] > own["neither"] else "neither"))
     return sentences
