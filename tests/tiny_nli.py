@@ -38,6 +38,13 @@ def stand_in_for_default_nli(monkeypatch):
     monkeypatch.setattr(ModelRef, "fetch", lambda model: None if model.name in defaults else fetch(model))
 
 
+def tiny_default_nli_in(folder, monkeypatch):
+    """For child processes, which no patch reaches: a folder that has a model's name comes before the Hub."""
+    for name in (ENGLISH_NLI, MULTILINGUAL_NLI):
+        save_nli_model(folder / name, window=512)
+    monkeypatch.chdir(folder)
+
+
 def save_nli_model(folder, labels=LABELS, window=96):
     import torch
     from tokenizers import processors

@@ -14,6 +14,7 @@ from factual_dpo.sweep.queue import queued_jobs
 from tests.improve import loop
 from tests.sweep.private_slurm import private_slurm
 from tests.sweep.rig import wait_for
+from tests.tiny_nli import tiny_default_nli_in
 
 
 def command(given, *flags):
@@ -36,6 +37,7 @@ def weights_under(folder):
 def test_killed_in_each_stage_it_ends_with_the_same_weights_and_pays_for_nothing_twice(
     tmp_path, tiny_model, monkeypatch
 ):
+    tiny_default_nli_in(tmp_path, monkeypatch)
     given = loop.options(tmp_path, tiny_model("smollm2"), loop.logs(150), save_steps=2, pairs_per_step=4)
     out, cache, started = given["output_dir"], tmp_path / "cache", []
 
@@ -80,7 +82,8 @@ def test_killed_in_each_stage_it_ends_with_the_same_weights_and_pays_for_nothing
 
 
 @pytest.mark.slurm
-def test_two_rounds_run_on_slurm(tmp_path, tiny_model):
+def test_two_rounds_run_on_slurm(tmp_path, tiny_model, monkeypatch):
+    tiny_default_nli_in(tmp_path, monkeypatch)
     truths = [{"answer": year} if (year := loop.year_in(loop.passage(n))) else {"answerable": False} for n in range(60)]
     given = loop.options(
         tmp_path, tiny_model("smollm2"), [row | truth for row, truth in zip(loop.logs(), truths, strict=True)]
