@@ -15,6 +15,7 @@ from factual_dpo.verifiers.sorter import declining, sort_sentences
         ("It is old [1](https://example.com/a).", "It is old."),
         ("它很旧【4:0†source】。", "它很旧。"),
         ("2. **Old** and *blue*", "Old and blue"),
+        ("It is old ( passage 1).", "It is old."),
         ("Source: Refund Policy", ""),
         *((text, text) for text in ("It is old (not in the sources).", "2 * 3 * 4", "It opened [in 1998].", "-5")),
         ("Use `items[1]`.", "Use items[1]."),

@@ -59,7 +59,7 @@ class Claim:
     @property
     def reason(self) -> str:
         if self.as_answer.contradicts > 0.5:
-            return f'The evidence says otherwise: "{shortened(self.evidence.chunks[self.places[0]], 200)}"'
+            return f'It seems at odds with "{shortened(self.evidence.chunks[self.places[0]], 200)}"'
         if new := [*self.new_numbers[:1], *dict.fromkeys(self.new_names)][:3]:
             return f"The evidence does not have {', '.join(new)}."
         return "The evidence does not support it."
