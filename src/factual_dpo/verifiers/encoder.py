@@ -25,7 +25,7 @@ HEADS = {
 _LAYER = 9  # the last layers keep a sentence's topic, and lose what kind of sentence it is
 _MOST_TOKENS, _BATCH = 256, 64
 _SURELY_FOREIGN = 0.9
-_loading = Lock()
+LOADING = Lock()  # for every model that a verifier loads late: `from_pretrained` patches globals
 
 
 class Encoded(NamedTuple):
@@ -80,7 +80,7 @@ def encode(texts: Sequence[str], device: str | None = None) -> dict[str, Encoded
         return {}
     from torch.nn.functional import normalize
 
-    with _loading:
+    with LOADING:
         encoder, weights = _loaded(device)
     states, meanings = zip(*encoder.states(distinct), strict=True)
     chances = {

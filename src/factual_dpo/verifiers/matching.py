@@ -1,13 +1,13 @@
 """Does a response give the right answer? Words decide where they are certain, and otherwise an NLI model does."""
 
 import re
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
 from factual_dpo.models.ref import ModelRef
+from factual_dpo.verifiers.encoder import LOADING
 from factual_dpo.verifiers.entailment import ENGLISH_NLI, MULTILINGUAL_NLI, Entailer, Entailment, Pair
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer
 from factual_dpo.verifiers.markup import without_markup
@@ -23,13 +23,12 @@ NOT_THE_GOLD = "It does not give the gold answer."
 _QUESTION_CHARACTERS = 300  # of a longer prompt, its end
 _SENTENCE_WORDS = 4
 _COPIED_SHARE = 0.8
-_loading = threading.Lock()  # `from_pretrained` patches globals
 _loaded: WeakValueDictionary[ModelRef, Entailer] = WeakValueDictionary()
 
 
 def shared_entailer(model: ModelRef, batch_size: int) -> Entailer:
     """Loaded once, for as long as anyone holds it."""
-    with _loading:
+    with LOADING:
         entailer = _loaded[model] = _loaded.get(model) or Entailer(model, batch_size)
     return entailer
 
