@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from factual_dpo.decision.reasons import Reason, because
 from factual_dpo.evaluation.results import BASE, Arm, Mismatch, ModelResults
 
-_HALF = 0.5
+_HALF, _OFTEN = 0.5, 0.1
 _UNSCORED_TOLERANCE = 0.05
 _ROUNDING = 1e-9  # a difference of exactly the tolerance is within it
 
@@ -35,6 +35,14 @@ class Ranking:
 def criterion_of(results: ModelResults) -> Criterion:
     scored = (arm.average("generation-validation", "hallucinated") is not None for arm in results.arms.values())
     return HALLUCINATION if any(scored) else PAIR_ACCURACY
+
+
+def usefulness_of(results: ModelResults) -> str:
+    """`completeness` for long answers, and `right` for short ones, which have one key point and state all or none."""
+    splits = "validation", "test"
+    sections = (done.sections.get(f"generation-{split}", {}) for done in results.evaluations for split in splits)
+    stated = (items["completeness"].dropna() for items in sections if "completeness" in items)
+    return "completeness" if any(own.between(0, 1, "neither").mean() > _OFTEN for own in stated) else "right"
 
 
 def rank_on_validation(results: ModelResults, criterion: Criterion, among: Sequence[Arm] | None = None) -> Ranking:
