@@ -11,6 +11,10 @@ from factual_dpo.console import notice, print_table, say
 commands = typer.Typer()
 
 OutputDir = Annotated[Path, typer.Argument(metavar="DIR", help="The output_dir of a sweep or of one run.")]
+Limit = Annotated[
+    float | None,
+    typer.Option("--max_hallucinated", help="Ship the most useful arm that hallucinates no more, such as 0.05."),
+]
 
 
 @commands.command()
@@ -47,11 +51,21 @@ def sync(
 
 
 @commands.command()
-def report(sweep_dir: Annotated[Path, typer.Argument(metavar="DIR", help="A sweep's `output_dir`.")]) -> None:
+def report(
+    sweep_dir: Annotated[Path, typer.Argument(metavar="DIR", help="A sweep's `output_dir`.")],
+    max_hallucinated: Limit = None,
+    review: Annotated[
+        Path | None, typer.Option(help="Write test answers to this CSV; your verdicts on them are a second opinion.")
+    ] = None,
+) -> None:
     """Write a sweep's page, tables and figures, and print its verdict. The sweep need not be finished."""
     from factual_dpo.report.build import build_report
 
-    print_report(build_report(sweep_dir))
+    if review:
+        from factual_dpo.report.review import review_test_answers
+
+        review_test_answers(sweep_dir, review.expanduser(), max_hallucinated)
+    print_report(build_report(sweep_dir, max_hallucinated=max_hallucinated))
 
 
 def print_report(page: Path) -> None:
@@ -68,6 +82,8 @@ def print_report(page: Path) -> None:
         for caution in verdict["cautions"]:
             say(f"Note: {caution}")
         say(f"Verdict for {verdict['model']}: {verdict['decision'] or verdict['sentence']}")
+        for line in filter(None, (*verdict["losses"], verdict["card_sentence"])):
+            say(line)
         say(f"Did the margin help? {verdict['sentence']}\n" if verdict["decision"] else "")
     say(f"Report: {page}")
 
@@ -105,8 +121,9 @@ def export_command(
     arm: Annotated[
         str | None, typer.Option(help="A sweep's arm, such as lambda-20, in place of the verdict's.")
     ] = None,
+    max_hallucinated: Limit = None,
 ) -> None:
     """Write a trained model for plain transformers, with its tokenizer and a model card."""
     from factual_dpo.export.run import export
 
-    export(target, output_dir=output_dir, merge=merge, dtype=dtype, arm=arm)
+    export(target, output_dir=output_dir, merge=merge, dtype=dtype, arm=arm, max_hallucinated=max_hallucinated)

@@ -8,7 +8,6 @@ from factual_dpo.evaluation.results import BASE, Arm, ModelResults
 
 _DRIFT = -5.0  # as a log-ratio: about 150 times less likely
 _HALF = 0.5
-_MORE_REPETITION = 0.1
 _LENGTH_RATIO = 2.0
 _MAX_WARNINGS = 6
 Found = Iterator[tuple[Collection[str], Reason]]  # with the labels of the arms concerned
@@ -28,7 +27,7 @@ def cautions_of(
     found += [*_drift(results), *_flipping(results)]
     for label, other in ((ship, BASE), margin_and_control):
         if label and other and label != other:
-            found += _other_behaviour(results.arms[label], results.arms[other])
+            found += _other_length(results.arms[label], results.arms[other])
     if by_pairs:
         found.append((results.arms, because("pairs_only")))
     found += _of_evaluations(results)
@@ -58,11 +57,8 @@ def _flipping(results: ModelResults) -> Found:
         yield baselines, because("nothing_to_flip")
 
 
-def _other_behaviour(arm: Arm, other: Arm) -> Found:
-    """Repetition and length rule no arm out, but a gain may hide behind them."""
-    ours, theirs = (each.average("generation-test", "repetition") for each in (arm, other))
-    if ours is not None and theirs is not None and ours > theirs + _MORE_REPETITION:
-        yield [arm.label], because("repetition", ours=ours, theirs=theirs, other=other.label)
+def _other_length(arm: Arm, other: Arm) -> Found:
+    """Length rules no arm out, but a gain may hide behind it."""
     ours, theirs = (each.average("generation-test", "length") for each in (arm, other))
     if ours is not None and theirs is not None and max(ours, theirs) > _LENGTH_RATIO * min(ours, theirs):
         yield [arm.label], because("length", ours=ours, theirs=theirs, other=other.label)

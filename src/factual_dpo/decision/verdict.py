@@ -2,63 +2,71 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from factual_dpo.decision import ranking as rules
+from factual_dpo.decision.card import CONFIRMING, TEST, evasions_of, losses_of, opinions_on
 from factual_dpo.decision.cautions import Caution, cautions_of
-from factual_dpo.decision.ranking import HALLUCINATION, Criterion, Ranking
-from factual_dpo.decision.reasons import Code, Reason, because
+from factual_dpo.decision.margin import MarginVerdict, judge_margin
+from factual_dpo.decision.ranking import HALLUCINATION, ROUNDING, Criterion, Ranking
+from factual_dpo.decision.reasons import Reason, because, for_one
+from factual_dpo.errors import UserError
 from factual_dpo.evaluation.results import BASE, Arm, ModelResults, read_results
-from factual_dpo.evaluation.statistics import FEW_PROMPTS, Estimate
+from factual_dpo.evaluation.statistics import Estimate, prompts_needed
 from factual_dpo.runs.folders import SweepFolder
 
-_NO_CHANGE = 1e-12
-_SHIPS_CANDIDATE = ("beats_base", "unconfirmed", "untested", "more_right", "may_lose_right")
+_MAY_BE_GREEN = ("beats_base", "limit_confirmed")
+_SHIPS_NOTHING = ("worse_on_validation", "tie_on_validation", "worse_on_test", "tie_on_test", "ruled_out_on_test")
 
 
 @dataclass
-class Verdict:
+class Verdict(MarginVerdict):
     model: str
     metric: str
     tolerances: dict[str, float]
+    max_hallucinated: float | None = None
     ship: str | None = None  # an arm, or `base` where no training beat the untrained model
     ship_reasons: list[Reason] = field(default_factory=list)  # the deciding one first
+    card: Literal["green", "amber", "grey"] = "grey"  # grey where no arm ships
+    card_reasons: list[Reason] = field(default_factory=list)  # the second opinions, and the doubts
+    losses: list[Reason] = field(default_factory=list)  # of the arm to ship, against the untrained model
     candidate: str | None = None  # the best arm on validation, `dpo` included
     against_base: Estimate | None = None  # candidate minus base, on test
-    beats_base: bool = False  # it did so beyond chance, and kept its right answers
-    improved: bool = False  # the best λ is above 0, and beat its control on test
-    margin_reasons: list[Reason] = field(default_factory=list)
-    best_lambda: str | None = None  # on validation; it may be `lambda-0`
-    best_margin: str | None = None  # the best arm with λ above 0 on validation
-    control: str | None = None
-    difference: Estimate | None = None  # best_margin minus control, on test
+    beats_base: bool = False  # it did so beyond chance, on a green card
     ruled_out: dict[str, Reason] = field(default_factory=dict)  # by their training, or on validation
     provisional: bool = False
     cautions: list[Caution] = field(default_factory=list)
     gaps: list[Reason] = field(default_factory=list)  # results that should be there, and cannot be used
 
 
-def judge_sweep(sweep_dir: str | Path) -> list[Verdict]:
+def judge_sweep(sweep_dir: str | Path, max_hallucinated: float | None = None) -> list[Verdict]:
     """A verdict for each model of a sweep, from its result files."""
-    return [judge_model(results) for results in read_results(SweepFolder(sweep_dir))]
+    return [judge_model(results, max_hallucinated) for results in read_results(SweepFolder(sweep_dir))]
 
 
-def judge_model(results: ModelResults) -> Verdict:
+def judge_model(results: ModelResults, max_hallucinated: float | None = None) -> Verdict:
+    """`max_hallucinated` goes over the suite's."""
+    limit = results.max_hallucinated if max_hallucinated is None else max_hallucinated
+    if limit is not None and not 0 <= limit <= 1:
+        raise UserError(f"`--max_hallucinated` is {limit:g}. It must be a share from 0 to 1, such as 0.05.")
     criterion, trained = rules.criterion_of(results), [arm for arm in results.arms.values() if arm.runs]
     planned, evaluated = sum(len(arm.runs) for arm in trained), sum(len(arm.evaluations) for arm in trained)
-    verdict = Verdict(results.model, criterion.metric, results.tolerances, provisional=evaluated < planned)
+    verdict = Verdict(results.model, criterion.metric, results.tolerances, limit, provisional=evaluated < planned)
     if not evaluated:
         verdict.margin_reasons = [because("not_evaluated")]
     elif different := rules.measured_differently(results, f"{criterion.kind}-validation"):
         # Any of them may be the best, so a choice among the rest would be another choice than the sweep's.
-        verdict.ruled_out, verdict.margin_reasons = different, [_for_one("measured_differently", different)]
+        verdict.ruled_out, verdict.margin_reasons = different, [for_one("measured_differently", different)]
     else:
         ranking = rules.rank_on_validation(results, criterion)
         has_leak = any(arm.leak for arm in trained if arm.variant == results.plain)
-        verdict.ruled_out = ranking.ruled_out
         provisional = [because("provisional", evaluated=evaluated, planned=planned)] if verdict.provisional else []
-        verdict.ship_reasons = _choose(verdict, results, criterion, ranking, has_leak) + provisional
-        verdict.margin_reasons = _judge_margin(verdict, results, criterion, ranking)
+        verdict.margin_reasons = judge_margin(verdict, results, criterion, ranking)
         verdict.margin_reasons += [because("evaluate_again"), *provisional] if has_leak else provisional
+        if limit is not None and criterion is HALLUCINATION:
+            ranking = rules.rank_on_validation(results, criterion, limit=limit)
+        verdict.ruled_out = ranking.ruled_out
+        verdict.ship_reasons = _choose(verdict, results, criterion, ranking, has_leak) + provisional
     by_pairs = criterion is not HALLUCINATION and bool(verdict.difference or verdict.against_base)
     verdict.cautions = cautions_of(results, verdict.ship, (verdict.best_margin, verdict.control), by_pairs=by_pairs)
     verdict.gaps = [because("damaged", file=file) for file in results.damaged]
@@ -66,98 +74,95 @@ def judge_model(results: ModelResults) -> Verdict:
     return verdict
 
 
-def _for_one(code: Code, ruled_out: dict[str, Reason]) -> Reason:
-    label = next(reversed(ruled_out))
-    return because(code, arm=label, why=ruled_out[label])
-
-
 def _choose(
     verdict: Verdict, results: ModelResults, criterion: Criterion, ranking: Ranking, has_leak: bool
 ) -> list[Reason]:
     """Fill in what to ship: the best arm on validation, unless the untrained model is as good."""
+    limit, base = verdict.max_hallucinated, results.arms[BASE]
+    if limit is not None and criterion is not HALLUCINATION:
+        return [because("limit_unmeasured")]
     if not ranking.arms and (has_leak or not ranking.ruled_out):
         return [because("no_usable_arm")]
-    if not ranking.arms:
-        verdict.ship = BASE
-        return [_for_one("all_ruled_out", ranking.ruled_out)]
-    if BASE not in ranking.values:
+    if ranking.arms and BASE not in ranking.values:
         return [because("no_base")]
+    verdict.ship = BASE
+    if limit is not None and ranking.base_is_best:
+        return [because("base_meets_limit", limit=limit), *_limit_on_test(base, limit)]
+    if not ranking.arms:
+        over = {label: why.facts["ours"] for label, why in ranking.ruled_out.items() if why.code == "above_limit"}
+        if nearest := min(over, key=over.__getitem__, default=None):
+            return [because("none_meets_limit", limit=limit, arm=nearest, ours=over[nearest])]
+        return [for_one("all_ruled_out", ranking.ruled_out)]
 
-    arm, base, section, metric = ranking.arms[0], results.arms[BASE], f"{criterion.kind}-test", criterion.metric
-    ours, theirs = ranking.values[arm.label], ranking.values[BASE]
-    change = arm.minus(base, section, metric, len(ranking.arms))
-    if criterion.better * (ours - theirs) < 0:
-        reasons = [because("worse_on_validation", arm=arm.label, metric=metric, ours=ours, theirs=theirs)]
-    elif change is None:
-        reasons = [because("tie_on_validation" if ours == theirs else "untested", arm=arm.label)]
+    arm, section = ranking.arms[0], f"{criterion.kind}-test"
+    verdict.candidate = arm.label
+    verdict.against_base = change = arm.minus(base, section, criterion.metric, len(ranking.arms))
+    if defect := rules.defect(results, arm, "test"):
+        reasons = [because("ruled_out_on_test", arm=arm.label, why=defect)]
+    elif limit is None:
+        reasons = [_against_base(results, ranking, criterion, change)]
     else:
-        right = arm.minus(base, section, "right") if criterion is HALLUCINATION else None
-        reasons = [_against_base(results, arm, criterion, change, right)]
-        figures: list[tuple[Code, str, Estimate | None]] = [("test_result", metric, change)]
-        figures.append(("right_answers", "right", right))
-        for code, name, difference in figures:
-            before, after = base.average(section, name), arm.average(section, name)
-            reasons += [because(code, metric=name, ours=after, theirs=before, change=difference)] if difference else []
-    verdict.candidate, verdict.against_base, verdict.beats_base = arm.label, change, reasons[0].code == "beats_base"
-    verdict.ship = arm.label if reasons[0].code in _SHIPS_CANDIDATE else BASE
+        reasons = [because("within_limit", arm=arm.label, limit=limit), *_limit_on_test(arm, limit)]
+    finding = reasons[-1].code
+    if finding not in _SHIPS_NOTHING:
+        opinions = opinions_on(results, arm, limit)
+        if vetoes := [it for it in opinions if it.code == "opinion_loss"]:
+            reasons = vetoes[:1]
+        else:
+            _ship(verdict, results, arm, opinions, is_confirmed=finding in _MAY_BE_GREEN)
+        if finding == "beats_base" and verdict.card == "amber":
+            reasons = [because("with_care", arm=arm.label)]
+
+    figures = {criterion.metric: change}
+    if criterion is HALLUCINATION:
+        figures |= {name: arm.minus(base, TEST, name) for name in dict.fromkeys(("right", ranking.usefulness))}
+    for name, difference in figures.items():
+        if difference and (both := arm.beside(base, section, name)):
+            reasons.append(because("test_result", metric=name, ours=both[0], theirs=both[1], change=difference))
     if verdict.ship != BASE and (tied := ranking.tied_with(arm)):
-        reasons.append(because("tie_break", others=[other.label for other in tied], metric=metric))
+        reasons.append(because("tie_break", others=[other.label for other in tied], metric=ranking.metric))
     return reasons
 
 
-def _against_base(
-    results: ModelResults, arm: Arm, criterion: Criterion, change: Estimate, right: Estimate | None
-) -> Reason:
-    gain, objection = criterion.better * change.value, rules.objection(results, arm, "test")
-    if gain <= -_NO_CHANGE:
+def _ship(verdict: Verdict, results: ModelResults, arm: Arm, opinions: list[Reason], *, is_confirmed: bool) -> None:
+    """A green card needs a result beyond chance, a second opinion that agrees, and nothing that speaks against it."""
+    verdict.ship, verdict.losses = arm.label, losses_of(results, arm)
+    verdict.card_reasons = [*opinions, *evasions_of(results, arm)]
+    codes = {reason.code for reason in verdict.card_reasons} - {"opinion_unsure"}
+    has_lost = any(loss.facts["serious"] for loss in verdict.losses)
+    verdict.card = "green" if is_confirmed and codes and codes <= set(CONFIRMING) and not has_lost else "amber"
+    verdict.beats_base = verdict.card == "green" and bool(verdict.against_base and verdict.against_base.excludes_zero)
+
+
+def _against_base(results: ModelResults, ranking: Ranking, criterion: Criterion, change: Estimate | None) -> Reason:
+    arm, base = ranking.arms[0], results.arms[BASE]
+    ours, theirs = ranking.values[arm.label], ranking.values[BASE]
+    if criterion.better * (ours - theirs) < 0:
+        return because("worse_on_validation", arm=arm.label, metric=criterion.metric, ours=ours, theirs=theirs)
+    if change is None:
+        return because("tie_on_validation" if ours == theirs else "untested", arm=arm.label)
+    gain, lost = criterion.better * change.value, list(rules.shortfalls(results, arm, base, TEST))
+    if gain <= -ROUNDING:
         return because("worse_on_test", arm=arm.label)
-    if gain < _NO_CHANGE:
-        return because("more_right" if right and right.value > 0 and not objection else "tie_on_test", arm=arm.label)
-    if not objection:
+    if gain < ROUNDING:
+        ours, theirs = arm.beside(base, TEST, "right") or (0, 0)
+        return because("more_right" if ours > theirs + ROUNDING and not lost else "tie_on_test", arm=arm.label)
+    if not lost:
         return because("beats_base" if change.excludes_zero else "unconfirmed", arm=arm.label)
-    # An arm that kept its right answers on validation misses a narrow tolerance on test by chance alone.
-    may_be_chance = right and right.interval and right.interval[1] >= -results.tolerances["right"]
-    is_excused = may_be_chance and objection.code == "fewer_right" and objection.facts["ours"]
-    return because("may_lose_right" if is_excused else "ruled_out_on_test", arm=arm.label, why=objection)
+    # An arm that was within a narrow tolerance on validation can miss it a little on test by chance alone.
+    clear = next(rules.shortfalls(results, arm, base, TEST, rules.CHANCE), None)
+    clear = clear or next((it for it in lost if not rules.may_be_chance(results, arm, it)), None)
+    return because("ruled_out_on_test" if clear else "may_lose", arm=arm.label, why=clear or lost[0])
 
 
-def _judge_margin(verdict: Verdict, results: ModelResults, criterion: Criterion, ranking: Ranking) -> list[Reason]:
-    """Fill in whether the best arm with a margin beat λ = 0."""
-    ranked, reasons = [arm for arm in ranking.arms if arm.factuality_lambda is not None], []
-    verdict.best_lambda = ranked[0].label if ranked else None
-    margins = [arm for arm in ranked if arm.factuality_lambda]
-    if margins and not ranked[0].factuality_lambda:
-        tied = [arm.label for arm in ranking.tied_with(ranked[0]) if arm.factuality_lambda]
-        reasons.append(because("zero_ties" if tied else "zero_wins", arm=ranked[0].label, others=tied))
-    if margins:
-        return reasons + _against_control(verdict, results, criterion, margins)
-    if failed := {label: why for label, why in ranking.ruled_out.items() if results.arms[label].factuality_lambda}:
-        is_unfair = rules.unfairness(results, results.arms[next(reversed(failed))])
-        return [*reasons, _for_one("margins_unfair" if is_unfair else "margins_ruled_out", failed)]
-    return [*reasons, because("no_margin_results")]
-
-
-def _against_control(verdict: Verdict, results: ModelResults, criterion: Criterion, margins: list[Arm]) -> list[Reason]:
-    arm, control = margins[0], results.control_for(margins[0], "lambda-0")
-    change = arm.minus(control, f"{criterion.kind}-test", criterion.metric, len(margins)) if control else None
-    verdict.best_margin, verdict.control, verdict.difference = arm.label, control.label if control else None, change
-    if control is None or change is None or change.interval is None:
-        return [because("one_test_prompt" if change else "margin_untested", arm=arm.label)]
-
-    gained = change.excludes_zero and criterion.better * change.value > 0
-    objection = rules.objection(results, arm, "test")
-    if gained and not objection:  # a margin that only declines more than its control has moved along the same trade
-        objection = rules.fewer_right(arm, control, "generation-test", results.tolerances["right"])
-    verdict.improved = gained and not objection and verdict.best_lambda == arm.label
-    right = arm.minus(control, "generation-test", "right") if gained and not objection else None
-    finding: Code = "margin_better" if gained else "margin_worse" if change.excludes_zero else "no_difference"
-    reasons = [because(finding, arm=arm.label, other=control.label, metric=verdict.metric, change=change, right=right)]
-    if objection:
-        reasons.append(because("no_improvement", arm=arm.label, why=objection))
-    if arm.variant != control.variant:
-        reasons.append(because("borrowed_control"))
-    if change.prompts < FEW_PROMPTS:
-        reasons.append(because("few_prompts", prompts=change.prompts))
-    if change.seeds == 1 or (change.seeds == 2 and not change.excludes_zero):
-        reasons.append(because("one_seed" if change.seeds == 1 else "two_seeds"))
-    return reasons
+def _limit_on_test(arm: Arm, limit: float) -> list[Reason]:
+    """As in `check`, an answer that nobody could judge counts against the limit."""
+    if not (rate := arm.mean(TEST, "hallucinated", unscored_as=1)):
+        return []
+    if rate.interval and rate.interval[1] <= limit:
+        return [because("limit_confirmed", rate=rate)]
+    if rate.value > limit - ROUNDING:
+        return [because("limit_missed", rate=rate)]
+    if needed := prompts_needed(rate, limit):
+        return [because("limit_unconfirmed", rate=rate, more=needed - rate.prompts)]
+    return [because("limit_needs_seeds", rate=rate)]

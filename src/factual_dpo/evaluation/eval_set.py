@@ -8,6 +8,8 @@ from typing import Any
 from factual_dpo.data.tables import Row
 from factual_dpo.evaluation.benchmarks import Benchmark, build_benchmark
 from factual_dpo.evaluation.held_out import HeldOut, TrainingData
+from factual_dpo.evaluation.outcome_figures import SECOND_OPINION
+from factual_dpo.evaluation.second_opinion import second_opinion_of
 from factual_dpo.evaluation.stored_runs import refuse_changed, run_of
 from factual_dpo.evaluation.suite import Suite
 from factual_dpo.evaluation.targets import Policy
@@ -25,6 +27,7 @@ class EvalSet:
         self, family: Sequence[Policy], suite: Suite, tasks: Mapping[str, Any], cache_dir: str | None, of_sweep: bool
     ) -> None:
         self.suite, self.of_sweep = suite, of_sweep
+        self.judges_helpfulness = bool(suite.helpfulness) and len(family) > 1  # against the base model
         self._inputs: dict[str, Inputs] = {}
         self._trained_on: dict[Inputs, TrainingData] = {}
         self._base = base = family[0]
@@ -35,6 +38,9 @@ class EvalSet:
         inputs = self._inputs_of(base.recipe) if base.recipe else None
         self.held_out = HeldOut(suite, inputs, self._uses_chat, self.training_data(base).prompts if of_sweep else ())
         self.prompts = self.held_out.prompts
+        self.second_opinion = suite.generation and second_opinion_of(
+            suite.generation, self.prompts.get("test", []), self.training_data(base).labelled_by, cache_dir
+        )
         self.benchmarks = self._build_benchmarks(tasks)
         unlike = {self._form_of(policy): policy for policy in family}
         has_pairs = suite.pairs and bool(inputs or suite.data)
@@ -50,7 +56,9 @@ class EvalSet:
             for split, items in self.prompts.items():
                 keys[f"generation-{split}"] = content_key(items, *settings.writing, self.grader.key)
                 if judge := self.suite.helpfulness:
-                    keys[f"helpfulness-{split}"] = content_key(items, *settings.writing, judge.key)
+                    keys[f"helpfulness-{split}"] = content_key(items, *settings.writing, judge.key, "base")
+            if second := self.second_opinion:
+                keys[SECOND_OPINION] = content_key(second.items, *settings.writing, second.grader.key)
         return keys
 
     def pairs(self, policy: Policy) -> dict[str, list[Row]]:

@@ -44,19 +44,21 @@ def write_answers(policy: Policy, items: Sequence[Row], split: str, settings: Ge
     return [item | {name: row.get(name) for name in _OF_A_REPLY} for item, row in zip(items, rows, strict=True)]
 
 
-def grade_answers(policy: Policy, answers: Sequence[Row], split: str, grader: Grader) -> None:
+def grade_answers(policy: Policy, answers: Sequence[Row], section: str, grader: Grader) -> None:
     """Fill the policy's journal. Where the verifier fails, the answer stays unscored, and is tried next time."""
 
     def grade(missing: list[Row]) -> list[Row]:
         replies = [Reply(*(row[name] for name in _OF_A_REPLY)) for row in missing]
         return [_result(answer, grader) for answer in grader.grade(list(map(_question, missing)), replies)]
 
-    file = policy.folder / f"generation-{split}.jsonl"
+    file = policy.folder / f"{section}.jsonl"
     journal = Journal(
         file, answers, grader.key, lambda row: row["metrics"]["hallucinated"] is not None and "provisional" not in row
     )
     if grader.settings.base_url and len(journal.missing) < len(answers):
-        notice_reuse(f"{policy.name}: the {split} verdicts that were given before are kept.", grader.settings.model)
+        notice_reuse(
+            f"{policy.name}: the verdicts in {section} that were given before are kept.", grader.settings.model
+        )
     journal.fill(grade)
 
 
@@ -86,5 +88,6 @@ def _result(answer: Judged, grader: Grader) -> Row:
         "answerable": answer.answerable,
         "step_scores": answer.step_scores,
         "error": answer.error,
+        **({"reviewed": True} if answer.verdict else {}),
         **({"provisional": True} if answer.provisional else {}),
     }

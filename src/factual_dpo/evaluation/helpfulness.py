@@ -1,4 +1,4 @@
-"""Helpfulness: how often a judge prefers a model's answer to the baseline's."""
+"""Helpfulness: how often a judge prefers a model's answer to the untrained model's."""
 
 import re
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ _USUAL_MAX_TOKENS = 256
 def judge_helpfulness(
     policy: Policy,
     answers: Sequence[Row],
-    baseline: Sequence[Row],
+    untrained: Sequence[Row],
     split: str,
     settings: Helpfulness,
     judge: Chat,
@@ -37,7 +37,7 @@ def judge_helpfulness(
     items = [
         {"id": own["id"], "prompt_id": own["prompt_id"], "prompt": as_text(own["prompt"])}
         | {"own": own["response"], "other": other["response"]}
-        for own, other in zip(answers, baseline, strict=True)
+        for own, other in zip(answers, untrained, strict=True)
     ]
 
     def compare(chunk: list[Row]) -> list[Row]:

@@ -4,7 +4,6 @@ import glob
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from factual_dpo.claim import claim, writer_of
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.eval_set import EvalSet
 from factual_dpo.evaluation.journal import set_aside
+from factual_dpo.evaluation.outcome_figures import DEFAULT_TOLERANCES
 from factual_dpo.evaluation.targets import Policy
 from factual_dpo.storage import read_json
 
@@ -33,7 +33,7 @@ def claim_results(folder: Path, sections: Sequence[str], reads: Sequence[Path], 
 def fits_the_sweep(eval_set: EvalSet, base: Policy, *, with_limit: bool) -> bool:
     """Whether one run's results on this set can stand beside those that the model's other arms have."""
     ours = eval_set.keys, eval_set.suite.tolerances.model_dump()
-    stored = [(summary["item_keys"], summary["tolerances"]) for summary in _stored_summaries(base)]
+    stored = [(summary["item_keys"], DEFAULT_TOLERANCES | summary["tolerances"]) for summary in _stored_summaries(base)]
     return all(theirs == ours for theirs in stored) if stored else not with_limit
 
 
@@ -44,11 +44,7 @@ def has_more_items(base: Policy, limit: int) -> bool:
 
 
 def set_apart(family: Sequence[Policy]) -> list[Policy]:
-    @cache
-    def moved(policy: Policy) -> Policy:
-        return replace(policy, folder=policy.folder / APART, baseline=policy.baseline and moved(policy.baseline))
-
-    return list(map(moved, family))
+    return [replace(policy, folder=policy.folder / APART) for policy in family]
 
 
 def _stored_summaries(base: Policy) -> list[dict[str, Any]]:

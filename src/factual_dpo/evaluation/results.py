@@ -14,7 +14,14 @@ import numpy as np
 import pandas as pd
 
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.outcome_figures import PARTS, by_answerability
+from factual_dpo.evaluation.outcome_figures import (
+    DEFAULT_TOLERANCES,
+    PARTS,
+    REVIEWED,
+    by_answerability,
+    completeness_in,
+    outcome_in,
+)
 from factual_dpo.evaluation.statistics import Estimate, estimate, paired_difference
 from factual_dpo.evaluation.training_results import TrainedRun, read_trained_run, skip_if_damaged
 from factual_dpo.runs.folders import SweepFolder, SweepRun
@@ -22,7 +29,8 @@ from factual_dpo.storage import read_json, read_records
 
 BASE = "base"
 UNSEEN = "-unseen"  # ends the name of a benchmark without the questions that were in the training data
-_SUBSETS = (UNSEEN, *(f"-{part}" for part in PARTS))  # sections that are a part of another
+MARKS_FILE = "review.json"  # in the report's folder
+_SUBSETS = (UNSEEN, REVIEWED, *(f"-{part}" for part in PARTS))  # sections that are a part of another
 MismatchCode = Literal["other_count", "other_items", "other_verifier", "other_settings"]
 
 
@@ -63,6 +71,7 @@ class Evaluation:
     warnings: list[str]
     item_keys: dict[str, str]  # by section
     trained_on: dict[str, int]  # how many of each split's prompts it had seen
+    max_hallucinated: float | None = None
 
     def conditions(self, section: str) -> _Conditions:
         verifier = (self.verifier.get("kind"), self.verifier.get("model")) if section.startswith("generation") else None
@@ -80,6 +89,14 @@ class Arm:
     @property
     def runs(self) -> list[SweepRun]:
         return [trained.run for trained in self.training]
+
+    @property
+    def is_sft(self) -> bool:
+        return any(trained.is_sft for trained in self.training)
+
+    @property
+    def has_margin(self) -> bool:
+        return bool(self.factuality_lambda) and not self.is_sft
 
     @property
     def leak(self) -> tuple[str, int] | None:
@@ -132,9 +149,25 @@ class Arm:
         values = np.concatenate(columns or [np.empty(0)])
         return float(np.nanmean(values)) if np.isfinite(values).any() else None
 
-    def mean(self, section: str, metric: str) -> Estimate | None:
-        table = self.scores(section, metric)
-        return None if table is None else estimate(_by_seed(table), _prompts(table), metric=metric)
+    def among_answers(self, section: str, metric: str) -> float | None:
+        """The mean over the replies that do not decline."""
+        seeds = self._items_by_seed(section, metric).values()
+        values = [value for items in seeds for value in items[metric][items["declined"] == 0].dropna()]
+        return fmean(values) if values else None
+
+    def beside(self, other: "Arm", section: str, metric: str) -> tuple[float, float] | None:
+        """Its mean and the other's, on the items that both have a score for."""
+        seeds = [list(arm._items_by_seed(section, metric).values()) for arm in (self, other)]
+        if not all(seeds):
+            return None
+        by_item = [pd.concat([items[metric] for items in own], axis=1).mean(axis=1) for own in seeds]
+        both = pd.concat(by_item, axis=1).dropna()
+        return (float(both[0].mean()), float(both[1].mean())) if len(both) else None
+
+    def mean(self, section: str, metric: str, unscored_as: float = np.nan) -> Estimate | None:
+        if (table := self.scores(section, metric)) is None:
+            return None
+        return estimate(np.nan_to_num(_by_seed(table), nan=unscored_as), _prompts(table), metric=metric)
 
     def minus(self, control: "Arm", section: str, metric: str, best_of: int = 1) -> Estimate | None:
         """The paired difference on the items and seeds that both have. None where it would be unfair."""
@@ -172,6 +205,10 @@ class ModelResults:
         given = [evaluation.tolerances for evaluation in self.evaluations]
         return {name: min(own[name] for own in given) for name in (given[0] if given else ())}
 
+    @property
+    def max_hallucinated(self) -> float | None:
+        return min((it.max_hallucinated for it in self.evaluations if it.max_hallucinated is not None), default=None)
+
     def control_for(self, arm: Arm, name: str) -> Arm | None:
         """The `dpo` or `lambda-0` arm to compare with: that of the arm's own variant, or else the plain one."""
         own = self.arms.get(f"{name}+{arm.variant}") if arm.variant else None
@@ -192,21 +229,41 @@ def read_results(sweep: SweepFolder) -> Iterator[ModelResults]:
         yield _read_model(sweep, model, runs)
 
 
+def read_beside_base(folder: Path, base_folder: Path) -> ModelResults:
+    """One run's results and its base model's, as a sweep of the one arm `run`."""
+    results, root = ModelResults("", {BASE: Arm(BASE), "run": Arm("run")}), SweepFolder(folder.resolve().anchor)
+    for arm, own in zip(results.arms.values(), (base_folder, folder), strict=True):
+        if evaluation := _read_evaluation(own.resolve(), root, results.damaged, {}):
+            arm.evaluations[0] = evaluation
+    return _made_comparable(results, root)
+
+
+def read_marks(sweep: SweepFolder) -> dict[str, str]:
+    """The user's verdicts on test answers."""
+    file = sweep.report_folder / MARKS_FILE
+    return dict(read_json(file)["marks"]) if file.exists() else {}
+
+
 def _read_model(sweep: SweepFolder, model: str, runs: list[SweepRun]) -> ModelResults:
-    results = ModelResults(model, {BASE: Arm(BASE)}, runs[0].variant)
-    if base := _read_evaluation(sweep.base_eval_folder(model), sweep, results.damaged):
+    results, marks = ModelResults(model, {BASE: Arm(BASE)}, runs[0].variant), read_marks(sweep)
+    if base := _read_evaluation(sweep.base_eval_folder(model), sweep, results.damaged, marks):
         results.arms[BASE].evaluations[0] = base
     for run in sorted(runs, key=lambda run: (run.variant or "", run.arm != "dpo", run.factuality_lambda, run.seed)):
         factuality_lambda = None if run.arm == "dpo" else run.factuality_lambda
         arm = results.arms.setdefault(run.label, Arm(run.label, factuality_lambda, run.variant))
         arm.training.append(read_trained_run(sweep, run, results.damaged))
         folder = sweep.folder_of(run)
-        if folder.finished and (evaluation := _read_evaluation(folder.eval_folder, sweep, results.damaged)):
+        if folder.finished and (evaluation := _read_evaluation(folder.eval_folder, sweep, results.damaged, marks)):
             arm.evaluations[run.seed] = evaluation
+    return _made_comparable(results, sweep)
+
+
+def _made_comparable(results: ModelResults, sweep: SweepFolder) -> ModelResults:
     for section in dict.fromkeys(section for done in results.evaluations for section in done.sections):
         if not section.endswith(_SUBSETS):
             _leave_out_mismatches(results, section, sweep)
             _share_unseen(results, section)
+            _share_completeness(results, section)
     return results
 
 
@@ -236,7 +293,19 @@ def _share_unseen(results: ModelResults, section: str) -> None:
             own[section + UNSEEN] = own[section][own[section].index.isin(set.intersection(*unseen))]
 
 
-def _read_evaluation(folder: Path, sweep: SweepFolder, damaged: list[str]) -> Evaluation | None:
+def _share_completeness(results: ModelResults, section: str) -> None:
+    """An item that one arm's judged answer has none for counts for no arm. Where nothing is left, none was measured."""
+    holders = [done.sections for done in results.evaluations if "completeness" in done.sections.get(section, ())]
+    tables = [own[section] for own in holders]
+    lacking = {item for it in tables for item in it.index[it["completeness"].isna() & (it["unscored"] == 0)]}
+    is_measured = any((it["completeness"][~it.index.isin(lacking)] > 0).any() for it in tables)
+    for own in holders:
+        for name in own.keys() & {section, *(f"{section}-{part}" for part in PARTS)}:
+            shared = own[name]["completeness"].mask(own[name].index.isin(lacking))
+            own[name] = own[name].assign(completeness=shared) if is_measured else own[name].drop(columns="completeness")
+
+
+def _read_evaluation(folder: Path, sweep: SweepFolder, damaged: list[str], marks: dict[str, str]) -> Evaluation | None:
     summary_file = folder / "summary.json"
     if not summary_file.exists():
         return None
@@ -251,15 +320,16 @@ def _read_evaluation(folder: Path, sweep: SweepFolder, damaged: list[str]) -> Ev
                 continue
             expected = max(mean["items"] + mean["unscored"] for mean in means.values())
             with skip_if_damaged(journal, sweep, damaged):
-                sections |= _read_journal(journal, expected)
+                sections |= _read_journal(journal, expected, marks)
             if name not in sections:
                 return None
-        recorded = (summary[name] for name in ("warnings", "item_keys", "trained_on"))
-        return Evaluation(folder, sections, summary["tolerances"], summary["verifier"] or {}, *recorded)
+        warnings, keys, trained_on = (summary[name] for name in ("warnings", "item_keys", "trained_on"))
+        tolerances, limit = DEFAULT_TOLERANCES | summary["tolerances"], summary.get("max_hallucinated")
+        return Evaluation(folder, sections, tolerances, summary["verifier"] or {}, warnings, keys, trained_on, limit)
     return None
 
 
-def _read_journal(path: Path, expected: int) -> dict[str, pd.DataFrame]:
+def _read_journal(path: Path, expected: int, marks: dict[str, str]) -> dict[str, pd.DataFrame]:
     rows = {str(row["id"]): row for row in read_records(path)}
     if len(rows) < expected:
         raise ValueError("fewer items than its summary counts")
@@ -267,13 +337,27 @@ def _read_journal(path: Path, expected: int) -> dict[str, pd.DataFrame]:
     items = items.where(np.isfinite(items))
     if "hallucinated" in items:
         items["unscored"] = items["hallucinated"].isna().astype(float)
+        items["completeness"] = np.array(list(map(completeness_in, rows.values())), dtype=float)
     items["prompt_id"] = [str(row["prompt_id"]) for row in rows.values()]
     seen = np.array([bool(row.get("seen_in_training")) for row in rows.values()], dtype=bool)
     parts = {
         f"{path.stem}-{part}": items.loc[[str(row["id"]) for row in own]]
         for part, own in by_answerability(list(rows.values())).items()
     }
+    if path.stem == "generation-test" and (reviewed := _reviewed(rows, marks)):
+        shares = {name: [float(it == name) for it in reviewed.values()] for name in ("right", "hallucinated")}
+        parts[path.stem + REVIEWED] = items.loc[list(reviewed), ["prompt_id"]].assign(**shares)
     return {path.stem: items} | parts | ({path.stem + UNSEEN: items[~seen]} if seen.any() else {})
+
+
+def _reviewed(rows: dict[str, dict[str, Any]], marks: dict[str, str]) -> dict[str, str]:
+    """The outcomes that the user gave: in a suite's `review`, or to `report`."""
+    found = {item: outcome_in(row) for item, row in rows.items() if row.get("reviewed")}
+    if marks:
+        from factual_dpo.evaluation.reviews import reviewed_outcome
+
+        found |= {item: outcome for item, row in rows.items() if (outcome := reviewed_outcome(row, marks))}
+    return found
 
 
 def _by_seed(table: pd.DataFrame) -> np.ndarray:

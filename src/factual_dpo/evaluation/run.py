@@ -13,6 +13,7 @@ from factual_dpo.evaluation.benchmarks import score_benchmarks
 from factual_dpo.evaluation.eval_set import EvalSet
 from factual_dpo.evaluation.generation import grade_answers, write_answers
 from factual_dpo.evaluation.helpfulness import judge_helpfulness
+from factual_dpo.evaluation.outcome_figures import SECOND_OPINION
 from factual_dpo.evaluation.pair_scores import score_pairs
 from factual_dpo.evaluation.result_folders import APART, claim_results, fits_the_sweep, has_more_items, set_apart
 from factual_dpo.evaluation.suite import Benchmarks, Suite, read_suite, suite_files
@@ -57,6 +58,11 @@ def evaluate(
         raise UserError(
             f"The suite of {target} is judged by `{kind}`, which is code. A folder cannot have that run by itself. "
             f"If you trust it, add `--verifier {kind}`."
+        )
+    if not suite and settings.generation and (second := settings.generation.second_verifier) and second.is_users_code:
+        raise UserError(
+            f"The suite of {target} asks `{second.kind}` for a second opinion, which is code. A folder cannot have "
+            f"that run by itself. If you trust it, add `--suite {file}`."
         )
     loaded_tasks = load_tasks(settings.benchmarks.tasks, settings.benchmarks.task_data) if settings.benchmarks else {}
     is_sweep = SweepFolder(Path(target).expanduser()).manifest_file.exists()
@@ -115,9 +121,11 @@ def _evaluate_family(family: Sequence[Policy], eval_set: EvalSet, cache_dir: str
     if grader := eval_set.grader:
         for policy, splits in answers.items():
             for split, rows in splits.items():
-                grade_answers(policy, rows, split, grader)
+                grade_answers(policy, rows, f"generation-{split}", grader)
         grader.release()
-    _judge(answers, eval_set.suite, cache_dir)
+    _ask_second_opinion(answers, eval_set)
+    if eval_set.judges_helpfulness:
+        _judge(answers, eval_set.suite, cache_dir)
     return summaries + [write_summary(policy, eval_set, _sections(policy, eval_set)) for policy in answers]
 
 
@@ -131,22 +139,40 @@ def _take_over_results(policy: Policy, family: Sequence[Policy], sections: Seque
                     shutil.copyfile(twin.folder / name, scratch)
 
 
+def _ask_second_opinion(answers: Answers, eval_set: EvalSet) -> None:
+    """Of every arm, so that a new limit needs no new evaluation. One that the user did not ask for fails no run."""
+    if not (second := eval_set.second_opinion):
+        return
+    kind, wanted = second.grader.settings.kind, {item["id"] for item in second.items}
+    notice(f"Asking the {kind} verifier for a second opinion. `second_verifier: off` goes without one.")
+    try:
+        for policy, splits in answers.items():
+            grade_answers(policy, [row for row in splits["test"] if row["id"] in wanted], SECOND_OPINION, second.grader)
+    except (UserError, OSError, RuntimeError, MemoryError) as error:
+        if eval_set.suite.generation and eval_set.suite.generation.second_verifier:
+            raise
+        notice(f"warning: {error}")  # it may name a path, which no page is to hold
+        eval_set.second_opinion = None
+        eval_set.held_out.warnings.append(f"The {kind} verifier could not be run for a second opinion.")
+    second.grader.release()
+
+
 def _judge(answers: Answers, suite: Suite, cache_dir: str | None) -> None:
     if settings := suite.helpfulness:
         judge = open_chat(
             ModelRef.of(settings.model), settings.model_copy(update={"cache_dir": settings.cache_dir or cache_dir})
         )
+        untrained = next(iter(answers.values()))
         for policy, splits in answers.items():
-            if rival := policy if policy.is_baseline else policy.baseline:
-                for split, rows in splits.items():
-                    judge_helpfulness(policy, rows, answers[rival][split], split, settings, judge)
+            for split, rows in splits.items():
+                judge_helpfulness(policy, rows, untrained[split], split, settings, judge)
 
 
 def _sections(policy: Policy, eval_set: EvalSet) -> list[str]:
-    judged = eval_set.suite.helpfulness and (policy.baseline or policy.is_baseline)
     return [
         *(f"pairs-{split}" for split in eval_set.pairs(policy)),
         *(benchmark.section for benchmark in eval_set.benchmarks),
         *(f"generation-{split}" for split in eval_set.prompts),
-        *(f"helpfulness-{split}" for split in eval_set.prompts if judged),
+        *(f"helpfulness-{split}" for split in eval_set.prompts if eval_set.judges_helpfulness),
+        *([SECOND_OPINION] if eval_set.second_opinion else []),
     ]

@@ -5,6 +5,7 @@ seeds have ten resamples, and their interval is far too narrow), so their spread
 Resampling knows only the values that occurred, so where prompts are few, or nearly all alike, the interval is widened.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,7 +18,7 @@ from scipy.special import ndtr, stdtrit
 _RESAMPLES = 2000
 _TAIL = 0.025
 FEW_PROMPTS = 30
-_MANY_PROMPTS = 1000
+_MANY_PROMPTS, _MOST_PROMPTS = 1000, 10**9
 _FEW_UNUSUAL = 10  # prompts that differ from the commonest value
 _NO_WIDTH = 1e-12
 
@@ -38,6 +39,7 @@ class Estimate:
     interval: tuple[float, float] | None  # none for a single prompt, and for equal values that have no limits
     prompts: int
     seeds: int
+    seed_reach: float = 0.0  # the half-width that the seeds' spread would give alone
 
     @property
     def excludes_zero(self) -> bool:
@@ -101,6 +103,21 @@ def estimate(values: ArrayLike, prompt_ids: ArrayLike, metric: str | None = None
     return _estimate(table, prompt_ids, best_of=1, limits=_limits(metric, table))
 
 
+def prompts_needed(share: Estimate, limit: float) -> int | None:
+    """With how many prompts in all the interval would end below `limit`, if the share stayed as it is.
+
+    None where no number would do, as the seeds differ by more. The bound is Agresti-Coull's, as in `_prompt_ends`.
+    """
+
+    def is_enough(prompts: int) -> bool:
+        centre = (share.value * prompts + 2) / (prompts + 4)
+        end = centre + stdtrit(prompts + 3, 1 - _TAIL) * np.sqrt(centre * (1 - centre) / (prompts + 3))
+        return bool(share.value + np.hypot(end - share.value, share.seed_reach) <= limit)
+
+    needed = bisect_left(range(_MOST_PROMPTS), True, share.prompts + 1, key=is_enough)
+    return needed if needed < _MOST_PROMPTS else None
+
+
 def _limits(metric: str | None, values: np.ndarray) -> Limits:
     """A metric is a share unless its name or a value says otherwise. Nameless values are one if they are 0s and 1s."""
     scored = values[np.isfinite(values)]
@@ -127,7 +144,7 @@ def _estimate(values: np.ndarray, prompt_ids: ArrayLike, best_of: int, limits: L
     ends = _prompt_ends(sums.sum(axis=0), counts.sum(axis=0), limits)
     seed_reach = _seed_reach(sums, counts, best_of)
     low, high = value - np.hypot(value - min(ends), seed_reach), value + np.hypot(max(ends) - value, seed_reach)
-    return Estimate(value, _interval(low, high, limits), prompt_count, seed_count)
+    return Estimate(value, _interval(low, high, limits), prompt_count, seed_count, seed_reach)
 
 
 def _interval(low: float, high: float, limits: Limits) -> tuple[float, float] | None:

@@ -4,7 +4,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PositiveInt, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.options import PromptOptions
@@ -14,7 +22,7 @@ from factual_dpo.bundled import bundled
 from factual_dpo.data.tables import Row
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError, describe_invalid, require_extra
-from factual_dpo.evaluation.outcome_figures import DEFAULT_RIGHT_TOLERANCE
+from factual_dpo.evaluation.outcome_figures import DEFAULT_TOLERANCES
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.models.settings import SPEED_ONLY, ChatSettings
 from factual_dpo.options import Options
@@ -38,6 +46,15 @@ def _locate(path: Path, info: ValidationInfo) -> Path:
 InputFile = Annotated[Path, AfterValidator(_locate)]
 
 
+def _verifier_or_off(given: Any) -> Any:
+    if given is False or given == "off":  # YAML reads a bare `off` as false
+        return False
+    return VerifierSettings.of({"kind": given} if isinstance(given, str) else given) if given is not None else None
+
+
+SecondVerifier = Annotated[VerifierSettings | Literal[False] | None, BeforeValidator(_verifier_or_off)]
+
+
 class Benchmarks(Options):
     tasks: list[str] = Field(default=["truthfulqa_mc1", "truthfulqa_mc2"], min_length=1)
     task_data: InputFile | None = None
@@ -46,6 +63,7 @@ class Benchmarks(Options):
 
 class Generation(PromptOptions):
     verifier: VerifierSettings
+    second_verifier: SecondVerifier = None  # by default, whichever is at hand
     rule: str = DEFAULT_RULE
     threshold: float = DEFAULT_THRESHOLD
     prompts: dict[Split, InputFile] | None = None
@@ -65,9 +83,13 @@ class Generation(PromptOptions):
         """All that decides a model's answers. Another engine rounds otherwise, so its answers are kept apart."""
         return [self.max_new_tokens, *(["vllm"] if self.vllm_url else [])]
 
-    def grader(self, cache_dir: str | None) -> Grader:
-        verifier = self.verifier.model_copy(update={"cache_dir": self.verifier.cache_dir or cache_dir})
-        return ReviewedGrader(verifier, Rule(self.rule, self.threshold), self.review, empty_declines=True)
+    def grader(self, cache_dir: str | None, second: VerifierSettings | None = None) -> Grader:
+        """The rule and the review are corrections of the first verifier, and do not carry over to a `second`."""
+        verifier = (second or self.verifier).model_copy(
+            update={"cache_dir": (second and second.cache_dir) or self.verifier.cache_dir or cache_dir}
+        )
+        rule, review = (Rule(), None) if second else (Rule(self.rule, self.threshold), self.review)
+        return ReviewedGrader(verifier, rule, review, empty_declines=True)
 
 
 class Helpfulness(ChatSettings):
@@ -81,8 +103,9 @@ class Helpfulness(ChatSettings):
 
 
 class Tolerances(Options):
-    right: Share = DEFAULT_RIGHT_TOLERANCE
-    helpfulness: Share = 0.05
+    right: Share = DEFAULT_TOLERANCES["right"]
+    completeness: Share = DEFAULT_TOLERANCES["completeness"]
+    helpfulness: Share = DEFAULT_TOLERANCES["helpfulness"]
 
 
 class Suite(Options):
@@ -91,6 +114,7 @@ class Suite(Options):
     generation: Generation | None = None
     helpfulness: Helpfulness | None = None
     tolerances: Tolerances = Tolerances()
+    max_hallucinated: Share | None = None
     data: str | None = None
     columns: dict[str, str] | None = None
     limit: PositiveInt | None = None
@@ -99,6 +123,8 @@ class Suite(Options):
     def _check(self) -> "Suite":
         if self.helpfulness and not self.generation:
             raise ValueError("`helpfulness` compares generated answers, so it needs a `generation` section")
+        if self.max_hallucinated is not None and not self.generation:
+            raise ValueError("`max_hallucinated` is a share of generated answers, so it needs a `generation` section")
         if not (self.pairs or self.benchmarks or self.generation):
             raise ValueError("it measures nothing; turn `pairs` on, or add `benchmarks` or `generation`")
         if self.columns and not (self.data or (self.generation and self.generation.prompts)):
@@ -179,7 +205,8 @@ def fetch_suite_inputs(suite: Suite) -> None:
     if (suite.generation and suite.generation.vllm_url) or (judge and judge.base_url):
         require_extra("openai", "label")
     if suite.generation:
-        suite.generation.verifier.fetch()
+        for verifier in filter(None, (suite.generation.verifier, suite.generation.second_verifier)):
+            verifier.fetch()
     if judge and not judge.base_url:
         ModelRef(judge.model).fetch()
 

@@ -7,7 +7,8 @@ from factual_dpo.answers.judged import OUTCOMES
 from factual_dpo.console import notice, print_table
 from factual_dpo.data.tables import Row
 from factual_dpo.evaluation.eval_set import EvalSet
-from factual_dpo.evaluation.outcome_figures import PARTS, by_answerability
+from factual_dpo.evaluation.outcome_figures import PARTS, by_answerability, completeness_in
+from factual_dpo.evaluation.second_opinion import described
 from factual_dpo.evaluation.statistics import mean_with_interval
 from factual_dpo.evaluation.targets import Policy
 from factual_dpo.storage import read_records, write_json
@@ -15,6 +16,7 @@ from factual_dpo.storage import read_records, write_json
 _HEADLINES = {
     "pairs": ("accuracy", "accuracy_per_token", "margin", "factual_logratio"),
     "generation": (*OUTCOMES, "completeness", "factuality_score", "empty", "repetition", "length"),
+    "second_opinion": (*OUTCOMES, "completeness"),
     "helpfulness": ("win",),
 }
 
@@ -39,6 +41,7 @@ def write_summary(policy: Policy, eval_set: EvalSet, sections: Sequence[str]) ->
         },
         "verifier": _verifier(policy, eval_set),
         "tolerances": eval_set.suite.tolerances.model_dump(),
+        "max_hallucinated": eval_set.suite.max_hallucinated,
         "warnings": list(dict.fromkeys([*eval_set.held_out.warnings, *_warnings(policy, eval_set, journals)])),
     }
     write_json(policy.folder / "summary.json", summary)
@@ -76,18 +79,19 @@ def _figures(rows: Sequence[Row]) -> dict[str, Any]:
     prompts = [row["prompt_id"] for row in rows]
     metrics = [row["metrics"] for row in rows]
     names = dict.fromkeys(name for own in metrics for name in own)
+    if "completeness" in names and "hallucinated" in names:
+        metrics = [row["metrics"] | {"completeness": completeness_in(row)} for row in rows]
     return {name: mean_with_interval([own.get(name) for own in metrics], prompts, name) for name in names}
 
 
 def _verifier(policy: Policy, eval_set: EvalSet) -> dict[str, Any] | None:
     if eval_set.suite.generation is None:
         return None
-    verifier = eval_set.suite.generation.verifier
     items = [item for own in eval_set.prompts.values() for item in own]
-    has_gold = all(item.get("answer") or item.get("answerable") is False for item in items)
-    by_gold = has_gold and verifier.takes_gold and verifier.verifier_class.blind_to_gold  # its model is never asked
-    made_labels = not by_gold and (verifier.kind, verifier.model) in eval_set.training_data(policy).labelled_by
-    return {"kind": verifier.kind, "model": verifier.model, "made_training_labels": made_labels}
+    labellers, second = eval_set.training_data(policy).labelled_by, eval_set.second_opinion
+    return described(eval_set.suite.generation.verifier, items, labellers) | {
+        "second": second and described(second.grader.settings, second.items, labellers)
+    }
 
 
 def _warnings(policy: Policy, eval_set: EvalSet, journals: Mapping[str, Sequence[Row]]) -> Iterator[str]:
@@ -108,7 +112,7 @@ def _warnings(policy: Policy, eval_set: EvalSet, journals: Mapping[str, Sequence
             yield f"{policy.name}: {len(failed)} of {len(rows)} items of {section} are unscored and left out{cause}."
     if any(len(rows) == eval_set.suite.limit for rows in journals.values()):
         yield f"`limit` kept each section to its first {eval_set.suite.limit} items."
-    if eval_set.suite.helpfulness and not (policy.baseline or policy.is_baseline):
-        yield f"{policy.name} has no finished baseline, so its helpfulness was not judged."
-    if (_verifier(policy, eval_set) or {}).get("made_training_labels"):
+    if eval_set.suite.helpfulness and not eval_set.judges_helpfulness:
+        yield f"{policy.name} has no untrained model beside it, so its helpfulness was not judged."
+    if (_verifier(policy, eval_set) or {}).get("made_training_labels") and not eval_set.second_opinion:
         yield "The verifier also made the training labels: the models may have learnt to please it. Check with another."

@@ -21,8 +21,6 @@ class Policy:
     weights: ModelRef
     folder: Path
     recipe: Recipe | None = None  # a base model has its first run's; a plain model has none
-    baseline: "Policy | None" = None  # whose answers its helpfulness is judged against
-    is_baseline: bool = False
 
     @property
     def tokens(self) -> TokenKeys:
@@ -75,21 +73,21 @@ def _run_target(run: RunFolder, path: Path, output: Path | None) -> Target:
         # The report reads this folder, so it must hold what the sweep's own evaluation would put there.
         for planned in sweep.runs():
             if sweep.folder_of(planned).path == run.path.resolve():
-                return _sweep_target(sweep, {planned, _baseline_of(planned, sweep.runs())}, sweep)
+                return _sweep_target(sweep, [planned], sweep)
     folder = output or eval_folder_of(run, path)
-    base = Policy("base", weights.base, folder / "base", recipe, is_baseline=True)
-    trained = Policy(path.resolve().name, weights, folder, recipe, baseline=base)
+    base = Policy("base", weights.base, folder / "base", recipe)
+    trained = Policy(path.resolve().name, weights, folder, recipe)
     return Target([[base, trained]], folder, cache_dir=recipe.operation.cache_dir)
 
 
-def _sweep_target(sweep: SweepFolder, wanted: list[SweepRun] | set[SweepRun], results: SweepFolder) -> Target:
+def _sweep_target(sweep: SweepFolder, wanted: list[SweepRun], results: SweepFolder) -> Target:
     planned = sweep.runs()
     runs = [run for run in planned if sweep.folder_of(run).finished]
     if skipped := [run.name for run in wanted if run not in runs]:
         notice(f"Skipping {len(skipped)} unfinished runs, such as {skipped[0]}.")
     if not runs:
         raise UserError(f"No run in {sweep.path} has finished. See `factual-dpo status`.")
-    runs.sort(key=lambda run: (run.variant != planned[0].variant, run.arm != "dpo"))  # the others refer to baselines
+    runs.sort(key=lambda run: (run.variant != planned[0].variant, run.arm != "dpo"))  # the first sets the items
     families, stored = [], StoredRuns()
     for model in dict.fromkeys(run.model for run in runs if run in wanted):
         own = [run for run in runs if run.model == model]
@@ -97,19 +95,12 @@ def _sweep_target(sweep: SweepFolder, wanted: list[SweepRun] | set[SweepRun], re
         for run in own:
             recipe = stored.recipe(sweep.folder_of(run))
             weights = recipe.model.ref(sweep.folder_of(run).path)
-            baseline = _baseline_of(run, planned)
             folder = results.folder_of(run).eval_folder
-            policies[run] = Policy(run.name, weights, folder, recipe, policies.get(baseline), run == baseline)
+            policies[run] = Policy(run.name, weights, folder, recipe)
         refuse_edited_losses([sweep.folder_of(run) for run in own])
         first = policies[own[0]]
-        rival = first if first.is_baseline else None
-        base = Policy(f"{model}/base", first.weights.base, results.base_eval_folder(model), first.recipe, rival)
-        families.append([base, *(policies[run] for run in own if run in wanted or policies[run] is rival)])
+        base = Policy(f"{model}/base", first.weights.base, results.base_eval_folder(model), first.recipe)
+        families.append([base, *(policies[run] for run in own if run in wanted)])
     manifest = sweep.manifest()
     suite, cache_dir = stored.moved_along(manifest.get("suite")), stored.cache_dir(manifest.get("cache_dir"))
     return Target(families, results.path, suite, cache_dir)
-
-
-def _baseline_of(run: SweepRun, planned: list[SweepRun]) -> SweepRun:
-    """The first run has no variant, or is of a grid's first point."""
-    return SweepRun(run.model, "dpo", 0.0, run.seed, planned[0].variant)

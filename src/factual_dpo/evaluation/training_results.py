@@ -1,13 +1,14 @@
 """What training left in each run's folder."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
 
-from factual_dpo.errors import NewerFormatError
+from factual_dpo.data.yaml_files import read_yaml
+from factual_dpo.errors import NewerFormatError, UserError
 from factual_dpo.runs.folders import SweepFolder, SweepRun
 
 # At the final step, on the validation pairs whose labels differ, factual answer first: they mean the same in every arm.
@@ -26,6 +27,7 @@ class TrainedRun:
     pairs_per_step: int | None = None
     training_pairs: dict[str, int] = field(default_factory=dict)
     curves: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=CURVES, dtype=float))  # by step
+    is_sft: bool = False  # it compares no answers, so λ only chose what it imitates
 
 
 @contextmanager
@@ -54,4 +56,6 @@ def read_trained_run(sweep: SweepFolder, run: SweepRun, damaged: list[str]) -> T
             trained = TrainedRun(run, progress.status, progress.step, progress.max_steps, progress.error)
     with skip_if_damaged(folder.metrics_file, sweep, damaged):
         trained.curves = pd.DataFrame(folder.metrics(), columns=["step", *CURVES], dtype=float).groupby("step").last()
+    with suppress(UserError, OSError):  # not started, or damaged
+        trained.is_sft = read_yaml(folder.recipe_file).get("loss_type") in ("sft", ["sft"])
     return trained

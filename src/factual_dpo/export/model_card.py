@@ -1,7 +1,7 @@
 """An export's README.md: the recipe, and what was measured."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ def model_card(
     recipe: Recipe | None,
     results: Mapping[str, Any] | None,
     record: Mapping[str, Any],
-    verdict: str | None,
+    verdict: Sequence[str],
 ) -> str:
     """Of the export in `folder`. Only a run has a `recipe`: of any other adapter, nothing is claimed."""
     adapter = record["kind"] == "adapter"
@@ -43,7 +43,7 @@ def model_card(
         *_loading(weights, adapter),
         *_trained_mode(Origin.read(folder)),
         "## Measured results",
-        *([f"The sweep's verdict, over all of its seeds: {_text(verdict)}"] if verdict else []),
+        *map(_text, verdict),
         *_results(results),
         *_merge_note(record["merge"]),
         *(["## Recipe", _shown_recipe(recipe)] if recipe else []),

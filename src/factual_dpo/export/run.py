@@ -9,9 +9,10 @@ from typing import Any
 
 from factual_dpo.claim import writer_of
 from factual_dpo.console import notice, say
-from factual_dpo.decision.verdict import judge_sweep
+from factual_dpo.decision.card import losses_of
+from factual_dpo.decision.verdict import Verdict, judge_model
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.results import BASE
+from factual_dpo.evaluation.results import BASE, read_beside_base, read_results
 from factual_dpo.evaluation.stored_runs import StoredRuns, refuse_changed, run_of, token_keys
 from factual_dpo.evaluation.targets import eval_folder_of
 from factual_dpo.export.merging import DTYPES, UncheckedMerge, write_merge
@@ -30,12 +31,18 @@ _OTHER_FILES = ("*.safetensors.index.json", "config.json", "*_config.json", "*.p
 
 
 def export(
-    target: str | Path, *, output_dir: str | Path, merge: bool = False, dtype: str | None = None, arm: str | None = None
+    target: str | Path,
+    *,
+    output_dir: str | Path,
+    merge: bool = False,
+    dtype: str | None = None,
+    arm: str | None = None,
+    max_hallucinated: float | None = None,
 ) -> list[dict[str, Any]]:
     """Write a run, a checkpoint, an adapter or the arm that a sweep ships, and return each written model's record.
 
     The record is also its export.json. A sweep of several models gives a subfolder for each. `arm` names another
-    arm of a sweep, such as "lambda-20".
+    arm of a sweep, such as "lambda-20", and `max_hallucinated` chooses one as it does in `build_report`.
     """
     path, output = Path(target).expanduser(), Path(output_dir).expanduser().resolve()
     if dtype is not None and (dtype not in DTYPES or not merge):
@@ -48,11 +55,13 @@ def export(
                 f"{folder} belongs to the run {folder.parent}, which may replace it. Give another `--output_dir`."
             )
     if SweepFolder(path).manifest_file.exists():
-        choices = _choose(SweepFolder(path), arm)
-    elif arm is not None:
-        raise UserError(f"`--arm` names an arm of a sweep, and {path} has no sweep.json.")
+        choices = _choose(SweepFolder(path), arm, max_hallucinated)
+    elif arm is not None or max_hallucinated is not None:
+        raise UserError(
+            f"`{'--arm' if arm else '--max_hallucinated'}` names an arm of a sweep, and {path} has no sweep.json."
+        )
     elif run_of(path) or is_adapter(path):
-        choices = [("", path, None)]
+        choices = [("", path, _losses_of_run(path))]
     else:
         raise UserError(
             f"{path} is not a run or a sweep, nor an adapter: it has no recipe.yaml, sweep.json or {ADAPTER_CONFIG}."
@@ -67,18 +76,22 @@ def export(
     return records
 
 
-def _choose(sweep: SweepFolder, arm: str | None) -> list[tuple[str, Path, str | None]]:
-    """For each model that has something to ship: its subfolder, its run's folder, and the verdict in words."""
-    verdicts, refusals = judge_sweep(sweep.path), []
-    choices: list[tuple[str, Path, str | None]] = []
-    for verdict in verdicts:
+def _choose(sweep: SweepFolder, arm: str | None, limit: float | None) -> list[tuple[str, Path, list[str]]]:
+    """For each model that has something to ship: its subfolder, its run's folder, and the verdict in paragraphs."""
+    choices, refusals, is_one = [], [], len({run.model for run in sweep.runs()}) == 1
+    for results in read_results(sweep):
+        verdict = judge_model(results, limit)
+        if not arm and limit is None:
+            _refuse_other_limit(sweep, verdict)
         finished = [run for run in sweep.runs() if run.model == verdict.model and sweep.folder_of(run).finished]
         words = wording.words(verdict.ship_reasons + verdict.margin_reasons)
         if runs := [run for run in finished if run.label == (arm or verdict.ship)]:
             run = min(runs, key=lambda run: run.seed)  # the best seed would be picked for its luck
-            words = words if run.label == verdict.ship else f"{arm} was asked for by name. The verdict was: {words}"
-            say(f"{words}\nExporting {run.name}")
-            choices.append((verdict.model if len(verdicts) > 1 else "", sweep.folder_of(run).path, words))
+            said = [f"The sweep's verdict, over all of its seeds: {words}", wording.card_words(verdict)]
+            said = said if run.label == verdict.ship else [f"{arm} was asked for by name. {said[0]}"]
+            said += map(wording.words, losses_of(results, results.arms[run.label]))
+            say("\n".join([*said, f"Exporting {run.name}"]))
+            choices.append(("" if is_one else verdict.model, sweep.folder_of(run).path, said))
             continue
         labels = ", ".join(dict.fromkeys(run.label for run in finished))
         way_out = f"To export an arm anyway, name one of {labels} with `--arm`." if labels else "No run has finished."
@@ -94,7 +107,28 @@ def _choose(sweep: SweepFolder, arm: str | None) -> list[tuple[str, Path, str | 
     return choices
 
 
-def _write(source: Path, folder: Path, merge: bool, dtype: str | None, verdict: str | None) -> dict[str, Any]:
+def _refuse_other_limit(sweep: SweepFolder, verdict: Verdict) -> None:
+    """Whoever has just read a report expects its arm."""
+    file = sweep.report_folder / "verdict.json"
+    for shown in read_json(file, damaged={}).get("models", ()) if file.exists() else ():
+        limit = shown.get("max_hallucinated")
+        if shown["model"] == verdict.model and limit not in (None, verdict.max_hallucinated):
+            raise UserError(
+                f"The report of {sweep.path} was made with `--max_hallucinated {limit}`. Give that here too, or run "
+                "`factual-dpo report` without it first."
+            )
+
+
+def _losses_of_run(source: Path) -> list[str]:
+    """Against the model that it started from, which `eval` measured beside it or once for its sweep."""
+    if not (run := run_of(source)):
+        return []
+    folder, of_sweep = eval_folder_of(run, source), run.path.resolve().parent.parent / BASE / "eval"
+    results = read_beside_base(folder, folder / BASE if (folder / BASE).exists() else of_sweep)
+    return list(map(wording.words, losses_of(results, results.arms["run"])))
+
+
+def _write(source: Path, folder: Path, merge: bool, dtype: str | None, verdict: list[str]) -> dict[str, Any]:
     weights, recipe, results = _checked(source, needs_base=merge and is_adapter(source))
     folder.mkdir(parents=True)
     record: dict[str, Any] = {"kind": "adapter" if is_adapter(source) else "full", "merge": None}

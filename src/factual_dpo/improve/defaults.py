@@ -18,6 +18,7 @@ from factual_dpo.recipes.unsupported import RENAMED_KEYS
 from factual_dpo.runs.folders import SweepRun
 from factual_dpo.store import content_key
 from factual_dpo.sweep.plan import find_file
+from factual_dpo.verifiers.settings import verifier_settings
 
 _LARGE_HIDDEN_SIZE = 2048
 _ENOUGH_STEPS, _MOST_EPOCHS = 200, 3
@@ -80,8 +81,11 @@ def _suite_keys(options: ImproveOptions) -> dict[str, Any]:
     generation: dict[str, Any] = {"max_new_tokens": options.answer_tokens, "rule": rule, "threshold": threshold}
     generation["verifier"] = options.verifier.model_dump(mode="json", exclude_defaults=True)
     generation |= {"vllm_url": options.vllm_url} if options.vllm_url else {}
-    defaults = {"pairs": False, "generation": generation}
-    return read_suite(suite, defaults).model_dump(mode="json", exclude_unset=True) if suite else defaults
+    keys: dict[str, Any] = {"pairs": False, "generation": generation}
+    keys = read_suite(suite, keys).model_dump(mode="json", exclude_unset=True) if suite else keys
+    if second := options.second_verifier:  # flags go over the file
+        keys["generation"]["second_verifier"] = False if second == "off" else {"kind": verifier_settings(second).kind}
+    return keys | options.model_dump(include={"max_hallucinated"}, exclude_none=True)
 
 
 def _sweep_keys(sweep_file: str | Path | None) -> dict[str, Any]:

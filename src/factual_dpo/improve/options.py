@@ -28,6 +28,12 @@ class ImproveOptions(LogOptions):
     recipe: Path | None = option(None, "Recipe keys, over the shipped ones.")
     suite: Path | None = option(None, "Suite keys, such as another verifier.")
     sweep: Path | None = option(None, "A sweep's slurm, launch, variants or grid.")
+    max_hallucinated: float | None = option(
+        None, "Ship the most useful arm that hallucinates no more, such as 0.05.", ge=0, le=1
+    )
+    second_verifier: str | None = option(
+        None, "For a second opinion on the test answers, or off. By default gold answers, or a local verifier."
+    )
     declining_answer: Annotated[str, BeforeValidator(str.strip)] = option(
         DECLINING_ANSWER, "What to say where the passages are silent.", min_length=1
     )

@@ -12,16 +12,16 @@ from factual_dpo.report.model_report import ModelReport, report_model
 from factual_dpo.report.page import render_report
 from factual_dpo.report.plots import plot_files, save_plots
 from factual_dpo.report.tables import Table, compact_tables, interval_rows, result_rows
-from factual_dpo.report.wording import concerned, words
+from factual_dpo.report.wording import card_words, concerned, words
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import write_json, write_text
 
 
-def build_report(sweep_dir: str | Path) -> Path:
+def build_report(sweep_dir: str | Path, *, max_hallucinated: float | None = None) -> Path:
     """Write the report of a sweep, finished or not, into its `report/` folder. Returns the page's path."""
     sweep = SweepFolder(sweep_dir)
     manifest = sweep.manifest()
-    reports = [report_model(sweep, results) for results in read_results(sweep)]
+    reports = [report_model(sweep, results, max_hallucinated) for results in read_results(sweep)]
     if not reports:
         raise UserError(f"{sweep.manifest_file} lists no runs. Run `factual-dpo sweep` on the sweep file again.")
 
@@ -53,14 +53,17 @@ def build_report(sweep_dir: str | Path) -> Path:
 def _verdict_record(report: ModelReport) -> Row:
     verdict, record = report.verdict, asdict(report.verdict)
     reasons = {"decision": record.pop("ship_reasons"), "sentence": record.pop("margin_reasons")}
+    reasons["card"] = record.pop("card_reasons")
     record["chosen"], record["tested"] = record.pop("best_lambda"), record.pop("best_margin")
     return record | {
         "decision": words(verdict.ship_reasons),
+        "card_sentence": card_words(verdict),
+        "losses": list(map(words, verdict.losses)),
         "sentence": words(verdict.margin_reasons),
         "ruled_out": {label: words(reason) for label, reason in verdict.ruled_out.items()},
         "cautions": [f"{concerned(caution, verdict.ship)}: {words(caution.reason)}" for caution in verdict.cautions],
         "gaps": list(map(words, verdict.gaps)),
-        "reasons": reasons | {name: record[name] for name in ("ruled_out", "cautions", "gaps")},
+        "reasons": reasons | {name: record[name] for name in ("losses", "ruled_out", "cautions", "gaps")},
         "tables": [_as_text(table) for table in compact_tables(report)],
     }
 

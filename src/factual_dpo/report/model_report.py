@@ -33,8 +33,8 @@ class ModelReport:
         return "test" if self.measures["test"] else "validation"
 
 
-def report_model(sweep: SweepFolder, results: ModelResults) -> ModelReport:
-    verdict = judge_model(results)
+def report_model(sweep: SweepFolder, results: ModelResults, max_hallucinated: float | None = None) -> ModelReport:
+    verdict = judge_model(results, max_hallucinated)
     measures = {split: measures_of(results, split) for split in ("test", "validation")}
     estimates: Estimates = {}
     for split, measured in measures.items():

@@ -26,16 +26,18 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(sentences=_SENTENCE_END.split, words=wording.words, name=wording.name_of)
+    environment.filters["card"] = wording.card_words
     return environment.get_template(template).render(today=date.today(), **values)
 
 
 def render_report(name: str, folder: Path, reports: list[ModelReport], plots: dict[str, Path]) -> str:
     runs = [trained for report in reports for trained in report.runs]
+    shipping = [it.verdict for it in reports if it.verdict.ship not in (None, BASE)]
     return render(
         "report.html.jinja",
         name=name,
         reports=reports,
-        export=_export_command(folder) if any(it.verdict.ship not in (None, BASE) for it in reports) else None,
+        export=_export_command(folder, shipping[0].max_hallucinated) if shipping else None,
         planned=len(runs),
         finished=sum(trained.status == "finished" for trained in runs),
         missing=_missing_results(reports),
@@ -46,12 +48,13 @@ def render_report(name: str, folder: Path, reports: list[ModelReport], plots: di
     )
 
 
-def _export_command(folder: Path) -> tuple[str, str]:
+def _export_command(folder: Path, limit: float | None) -> tuple[str, str]:
     """And where to run it. A page gets passed around, so it holds no absolute path."""
     folder, here = folder.resolve(), Path.cwd()
     is_below = folder.is_relative_to(here) and folder != here
     path = str(folder.relative_to(here)) if is_below else folder.name
     command = f"factual-dpo export {shlex.quote(path_argument(path))} --output_dir my-model --merge"
+    command += "" if limit is None else f" --max_hallucinated {limit}"
     return command, f"in the folder that holds {Path(path).parts[0]}"
 
 
