@@ -30,7 +30,7 @@ class Compared:
 
     logratios: Tensor  # (n, 2): log π − log ref of the tokens that count
     lengths: Tensor  # (n, 2): how many those are
-    delta_h: Tensor  # (n,): the second answer's label less the first's; 0 without labels
+    delta_h: Tensor  # (n,): the second answer's label less the first's; 0 without labels. If priced, never below 0
     beta: float
     factuality_lambda: float
 

@@ -6,6 +6,7 @@ import pytest
 from datasets import Dataset
 
 from factual_dpo.data import tokens
+from factual_dpo.data.groups import Order
 from factual_dpo.data.loading import in_memory_rows, load_pairs
 from factual_dpo.data.tokens import token_groups, tokenize_groups
 from factual_dpo.errors import UserError
@@ -124,7 +125,7 @@ def test_nothing_left_is_an_error(qwen3):
 def as_raters_ordered(found):
     groups = token_groups(found.dataset, range(len(found.dataset)))
     return [
-        [(group.answer_ids[index].tolist(), group.h[index]) for index in group.comparisons(flipping=False)[0]]
+        [(group.answer_ids[index].tolist(), group.h[index]) for index in next(iter(group.comparisons(Order(flipping=False))))]
         for group in groups
     ]
 

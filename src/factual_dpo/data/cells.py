@@ -79,6 +79,15 @@ def as_label(value: Any, column: str, where: str) -> float | None:
     return number
 
 
+def as_count(value: Any, column: str, where: str) -> int | None:
+    if is_blank(value):
+        return None
+    number = as_number(value)
+    if not (0 <= number < 2**31 and number.is_integer()):
+        raise UserError(f"{where}: `{column}` is {shown(value)}. It is a count: write 0, 1, 2 and so on.")
+    return int(number)
+
+
 def as_labels(h_w: Any, h_l: Any, where: str) -> tuple[float, float] | None:
     """Both labels of a pair, or None if it has neither."""
     chosen, rejected = as_label(h_w, "h_w", where), as_label(h_l, "h_l", where)

@@ -19,6 +19,7 @@ class Answer:
     h: float | None
     preference: float | None
     false_spans: list[list[int]]
+    false_claims: int | None = None
 
     @property
     def text(self) -> str:
@@ -34,12 +35,24 @@ def answers_of(row: Mapping[str, Any]) -> list[Answer]:
     """Of a standard row, in its stored order. In a pair stored as `flipped`, the raters preferred the second."""
     if not is_pair(row):
         return [
-            Answer(each["response"], each.get("h"), each.get("preference"), each.get("false_spans") or [])
+            Answer(
+                each["response"],
+                each.get("h"),
+                each.get("preference"),
+                each.get("false_spans") or [],
+                each.get("false_claims"),
+            )
             for each in row["answers"]
         ]
     flipped = bool(row.get("flipped"))
     return [
-        Answer(row[side], row.get(label), float(preferred), row.get(f"{side}_false_spans") or [])
+        Answer(
+            row[side],
+            row.get(label),
+            float(preferred),
+            row.get(f"{side}_false_spans") or [],
+            row.get(f"{side}_false_claims"),
+        )
         for side, label, preferred in (("chosen", "h_w", not flipped), ("rejected", "h_l", flipped))
     ]
 
@@ -54,6 +67,51 @@ def comparisons(h: Sequence[float], preference: Sequence[float], *, flipping: bo
     ]
     differing = ((a, b) for a, b in combinations(range(len(ranks)), 2) if ranks[a] != ranks[b])
     return [(a, b) if ranks[a] < ranks[b] else (b, a) for a, b in differing]
+
+
+@dataclass(frozen=True)
+class Order:
+    """How a run ranks a group's answers, and which of them it trains on. By default, as F-DPO does.
+
+    With a `preference_weight` w, an answer is worth w · preference − λ · h, and its `false_claims` stand for h.
+    """
+
+    flipping: bool = True
+    preference_weight: float | None = None
+    price: float = 0.0  # λ, where it decides the order
+    trains_best: bool = False
+    compares: bool = True  # false where the best answers are all that trains
+
+    def marks(self, answers: Sequence[Answer]) -> tuple[list[float], list[float]]:
+        """The `h` and `preference` that the other methods take."""
+        h, preference = marks_of(answers)
+        if self.preference_weight:
+            h = [own if it.false_claims is None else it.false_claims for it, own in zip(answers, h, strict=True)]
+        return h, preference
+
+    def weights(self, h: Sequence[float], preference: Sequence[float]) -> dict[Comparison, float]:
+        """The comparisons, each with the factor on its loss."""
+        w = self.preference_weight
+        if not w or any(map(math.isnan, h)):
+            return dict.fromkeys(comparisons(h, preference, flipping=self.flipping), 1.0)
+        weights = {}
+        for a, b in combinations(range(len(h)), 2):
+            gain = 0 if math.isnan(preference[a]) else w * (preference[a] - preference[b])
+            cost = self.price * (h[a] - h[b])
+            if not math.isclose(gain, cost, rel_tol=1e-6, abs_tol=1e-9 * w):  # rounding must not break a tie
+                weights[(a, b) if gain > cost else (b, a)] = 2 * abs(gain - cost) / (w + self.price)
+        return weights
+
+    def best(self, h: Sequence[float], preference: Sequence[float]) -> list[int]:
+        """For `sft_answers: best`: the answers that no other beats, but for those that state no key point."""
+        if not self.trains_best or all(map(math.isnan, (*h, *preference))):
+            return []
+        beaten = {second for _, second in self.weights(h, preference)}
+        counts_points = min(preference) >= 0  # among ranks or rewards, 0 may be the top
+        return [n for n, own in enumerate(preference) if n not in beaten and not (counts_points and own == 0)]
+
+
+F_DPO = Order()
 
 
 def as_rated(compared: Sequence[Comparison], preference: Sequence[float]) -> list[Comparison]:

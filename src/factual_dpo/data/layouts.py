@@ -6,7 +6,17 @@ from os.path import commonprefix
 from typing import Any
 
 from factual_dpo.console import notice_once
-from factual_dpo.data.cells import as_flag, as_label, as_labels, as_score, as_spans, is_blank, shown, structured
+from factual_dpo.data.cells import (
+    as_count,
+    as_flag,
+    as_label,
+    as_labels,
+    as_score,
+    as_spans,
+    is_blank,
+    shown,
+    structured,
+)
 from factual_dpo.data.columns import missing_column, plain_name
 from factual_dpo.data.messages import (
     Message,
@@ -31,7 +41,7 @@ _UNMAPPED_PROMPTS = {"question", "instruction", "input", "query", "problem"}
 _ANSWER_LISTS = ("answers", "responses", "completions")
 _RESPONSE_KEYS = ("response", "completion", "answer", "text", "content")
 _PREFERENCE_SIGNS = {"preference": 1, "rank": -1, "score": 1, "overall_score": 1, "rating": 1, "reward": 1}
-_MARKS = ("h", "false_spans", *_PREFERENCE_SIGNS)
+_MARKS = ("h", "false_spans", "false_claims", *_PREFERENCE_SIGNS)
 _SIDES = {"chosen": "h_w", "rejected": "h_l"}
 # HelpSteer3's and HelpSteer2's. Below 0 the first is the better one.
 _SIDE_BY_SIDE = (("response1", "response2", "overall_preference"), ("response_1", "response_2", "preference_strength"))
@@ -112,6 +122,11 @@ def _pair(row: Row, where: str, apply_chat_template: bool) -> Row:
     for side, answer in zip(_SIDES, answers, strict=True):
         if (column := f"{side}_false_spans") in rest:
             rest[column] = as_spans(rest[column], answer_text(answer), column, where)
+        if (column := f"{side}_false_claims") in rest:
+            rest[column] = as_count(_only(rest[column]), column, where)
+    uncounted = [column for side in _SIDES if rest.get(column := f"{side}_false_claims") is None]
+    if len(uncounted) == 1 and not labels:
+        raise UserError(f"{where}: `{uncounted[0]}` is missing, though the other answer has a count. Give both.")
     return {"prompt": prompt, "chosen": answers[0], "rejected": answers[1]} | rest
 
 
@@ -125,10 +140,12 @@ def _group(row: Row, entries: list[Row], where: str, places: list[str], apply_ch
     responses = [_take_response(entry, place) for entry, place in zip(entries, places, strict=True)]
     prompt, responses = _texts(rest, responses, row, where, apply_chat_template)
     answers = [_marked(*each) for each in zip(responses, entries, places, strict=True)]
-    for mark, fix in (("h", "Label every answer of the group"), ("preference", "Rank every answer of the group")):
-        lacking = [place for answer, place in zip(answers, places, strict=True) if mark not in answer]
+    # Where an answer has no count, its `h` stands in.
+    for mark in ("h", "preference", *([] if "h" in answers[0] else ["false_claims"])):
+        lacking = [place for answer, place in zip(answers, places, strict=True) if answer.get(mark) is None]
         if 0 < len(lacking) < len(answers):
-            raise UserError(f"{lacking[0]}: `{mark}` is missing, though other answers have it. {fix}, or none.")
+            fix = f"{'Rank' if mark == 'preference' else 'Label'} every answer of the group, or none."
+            raise UserError(f"{lacking[0]}: `{mark}` is missing, though other answers have it. {fix}")
     return {"prompt": prompt, "answers": answers} | rest
 
 
@@ -318,15 +335,17 @@ def _answers_of_sides(row: Row, sides: Mapping[str, list[Any]], where: str) -> l
     flipped = bool(as_flag(row.pop("flipped", None), "flipped", where))
     entries = []
     for side, answers in sides.items():
-        labels, spans = (structured(row.pop(name, None)) for name in (_SIDES[side], f"{side}_false_spans"))
-        labels = labels if isinstance(labels, list) else [labels] * len(answers)
+        names = _SIDES[side], f"{side}_false_claims", f"{side}_false_spans"
+        labels, counts, spans = (structured(row.pop(name, None)) for name in names)
+        labels, counts = (own if isinstance(own, list) else [own] * len(answers) for own in (labels, counts))
         spans = spans if len(answers) > 1 and not is_blank(spans) and spans != [] else [spans] * len(answers)
-        for name, values in ((_SIDES[side], labels), (f"{side}_false_spans", spans)):
+        for name, values in zip(names, (labels, counts, spans), strict=True):
             if not isinstance(values, list) or len(values) != len(answers):
                 raise UserError(f"{where}: `{name}` needs one entry for each of the {len(answers)} `{side}` answers.")
         entries += [
             {"response": answer, "h": label, "preference": int((side == "chosen") != flipped), "false_spans": own}
-            for answer, label, own in zip(answers, labels, spans, strict=True)
+            | ({} if count is None else {"false_claims": count})
+            for answer, label, count, own in zip(answers, labels, counts, spans, strict=True)
         ]
     return entries
 
@@ -384,4 +403,6 @@ def _marked(response: Text, entry: Row, where: str) -> Row:
     entry.pop("preference", None)
     if (spans := entry.pop("false_spans", None)) is not None:
         answer["false_spans"] = as_spans(spans, answer_text(response), "false_spans", where)
+    if "false_claims" in entry:
+        entry["false_claims"] = as_count(entry["false_claims"], "false_claims", where)
     return answer | entry

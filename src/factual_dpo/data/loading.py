@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 PLACE_COLUMN = "factual_dpo_read_from"  # a row's file and line, for faults that show only in its tokens
-_LABELS = "the labels `h_w` and `h_l`, or `h`"
+LABELS = "the labels `h_w` and `h_l`, or `h`"
 # What must hold for all rows of a source or for none, and what to do if it does not.
 _ALL_OR_NONE = {
-    _LABELS: "Label every answer (`factual-dpo label` can), or move the rows without labels to a source of their own.",
+    LABELS: "Label every answer (`factual-dpo label` can), or move the rows without labels to a source of their own.",
     "lists of messages": "With `apply_chat_template: false`, use plain strings in every row.",
 }
 _MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
@@ -66,7 +66,7 @@ def in_memory_rows(dataset: Any) -> "Dataset":
         )
     rows = open_source(dataset, None, None)["train"]()
     foreign = "prompt" not in dataset.column_names and not {"instruction", "query"}.isdisjoint(dataset.column_names)
-    checked = checked_rows(rows, apply_chat_template=foreign, may_vary=[_LABELS])
+    checked = checked_rows(rows, apply_chat_template=foreign, may_vary=[LABELS])
     return to_dataset(
         {name: value for name, value in row.items() if name not in _MEDIA_COLUMNS} | {PLACE_COLUMN: where}
         for where, row in checked
@@ -113,9 +113,11 @@ def checked_rows(
                 f"{where}: there is no `prompt` column, so the opening that both answers share is the prompt: "
                 f"{shown(text_of(row['prompt']))}. If that is wrong, map yours with `--columns` or `dataset_columns`."
             )
-        traits = (answers_of(row)[0].h is not None, not isinstance(row["prompt"], str))
+        first = answers_of(row)[0]
+        traits = (first.h is not None, not isinstance(row["prompt"], str))
         for (trait, fix), present in zip(_ALL_OR_NONE.items(), traits, strict=True):
-            require_alike(trait, present, where, fix)
+            if trait != LABELS or first.false_claims is None:  # rows made to be priced may lie among unlabelled ones
+                require_alike(trait, present, where, fix)
         if "rejected" not in named and _looks_like_several_answers(row, where):
             named.add("rejected")
             warn(

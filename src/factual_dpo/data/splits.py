@@ -13,7 +13,7 @@ from factual_dpo.console import notice
 from factual_dpo.data.columns import plain_name
 from factual_dpo.data.groups import answers_of
 from factual_dpo.data.keys import asked_in, instructions
-from factual_dpo.data.loading import PLACE_COLUMN, checked_rows, to_dataset
+from factual_dpo.data.loading import LABELS, PLACE_COLUMN, checked_rows, to_dataset
 from factual_dpo.data.sources import Splits, find_split, open_source, require_split
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
@@ -50,6 +50,7 @@ def load_splits(
     train_split: str = "train",
     validation_size: float = 0.05,
     test_size: float = 0.05,
+    partly_labelled: bool = False,
 ) -> dict[str, "Dataset"]:
     """A size below 1 is a share of the prompts, and any other a number of prompts. An empty split is left out.
 
@@ -62,16 +63,19 @@ def load_splits(
     names = [source] if isinstance(source, str | Path) else list(source)
     sources = _open_sources(names, config, columns, train_split)
     origins: dict[str, list[_Origin]] = {split: [] for split in SPLITS if any(split in each for each in sources)}
+    may_vary = [LABELS] if partly_labelled else []
 
     def rows(split: str) -> Iterator[Row]:
         for number, own in enumerate(sources):
-            for where, row in checked_rows(own[split](), apply_chat_template) if split in own else ():
+            for where, row in (
+                checked_rows(own[split](), apply_chat_template, may_vary=may_vary) if split in own else ()
+            ):
                 keys = prompt_key(row["prompt"]), prompt_key(asked_in(row) if by_question else row["prompt"])
                 origins[split].append(_Origin(number, *keys, answers_of(row)[0].h is not None))
                 yield row | {PLACE_COLUMN: where}
 
     stored = {split: to_dataset(rows(split)) for split in origins}
-    if len(sources) > 1:
+    if len(sources) > 1 and not partly_labelled:
         _refuse_half_labelled(names, origins)
     homes = _homes(origins, sources, sizes, split_seed)
     train = stored.pop("train")

@@ -20,13 +20,17 @@ _RULES_VERSION = 2  # raise it whenever the same text would get other tokens
 
 
 def training_columns(dataset: "Dataset") -> list[str]:
-    """All that training reads, but for a pair's spans. Beside pairs alone, `answers` is just a column of the user's."""
+    """All that training reads, but a pair's spans and counts. Beside pairs alone, `answers` is the user's column."""
     only_pairs = "chosen" in dataset.column_names and not dataset.data.column("chosen").null_count
     return [name for name in (*_PAIR_COLUMNS, *([] if only_pairs else ["answers"])) if name in dataset.column_names]
 
 
 def span_columns(dataset: "Dataset") -> list[str]:
     return [name for name in ("chosen_false_spans", "rejected_false_spans") if name in dataset.column_names]
+
+
+def count_columns(dataset: "Dataset") -> list[str]:
+    return [name for name in ("chosen_false_claims", "rejected_false_claims") if name in dataset.column_names]
 
 
 def content_hash(dataset: "Dataset", columns: Sequence[str]) -> str:

@@ -17,7 +17,17 @@ from filelock import FileLock
 from factual_dpo import storage
 from factual_dpo.console import notice
 from factual_dpo.data import token_cache
-from factual_dpo.data.groups import Answer, Comparison, answers_of, as_rated, comparisons, label_counts, marks_of
+from factual_dpo.data.groups import (
+    F_DPO,
+    HALLUCINATED_FROM,
+    Answer,
+    Comparison,
+    Order,
+    answers_of,
+    as_rated,
+    label_counts,
+    marks_of,
+)
 from factual_dpo.data.loading import PLACE_COLUMN
 from factual_dpo.data.messages import Text, is_empty, text_of
 from factual_dpo.errors import UserError
@@ -48,7 +58,7 @@ KEPT = pa.schema(
         "prompt_ids": pa.list_(pa.int32()),
         "answer_ids": pa.list_(pa.list_(pa.int32())),
         "kinds": pa.list_(pa.list_(pa.uint8())),
-        "h": pa.list_(pa.float64()),  # NaN without labels, and so for preferences
+        "h": pa.list_(pa.float64()),  # as the run's `Order` marks them: NaN without labels, and so for preferences
         "preference": pa.list_(pa.float64()),
         "has_spans": pa.list_(pa.bool_()),  # also where `max_length` has cut them off
         "needs_flipping": pa.bool_(),  # to have any comparison
@@ -61,9 +71,11 @@ _ACCOUNT = {
     "truncated": pa.bool_(),
     "stored_flipped": pa.bool_(),
     "would_flip": pa.int64(),
+    "best_labels": pa.list_(pa.float64()),
     "rated_labels": pa.list_(pa.float64()),  # two for each comparison
 }
 _EVERY_ROW = pa.schema([*KEPT, *_ACCOUNT.items()])
+_EQUAL_WORTH = "all answers have the same worth"
 
 
 @dataclass(frozen=True)
@@ -75,10 +87,18 @@ class TokenGroup:
     preference: Sequence[float]
     has_spans: Sequence[bool]
 
-    def comparisons(self, *, flipping: bool) -> list[Comparison]:
-        """An answer is not compared with its own copy."""
+    def comparisons(self, order: Order = F_DPO) -> dict[Comparison, float]:
+        """Each with its weight. An answer is not compared with its own copy."""
         texts = [ids.tobytes() for ids in self.answer_ids]
-        return [(a, b) for a, b in comparisons(self.h, self.preference, flipping=flipping) if texts[a] != texts[b]]
+        weights = order.weights(self.h, self.preference) if order.compares else {}
+        return {(a, b): weight for (a, b), weight in weights.items() if texts[a] != texts[b]}
+
+    def best(self, order: Order) -> list[int]:
+        return [index for index in order.best(self.h, self.preference) if len(self.answer_ids[index])]
+
+
+class NoRowsLeft(UserError):
+    """Every row of a split is dropped."""
 
 
 @dataclass(frozen=True)
@@ -86,9 +106,9 @@ class TokenizedGroups:
     dataset: "Dataset"  # the kept rows, in the columns of `KEPT`
     report: dict[str, Any]  # `truncated` and the counts after it are of the kept rows
 
-    def compared(self, *, flipping: bool) -> "TokenizedGroups":
-        """Without the groups that only flipping gives a comparison, where it is off."""
-        idle = self.dataset.data.column("needs_flipping").to_numpy() & (not flipping)
+    def unflipped(self) -> "TokenizedGroups":
+        """Without the groups that only flipping gives a comparison."""
+        idle = self.dataset.data.column("needs_flipping").to_numpy()
         if not idle.any():
             return self
         dropped = Counter(self.report["dropped"]) + Counter({"no preference, and flipping is off": int(idle.sum())})
@@ -115,14 +135,17 @@ def tokenize_groups(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     cache_dir: str | Path | None = None,
     num_proc: int | None = None,
+    order: Order = F_DPO,
 ) -> TokenizedGroups:
-    """`dataset` holds standard rows. The result is cached by content."""
+    """Of the standard rows in `dataset`, those that train in this order. The result is cached by content."""
     from datasets import Dataset
 
     _warn_if_formatted(dataset.with_format(None)[0]["prompt"], tokenizer)
     used = token_cache.training_columns(dataset) + token_cache.span_columns(dataset)
+    used += token_cache.count_columns(dataset) if order.preference_weight else []
     data_hash = token_cache.content_hash(dataset, used)
-    key = token_cache.cache_key(data_hash, tokenizer, [max_length, template_options(chat_template_kwargs, {})])
+    stored = order if order.trains_best else replace(order, flipping=True)  # DPO and F-DPO share one file
+    key = token_cache.cache_key(data_hash, tokenizer, [max_length, template_options(chat_template_kwargs, {}), stored])
     file = storage.cache_folder(cache_dir) / "tokens" / f"{key}.arrow"
     entry = token_cache.read_entry(file)
     if entry is None:
@@ -132,10 +155,12 @@ def tokenize_groups(
             if entry is None:
                 text = dataset.select_columns([name for name in dataset.column_names if name in (*used, PLACE_COLUMN)])
                 settings = {"tokenizer": tokenizer, "max_length": max_length, "shared": chat_template_kwargs}
+                settings["order"] = stored
                 entry = {"report": _tokenize_into(file, text.with_format(None), settings, num_proc)}
                 token_cache.write_entry(file, entry)
     report = _with_rows_left(entry["report"], max_length)
-    return TokenizedGroups(Dataset.from_file(str(file)), report)
+    groups = TokenizedGroups(Dataset.from_file(str(file)), report)
+    return groups if order == stored else groups.unflipped()
 
 
 @dataclass(frozen=True)
@@ -223,7 +248,8 @@ def _with_rows_left(report: dict[str, Any], max_length: int | None) -> dict[str,
         reasons = ", ".join(f"{reason}: {count}" for reason, count in report["dropped"].items())
         fix = "Check the data's columns: a group's answers need `h` or `preference`, with values that differ."
         fix = f"Raise `max_length`, now {max_length}." if max_length and "max_length" in reasons else fix
-        raise UserError(f"None of the {report['read']} rows is left ({reasons}). {fix}")
+        fix = "Choose another `factuality_lambda` or `preference_weight`." if _EQUAL_WORTH in reasons else fix
+        raise NoRowsLeft(f"None of the {report['read']} rows is left ({reasons}). {fix}")
     return report
 
 
@@ -263,6 +289,7 @@ def _tokenize_batch(
     tokenizer: Any,
     max_length: int | None,
     shared: Mapping[str, Any] | None,
+    order: Order,
 ) -> pa.Table:
     rows = [dict(zip(batch, values, strict=True)) for values in zip(*(batch[name] for name in batch), strict=True)]
     places = [
@@ -271,7 +298,7 @@ def _tokenize_batch(
     ]
     rendered = [rendered_row(row, where, tokenizer, shared) for row, where in zip(rows, places, strict=True)]
     records = [
-        _record(row, text, whole, max_length) | {"row": index}
+        _record(row, text, whole, max_length, order) | {"row": index}
         for row, text, whole, index in zip(
             rows, rendered, encoded_groups(tokenizer, rendered, places), indices, strict=True
         )
@@ -279,10 +306,13 @@ def _tokenize_batch(
     return pa.Table.from_pylist(records, _EVERY_ROW)
 
 
-def _record(row: Mapping[str, Any], rendered: RenderedRow, whole: TokenGroup, max_length: int | None) -> dict[str, Any]:
+def _record(
+    row: Mapping[str, Any], rendered: RenderedRow, whole: TokenGroup, max_length: int | None, order: Order
+) -> dict[str, Any]:
+    whole = replace(whole, h=order.marks(rendered.answers)[0])
     room = None if max_length is None else max(max_length - len(whole.prompt_ids), 0)
     cut = replace(whole, answer_ids=[ids[:room] for ids in whole.answer_ids], kinds=[own[:room] for own in whole.kinds])
-    flipped, unflipped = cut.comparisons(flipping=True), cut.comparisons(flipping=False)
+    flipped, unflipped, best = cut.comparisons(order), cut.comparisons(Order(flipping=False)), cut.best(order)
     remarks = {
         **dict.fromkeys(rendered.prompt.remarks, True),
         "an empty answer is left out of its group": len(rendered.answers) < len(answers_of(row)),
@@ -296,24 +326,30 @@ def _record(row: Mapping[str, Any], rendered: RenderedRow, whole: TokenGroup, ma
     return vars(cut) | {
         "needs_flipping": not unflipped,
         "dropped": None
-        if flipped and len(whole.prompt_ids) and not is_empty(row["prompt"])
-        else _reason_to_drop(row, whole, room),
+        if (flipped or best) and len(whole.prompt_ids) and not is_empty(row["prompt"])
+        else _reason_to_drop(row, whole, room, order),
         "remarks": [remark for remark, applies in remarks.items() if applies],
         "truncated": room is not None and any(len(ids) > room for ids in whole.answer_ids),
         "stored_flipped": bool(row.get("flipped")),
         "would_flip": len(set(flipped) - set(unflipped)),
-        "rated_labels": [cut.h[index] for pair in as_rated(flipped, cut.preference) for index in pair],
+        "rated_labels": [cut.h[index] for pair in as_rated(list(flipped), cut.preference) for index in pair],
+        "best_labels": [cut.h[index] for index in best],
     }
 
 
-def _reason_to_drop(row: Mapping[str, Any], whole: TokenGroup, room: int | None) -> str:
+def _reason_to_drop(row: Mapping[str, Any], whole: TokenGroup, room: int | None, order: Order) -> str:
     if is_empty(row["prompt"]) or not len(whole.prompt_ids):
         return "empty prompt"
     if len(whole.answer_ids) < 2:
         return "empty answer"
-    if not comparisons(whole.h, whole.preference, flipping=True):
-        return "no two answers differ in preference or label"
-    if not whole.comparisons(flipping=True):
+    if whole.best(order):
+        return "no answer within max_length"
+    if not order.compares:
+        return "no best answer with a `preference` other than 0"
+    if not order.weights(whole.h, whole.preference):
+        differ = order.preference_weight and F_DPO.weights(whole.h, whole.preference)
+        return _EQUAL_WORTH if differ else "no two answers differ in preference or label"
+    if not whole.comparisons(order):
         return "identical answers"
     return "identical within max_length" if room else "no answer within max_length"
 
@@ -325,6 +361,7 @@ def _write_kept(every_row: pa.Table, file: Path) -> dict[str, Any]:
                 writer.write_batch(kept)
     facts = every_row.select([*_ACCOUNT, "h", "has_spans"]).filter(pc.is_null(every_row["dropped"]))
     h_w, h_l = pc.list_flatten(facts["rated_labels"]).to_numpy().reshape(-1, 2).T
+    best = pc.list_flatten(facts["best_labels"]).to_numpy()
     return {
         "read": every_row.num_rows,
         "kept": facts.num_rows,
@@ -335,5 +372,6 @@ def _write_kept(every_row: pa.Table, file: Path) -> dict[str, Any]:
         "answers": len(pc.list_flatten(facts["h"])),
         "answers_with_spans": int(pc.list_flatten(facts["has_spans"]).to_numpy().sum()),
         "comparisons": len(h_w),
+        **({"best": len(best), "best_hallucinated": int((best >= HALLUCINATED_FROM).sum())} if len(best) else {}),
         "remarks": dict(Counter(pc.list_flatten(facts["remarks"]).to_pylist())),
     }

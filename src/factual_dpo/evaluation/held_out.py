@@ -184,7 +184,7 @@ def pair_items(
     items = []
     for index, row in enumerate(tokenized.dataset["row"][:]):
         (group,), key = token_groups(tokenized.dataset, [index]), prompt_key(prompts[row])
-        for first, second in group.comparisons(flipping=True):
+        for first, second in group.comparisons():
             if not (unlabelled or group.h[first] < group.h[second]):
                 continue
             name = f"{key}-{row}" + (f"-{first}-{second}" if len(group.h) > 2 else "")

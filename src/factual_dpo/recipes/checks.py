@@ -15,7 +15,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [  # every other numbe
         lambda value: value > 0,
         "beta pairs_per_step max_tokens_per_pack checkpoint_minutes max_length discopop_tau adam_epsilon lora_r "
         "lora_alpha per_device_train_batch_size gradient_accumulation_steps max_train_pairs "
-        "early_stopping_patience",
+        "early_stopping_patience preference_weight",
     ),
     ("a number from 0 up", lambda value: value >= 0, "factuality_lambda learning_rate weight_decay warmup_steps"),
     ("a number from 0 to 1", lambda value: 0 <= value <= 1, "ld_alpha"),
@@ -59,7 +59,7 @@ def recipe_faults(recipe: Recipe) -> Iterator[str]:
 def _loss_faults(values: Mapping[str, Any]) -> Iterator[str]:
     names = [values["loss_type"]] if isinstance(values["loss_type"], str) else list(values["loss_type"])
     weights, divergence = values["loss_weights"], values["f_divergence_type"]
-    losses = {}
+    is_priced, losses = values["preference_weight"] is not None, {}
     for name in names:
         if name in ("aot", "aot_unpaired"):
             yield not_supported(f"loss_type: {name}", "it sorts a whole batch, so it is no sum over packs")
@@ -80,17 +80,23 @@ def _loss_faults(values: Mapping[str, Any]) -> Iterator[str]:
         obstacles = [f"`loss_type: {name}` {why}" for name in used if losses[name].takes_lambda is False]
         if all(losses[name].takes_lambda is None for name in used):
             obstacles += [f"`loss_type: {name}` ignores `factuality_lambda`" for name in used]
-        obstacles += [f"`f_divergence_type: {divergence}` {why}"] if divergence != "reverse_kl" else []
         able = ", ".join(name for name, loss in LOSSES.items() if loss.takes_lambda)
-        for obstacle in obstacles:
-            yield f"{obstacle}. Set `factuality_lambda: 0`, or use one of {able}, with the default divergence."
+        for obstacle in [] if is_priced else obstacles:  # a price orders and weighs the answers under any loss
+            yield f"{obstacle}. Set `factuality_lambda: 0`, set `preference_weight`, or use one of {able}."
+        if divergence != "reverse_kl":
+            yield f"`f_divergence_type: {divergence}` {why}. Set `factuality_lambda: 0`, or use the default divergence."
+    if is_priced and values["factuality_lambda"] > 0 and not values["label_flipping"]:
+        yield (
+            "With `preference_weight`, λ decides which answer comes first, and `label_flipping: false` forbids that. "
+            "Leave one of them out, or set `factuality_lambda: 0` for plain DPO."
+        )
     if divergence not in DIVERGENCES:
         yield f"`f_divergence_type` cannot be `{divergence}`. Choose from {', '.join(DIVERGENCES)}."
     elif divergence != "reverse_kl" and (others := [name for name in losses if not losses[name].takes_divergence]):
         yield f"`f_divergence_type: {divergence}` does not apply to `loss_type: {others[0]}`. Leave one of them out."
     if "exo_pair" in names and not values["label_smoothing"]:
         yield "`loss_type: exo_pair` needs a `label_smoothing` above 0, such as 0.001."
-    if values["sft_answers"] not in ("chosen", "factual"):
-        yield f"`sft_answers` cannot be `{values['sft_answers']}`. Choose from chosen, factual."
-    elif values["sft_answers"] == "factual" and "sft" not in names:
-        yield "`sft_answers: factual` is for the `sft` loss. Add `sft` to `loss_type`."
+    if values["sft_answers"] not in ("chosen", "factual", "best"):
+        yield f"`sft_answers` cannot be `{values['sft_answers']}`. Choose from chosen, factual, best."
+    elif values["sft_answers"] != "chosen" and "sft" not in names:
+        yield f"`sft_answers: {values['sft_answers']}` is for the `sft` loss. Add `sft` to `loss_type`."

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from factual_dpo.data.splits import load_splits
-from factual_dpo.data.token_cache import span_columns, splits_hash, training_columns
+from factual_dpo.data.token_cache import count_columns, span_columns, splits_hash, training_columns
 from factual_dpo.data.tokens import TokenizedGroups, tokenize_groups
 from factual_dpo.recipes.recipe import Recipe
 
@@ -48,6 +48,7 @@ class Inputs:
             train_split=keys.dataset_train_split,
             validation_size=keys.validation_size,
             test_size=keys.test_size,
+            partly_labelled=self._recipe.loss.preference_weight is not None,
         )
         if keys.max_train_pairs:
             splits["train"] = splits["train"].take(min(keys.max_train_pairs, len(splits["train"])))
@@ -63,6 +64,11 @@ class Inputs:
         """Apart, because a pair's spans change a run only where it masks."""
         return splits_hash(self.splits, span_columns)
 
+    @cached_property
+    def counts_hash(self) -> str:
+        """And its counts of false claims only where they are priced."""
+        return splits_hash(self.splits, count_columns)
+
     def tokenized(self, split: str) -> TokenizedGroups:
         recipe = self._recipe
         return tokenize_groups(
@@ -72,6 +78,7 @@ class Inputs:
             chat_template_kwargs=recipe.tokens.chat_template_kwargs,
             cache_dir=recipe.operation.cache_dir,
             num_proc=recipe.operation.dataset_num_proc,
+            order=recipe.loss.order,
         )
 
     def fetch(self) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from factual_dpo.data.groups import Order
 from factual_dpo.models.files import lasting_options
 from factual_dpo.models.origin import four_bit_of
 from factual_dpo.models.ref import ModelRef, measured_in
@@ -109,6 +110,7 @@ class AdapterKeys:
 @dataclass(frozen=True, kw_only=True)
 class LossKeys:
     factuality_lambda: float
+    preference_weight: float | None
     label_flipping: bool
     factuality_mask: bool
     beta: float
@@ -134,6 +136,14 @@ class LossKeys:
         """The losses that count, each with its weight."""
         weights = self.loss_weights or [1.0] * len(self.loss_type)
         return [(name, weight) for name, weight in zip(self.loss_type, weights, strict=True) if weight]
+
+    @property
+    def order(self) -> Order:
+        names = {name for name, _ in self.weighted}
+        best = self.sft_answers == "best" and "sft" in names
+        w = self.preference_weight if self.label_flipping else None  # plain DPO ignores it
+        price = self.factuality_lambda if w else 0.0
+        return Order(self.label_flipping, w, price, trains_best=best, compares=not best or len(names) > 1)
 
     @cached_property
     def losses(self) -> dict[str, "Loss"]:

@@ -29,8 +29,13 @@ class FactualDPOConfig(DPOConfig):
     cache_dir: str | None = option(None, "Where tokens and reference log-probs are cached.")
     checkpoint_minutes: float = option(20.0, "Save a checkpoint at least this often, unless `save_strategy` is no.")
     factuality_mask: bool = option(False, "Where the worse answer has false spans, push down only those.")
-    sft_answers: str = option("chosen", "What the `sft` loss trains on: every `chosen` answer, or only `factual` ones.")
+    sft_answers: str = option(
+        "chosen", "What the `sft` loss trains on: every `chosen` answer, only `factual` ones, or each group's `best`."
+    )
     group_by_prefix: bool = option(False, "Draw rows on one passage into the same step, which then reads it once.")
+    preference_weight: float | None = option(
+        None, "w: rank answers by w · preference − λ · false claims, so that λ is a false claim's price. Unset: F-DPO."
+    )
 
     def __post_init__(self) -> None:
         check_values(self)

@@ -36,6 +36,7 @@ class Identity:
         content = {"data": inputs.data_hash, "model_files": None, **recipe.loss.source_keys}
         del settings["dataset_name"], settings["split_by_question"]  # the data's hash has what they decide
         settings["the false spans"] = inputs.spans_hash if recipe.loss.factuality_mask else None
+        settings |= {"the false claims": inputs.counts_hash} if recipe.loss.order.preference_weight else {}
         if Path(recipe.model.model_name_or_path).is_dir():
             content["model_files"] = recipe.model.ref().content
             settings["model_name_or_path"] = "(a folder)"

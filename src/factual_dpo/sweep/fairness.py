@@ -15,7 +15,8 @@ def check_comparison(planned: Sequence[PlannedRun], suite: Suite, processes: int
     """`planned` holds one model's runs, a plain one first."""
     plain = planned[0]
     for entry in one_for_each_input(entry for entry in planned if entry.run.factuality_lambda):
-        if not any(len({answer.h for answer in answers_of(row)}) > 1 for row in entry.inputs.splits["train"]):
+        labels = (entry.recipe.loss.order.marks(answers_of(row))[0] for row in entry.inputs.splits["train"])
+        if not any(max(own) > min(own) for own in labels):
             raise UserError(
                 f"{entry.run.name}: no training row of {', '.join(entry.recipe.data.names)} has labels that differ, "
                 "so λ could change nothing. Label the data with `factual-dpo label`, or set `lambdas: [0]`."

@@ -29,6 +29,8 @@ def find_twins(planned: Sequence[PlannedRun], queued: Collection[str] = ()) -> T
         control = by_run.get(replace(dpo.run, arm="lambda-0"))
         if control is None or dpo.recipe.result_keys() | {"label_flipping": True} != control.recipe.result_keys():
             continue
+        if control.recipe.loss.preference_weight:  # which `dpo` ignores
+            continue
         source, copy = (dpo, control) if has_begun(dpo) else (control, dpo)
         if not has_begun(copy) and not flips(dpo.inputs):
             keys = {key: copy.written[key] for key in _OWN_KEYS}
@@ -44,7 +46,7 @@ def _any_row_flips(inputs: Inputs) -> bool:
 
 def warn_of_one_margin(planned: Sequence[PlannedRun]) -> None:
     """`planned` holds one model's runs."""
-    margins = [entry for entry in planned if entry.run.factuality_lambda]
+    margins = [entry for entry in planned if entry.run.factuality_lambda and not entry.recipe.loss.preference_weight]
     if margins and all(_has_one_delta_h(entry.inputs) for entry in one_for_each_input(margins)):
         notice(
             f"{margins[0].run.model}: every comparison has the same Δh, which is the gap between two answers' labels. "

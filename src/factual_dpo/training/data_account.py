@@ -15,7 +15,7 @@ from factual_dpo.data.tokens import TokenizedGroups, token_groups
 from factual_dpo.errors import UserError
 from factual_dpo.losses import LOSSES
 from factual_dpo.recipes.recipe import LossKeys
-from factual_dpo.training.objective import counted_tokens, token_weights
+from factual_dpo.training.objective import counted_tokens, imitated_tokens, token_weights
 
 _PROMPT_CHARACTERS = 600
 _SHOWN_TOKENS = 120  # of a stretch of one weight
@@ -23,7 +23,8 @@ _ROWS_SEARCHED = 1000  # for an example that shows a mask
 
 
 def require_labels(splits: Mapping[str, TokenizedGroups], keys: LossKeys, *, mixed: bool = False) -> None:
-    """In `mixed` data, whole sources may lack labels, and train as plain DPO."""
+    """In `mixed` data, whole sources may lack labels, and train as plain DPO. So may any rows where λ is a price."""
+    mixed = mixed or bool(keys.order.preference_weight)
     for split, groups in splits.items():
         unlabelled, kept = groups.report["unlabelled"], len(groups.dataset)
         if keys.factuality_lambda and unlabelled and (not mixed or (split == "train" and unlabelled >= kept)):
@@ -42,6 +43,9 @@ def print_account(splits: Mapping[str, TokenizedGroups], keys: LossKeys, tokeniz
     for why in sorted({reason for report in reports for reason in report["dropped"]}):
         lines[f"dropped: {why}"] = [report["dropped"].get(why, 0) for report in reports]
     lines |= {name: [report[name] for report in reports] for name in ("kept", "truncated", "answers", "comparisons")}
+    if keys.order.trains_best:
+        lines["best answers"] = [report.get("best", 0) for report in reports]
+        lines["best answers that are hallucinated"] = [report.get("best_hallucinated", 0) for report in reports]
     lines["flipped"] = [report["would_flip"] if keys.label_flipping else 0 for report in reports]
     for labels in LABEL_COMBINATIONS:
         lines[f"h_w,h_l = {labels}"] = [report["labels"][labels] for report in reports]
@@ -62,16 +66,17 @@ def first_example(groups: TokenizedGroups, keys: LossKeys, tokenizer: Any) -> Te
     candidates = token_groups(
         groups.dataset, range(min(len(groups.dataset), _ROWS_SEARCHED if keys.factuality_mask else 1))
     )
-    compared = [(group, pair) for group in candidates for pair in group.comparisons(flipping=keys.label_flipping)]
-    group, comparison = next(
-        (each for each in compared if keys.factuality_mask and each[0].has_spans[each[1][1]]), compared[0]
-    )
+    if compared := [(group, pair) for group in candidates for pair in group.comparisons(keys.order)]:
+        masked = [(group, pair) for group, pair in compared if keys.factuality_mask and group.has_spans[pair[1]]]
+        (group, pair), which = (masked or compared)[0], "masked comparison" if masked else "comparison"
+        answers = dict(zip(pair, token_weights(counted_tokens(group, pair, keys), keys), strict=True))
+    else:
+        group, which = candidates[0], "best answer"
+        answers = {index: imitated_tokens(group, index, keys) for index in group.best(keys.order)[:1]}
     prompt = shortened(tokenizer.decode(group.prompt_ids), _PROMPT_CHARACTERS)
-    which = "masked comparison" if keys.factuality_mask and group.has_spans[comparison[1]] else "comparison"
     shown = Text(f"The first {which}, as it is scored. Only ⟦text in these brackets⟧ counts.\n")
     shown.append(f"prompt: {printable(prompt)}", "dim")
-    weights = token_weights(counted_tokens(group, comparison, keys), keys)
-    for title, colour, index, own in zip(("raised", "lowered"), ("green", "red"), comparison, weights, strict=True):
+    for title, colour, (index, own) in zip(("raised", "lowered"), ("green", "red"), answers.items(), strict=False):
         shown.append(f"\n{title}: ")
         for weight, stretch in groupby(
             zip(own.tolist(), group.answer_ids[index].tolist(), strict=True), lambda it: it[0]
@@ -93,6 +98,8 @@ def _warn_of_idle_keys(report: Mapping[str, Any], keys: LossKeys) -> None:
     smoothed = [name for name, loss in LOSSES.items() if loss.takes_smoothing]
     if keys.label_smoothing and set(keys.loss_type).isdisjoint(smoothed):
         notice(f"warning: `label_smoothing` changes nothing here. As in TRL, only {', '.join(smoothed)} read it.")
+    if keys.order.trains_best and not report.get("best"):
+        notice("warning: the `sft` loss changes nothing, because every group's best answer has a `preference` of 0.")
     false_firsts = report["labels"]["1,1"] + (0 if keys.label_flipping else report["labels"]["1,0"])
     if "sft" in keys.loss_type and keys.sft_answers == "chosen" and false_firsts:
         notice(

@@ -21,7 +21,7 @@ class Tally:
         self._sums: Any = Counter()
         self._counts: Any = Counter()
         self._totals: Any = Counter()
-        self.sequence_tokens = 0  # as TRL counts them: a prompt once for each answer of each comparison
+        self.sequence_tokens = 0
         self.computed_tokens = 0
 
     def add(self, comparisons: Comparisons, scores: TokenScores, reference: Tensor) -> None:
@@ -33,7 +33,7 @@ class Tally:
         self._add_trls(comparisons, values, logratios)
         self._add_by_labels(comparisons, logratios)
         self._add_by_spans(comparisons, logratios)
-        self.sequence_tokens += int(2 * comparisons.prompt_lengths.sum()) + len(comparisons.tokens)
+        self.sequence_tokens += comparisons.sequence_tokens
         self.computed_tokens += scores.computed_tokens
 
     def update(self, other: "Tally") -> None:
@@ -71,7 +71,8 @@ class Tally:
 
     def _add_by_labels(self, it: Comparisons, token_logratios: Tensor) -> None:
         """On whole answers, the more factual one first, so that a figure means the same in every arm."""
-        labels, logratios = it.labels, it.sums(token_logratios, it.kinds != Kind.OTHER_TURN)
+        labels = it.labels.clamp(max=1)  # where they are priced, they count false claims
+        logratios = it.sums(token_logratios, it.kinds != Kind.OTHER_TURN)
         logratios = torch.where((labels[:, 0] > labels[:, 1])[:, None], logratios.flip(1), logratios)
         margins = logratios[:, 0] - logratios[:, 1]
         gaps = (labels[:, 1] - labels[:, 0]).abs()  # NaN without labels, which is neither kind
@@ -80,11 +81,12 @@ class Tally:
         self._add("labels_differ/hallucinated_logratio", logratios[differ, 1])
         self._add("labels_equal/factual_logratio", logratios[equal & factual])
         self._add("labels_equal/hallucinated_logratio", logratios[equal & ~factual])
+        owed = it.keys.factuality_lambda * (it.labels[:, 1] - it.labels[:, 0]).abs()
         for kind, members in (("labels_differ", differ), ("labels_equal", equal)):
             self._totals.update({f"{kind}/pairs": float(members.sum())})
             self._add(f"{kind}/margin", it.keys.beta * margins[members])
             self._add(f"{kind}/accuracy", margins[members] > 0)
-            self._add(f"{kind}/clears_margin", margins[members] > it.keys.factuality_lambda * gaps[members])
+            self._add(f"{kind}/clears_margin", margins[members] > owed[members])
 
     def _add_by_spans(self, it: Comparisons, logratios: Tensor) -> None:
         """A token's mean log-ratio. Each answer counts once, however many comparisons it is in."""

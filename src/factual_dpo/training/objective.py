@@ -22,6 +22,12 @@ def counted_tokens(group: TokenGroup, comparison: Comparison, keys: LossKeys) ->
     return first != Kind.OTHER_TURN, second != Kind.OTHER_TURN
 
 
+def imitated_tokens(group: TokenGroup, index: int, keys: LossKeys) -> np.ndarray:
+    """Which tokens of a best answer the `sft` loss counts. A mask keeps its false spans from being trained up."""
+    kinds = group.kinds[index]
+    return (kinds != Kind.OTHER_TURN) & ~((kinds == Kind.FALSE) & keys.factuality_mask)
+
+
 def token_weights(counted: Sequence[np.ndarray], keys: LossKeys) -> list[np.ndarray]:
     """1 where a token counts, but `ld_alpha` where it lies beyond the length of the other answer."""
     shorter = min(int(own.sum()) for own in counted)
@@ -33,15 +39,21 @@ class Comparisons(TensorBundle):
     """Those of some groups, whose answers' tokens are numbered in one run. A side is one answer in one comparison."""
 
     def __init__(self, groups: Sequence[TokenGroup], keys: LossKeys) -> None:
-        self.keys = keys
-        of_groups = [group.comparisons(flipping=keys.label_flipping) for group in groups]
+        self.keys, order = keys, keys.order
+        of_groups = [group.comparisons(order) for group in groups]
+        self.best = [group.best(order) for group in groups]
         self.first_of_group = [0, *accumulate(map(len, of_groups))]
         counted: list[np.ndarray] = []
-        tokens, weights, kinds, labels, shares, prompts, spanned = [], [], [], [], [], [], []
-        start = 0
-        for group, own in zip(groups, of_groups, strict=True):
+        tokens, weights, kinds, labels, shares, spanned = [], [], [], [], [], []
+        best_shares = np.zeros(sum(len(ids) for group in groups for ids in group.answer_ids))  # one for each token
+        start = self.sequence_tokens = 0  # as TRL counts them: a prompt once for each answer of each comparison
+        for group, own, best in zip(groups, of_groups, self.best, strict=True):
             starts = list(accumulate(map(len, group.answer_ids), initial=start))
             start = starts[-1]
+            for index in best:
+                best_shares[starts[index] : starts[index + 1]] = imitated_tokens(group, index, keys) / len(best)
+            read = [index for comparison in own for index in comparison] or best
+            self.sequence_tokens += sum(len(group.prompt_ids) + len(group.answer_ids[index]) for index in read)
             for comparison in own:
                 counted += (both := counted_tokens(group, comparison, keys))
                 weights += token_weights(both, keys)
@@ -49,24 +61,22 @@ class Comparisons(TensorBundle):
                 kinds += [group.kinds[index] for index in comparison]
                 labels.append([group.h[index] for index in comparison])
                 shares.append(1 / len(own))  # a group's loss is the mean over its comparisons
-                prompts.append(len(group.prompt_ids))
                 spanned += [group.has_spans[index] for index in comparison]
-        self.prompt_lengths = np.array(prompts)
-        self.labels = torch.tensor(labels, dtype=torch.float64)  # NaN without labels
-        self.shares = torch.tensor(shares, dtype=torch.float64)
-        self.spanned = torch.tensor(spanned)  # whether each side's answer has false spans
+        self.labels = torch.tensor(labels, dtype=torch.float64).view(-1, 2)  # NaN without labels
+        even = torch.tensor(shares, dtype=torch.float64)
+        self.shares = even * even.new_tensor([weight for own in of_groups for weight in own.values()])
+        self.spanned = torch.tensor(spanned, dtype=torch.bool)  # whether each side's answer has false spans
         # One entry for each token of each side.
-        self.tokens = torch.from_numpy(np.concatenate(tokens))
+        self.tokens, self.weights = _joined(tokens, np.int64), _joined(weights, np.float32)
+        self.counted, self.kinds = _joined(counted, np.bool_), _joined(kinds, np.uint8)
         # In NumPy: torch's would start a second team of threads in the thread that packs, and slow a CPU's step.
         self.sides = torch.from_numpy(np.repeat(np.arange(len(tokens)), [len(own) for own in tokens]))
-        self.weights, self.counted, self.kinds = (
-            torch.from_numpy(np.concatenate(parts)) for parts in (weights, counted, kinds)
-        )
-        self.lengths = torch.tensor([int(own.sum()) for own in counted]).view(-1, 2)
+        self.lengths = torch.tensor([int(own.sum()) for own in counted], dtype=torch.int64).view(-1, 2)
         left_out = (self.labels[:, 0] >= HALLUCINATED_FROM) & (keys.sft_answers == "factual")
-        self.sft_shares = self.shares * ~left_out
-        self.sft_tokens = float(self.sft_shares.numpy() @ self.lengths[:, 0].numpy())
-        self.group_count = len(groups)
+        self.sft_shares, self.best_shares = even * ~left_out, torch.from_numpy(best_shares)
+        of_firsts = self.sft_shares.numpy() @ self.lengths[:, 0].numpy()
+        self.sft_tokens = float(best_shares.sum() if order.trains_best else of_firsts)
+        self.group_count = sum(map(bool, of_groups))  # a group without a comparison is there for `sft` alone
 
     def sums(self, values: Tensor, weights: Tensor) -> Tensor:
         """(comparisons, 2), from a value for each token and a weight for each entry."""
@@ -76,15 +86,21 @@ class Comparisons(TensorBundle):
     def loss_sums(
         self, logps: Tensor, reference: Tensor, chosen: Tensor | slice = slice(None)
     ) -> tuple[Tensor, Tensor]:
-        """Of the chosen comparisons: the preference losses, and the `sft` loss, each before it is averaged."""
+        """Of the chosen comparisons: the preference losses, and the `sft` loss, each before it is averaged.
+
+        Best answers belong to no comparison, and always count.
+        """
         keys, kind = self.keys, logps.dtype
         logratios = self.sums(logps - reference, self.weights)[chosen]
         delta_h = (self.labels[:, 1] - self.labels[:, 0]).nan_to_num()[chosen].to(kind)
+        delta_h = delta_h.clamp(min=0) if keys.order.preference_weight else delta_h
         terms = Terms(logratios, self.lengths[chosen], delta_h, keys.beta, keys.factuality_lambda, keys)
         preference = sft = logratios[:0].sum()  # in the graph, since a filler's backward pass must run too
         for name, weight in keys.weighted:
             if function := keys.losses[name].function:
                 preference = preference + weight * (function(terms) * self.shares[chosen].to(kind)).sum()
+            elif keys.order.trains_best:
+                sft = sft - weight * torch.where(self.best_shares != 0, logps * self.best_shares.to(kind), 0).sum()
             else:
                 firsts = self.sums(logps, self.counted)[chosen, 0]
                 sft = sft - weight * (firsts * self.sft_shares[chosen].to(kind)).sum()
@@ -93,4 +109,8 @@ class Comparisons(TensorBundle):
     def loss(self, logps: Tensor, reference: Tensor, chosen: Tensor | slice = slice(None)) -> Tensor:
         """What the chosen comparisons add to the loss of these groups as one step."""
         preference, sft = self.loss_sums(logps, reference, chosen)
-        return preference / self.group_count + sft / (self.sft_tokens or 1)
+        return preference / (self.group_count or 1) + sft / (self.sft_tokens or 1)
+
+
+def _joined(parts: Sequence[np.ndarray], dtype: type) -> Tensor:
+    return torch.from_numpy(np.concatenate([np.empty(0, dtype), *parts]))

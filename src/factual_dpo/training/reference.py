@@ -140,6 +140,7 @@ class Reference:
     packer: Packer
     open_model: Callable[[], AbstractContextManager[Any]]
     show_progress: bool
+    needed: bool = True  # if not, its log-probs are all 0
     computed: int = 0  # rows
     cached: int = 0
     seconds: float = 0.0
@@ -147,6 +148,8 @@ class Reference:
 
     def logps(self, table: GroupTable) -> torch.Tensor:
         """One for each of the table's tokens. The first call for a table is a collective."""
+        if not self.needed:
+            return torch.zeros(1).expand(int(table.first_tokens[-1]))
         if table not in self._logps:
             started = time.perf_counter()
             self._logps[table] = torch.from_numpy(self._find_or_compute(table))
@@ -195,7 +198,7 @@ class Reference:
         rows = np.unique(row_of_each)
         of_rows = dict(zip(table.answers_of(rows).tolist(), sequences_of(table.groups(rows)), strict=True))
         sequences, starts = [of_rows[answer] for answer in answers], np.flatnonzero(np.diff(row_of_each, prepend=-1))
-        whole, alone = units_of(sequences, [*starts.tolist(), len(answers)], self.packer)
+        whole, alone = units_of(sequences, map(range, starts, [*starts[1:], len(answers)]), self.packer)
         packs = self.packer.packs(sequences, whole + alone)
         logps = self.packer.score(model, packs, int(table.answer_lengths[answers].sum())).values[:, LOGP].cpu().numpy()
         if not np.isfinite(logps).all():

@@ -12,7 +12,7 @@ from transformers import PrinterCallback, ProgressCallback
 from trl import ModelConfig, get_quantization_config
 
 from factual_dpo.console import notice, say
-from factual_dpo.data.tokens import TokenizedGroups
+from factual_dpo.data.tokens import NoRowsLeft, TokenizedGroups
 from factual_dpo.errors import UserError
 from factual_dpo.recipes.inputs import DEMO_DATA, Inputs
 from factual_dpo.recipes.reading import library_config, peft_config_of, read_recipe
@@ -141,13 +141,21 @@ def _arm(recipe: Recipe) -> str:
 def _read_data(recipe: Recipe, inputs: Inputs, *, speak: bool) -> dict[str, TokenizedGroups]:
     """All that can go wrong before weights load goes wrong here."""
     _ = inputs.model_config
-    flipping = recipe.loss.label_flipping
-    data = {name: inputs.tokenized(name).compared(flipping=flipping) for name in inputs.splits if name != "test"}
+    data, order = {"train": inputs.tokenized("train")}, recipe.loss.order
+    try:
+        data |= {"validation": inputs.tokenized("validation")} if "validation" in inputs.splits else {}
+    except NoRowsLeft as fault:
+        # A few rows can all tie at one λ of a sweep, which must not cost it that arm.
+        if recipe.schedule.early_stopping_patience or not (order.preference_weight or order.trains_best):
+            raise
+        if speak:
+            notice(f"warning: this run has no validation loss. {fault}")
     if recipe.schedule.early_stopping_patience and "validation" not in data:
         raise UserError("`early_stopping_patience` needs validation rows. Set `validation_size` above 0.")
     if speak:
         print_account(data, recipe.loss, inputs.tokenizer)
-    require_labels(data, recipe.loss, mixed=len(recipe.data.names) > 1)
+    # Reading a source has already refused labels that seem to be missing by mistake.
+    require_labels(data, recipe.loss, mixed=len(recipe.data.names) > 1 or data["train"].report["unlabelled"] > 0)
     return data
 
 

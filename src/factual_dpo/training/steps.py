@@ -1,9 +1,9 @@
 """A step is one item of the loader: its groups, their comparisons, and this rank's share of them, already packed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 
 import numpy as np
 import pyarrow.compute as pc
@@ -83,12 +83,12 @@ def sequences_of(groups: Sequence[TokenGroup]) -> list[ScoredSequence]:
 
 
 def units_of(
-    sequences: Sequence[ScoredSequence], starts: Sequence[int], packer: Packer
+    sequences: Sequence[ScoredSequence], groups: Iterable[range], packer: Packer
 ) -> tuple[list[Unit], list[Unit]]:
     """The groups that stay whole, as a pair always does, and the single answers of those too long for one pack."""
     whole: list[Unit] = []
     alone: list[Unit] = []
-    for members in map(range, starts, starts[1:]):
+    for members in groups:
         if len(members) <= 2 or packer.fits(sequences[members.start : members.stop]):
             whole.append(members)
         else:
@@ -97,7 +97,10 @@ def units_of(
 
 
 class Step:
-    """A group that is too long for one pack is in `parts`, an answer at a time."""
+    """A group that is too long for one pack is in `parts`, an answer at a time.
+
+    Of a group without a comparison, only the best answers go through the model.
+    """
 
     def __init__(self, table: GroupTable, rows: Indices, packer: Packer, keys: LossKeys) -> None:
         groups = table.groups(rows)
@@ -107,7 +110,10 @@ class Step:
         self.comparisons = Comparisons(groups, keys)
         starts = list(accumulate((len(group.answer_ids) for group in groups), initial=0))
         self._group_of = np.repeat(np.arange(len(groups)), np.diff(starts))
-        whole, alone = units_of(sequences, starts, packer)
+        compared = np.diff(self.comparisons.first_of_group) > 0
+        whole, alone = units_of(sequences, compress(map(range, starts, starts[1:]), compared), packer)
+        for number in np.flatnonzero(~compared):
+            whole += [[starts[number] + index] for index in self.comparisons.best[number]]
         self.parts = packer.packs(sequences, alone)
         self.packs = self.parts + packer.packs(sequences, whole)
 

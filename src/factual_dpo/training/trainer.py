@@ -98,6 +98,7 @@ class FactualDPOTrainer(StepLoop):
             reference_packer,
             self._starting_model,
             show_progress=args.process_index == 0 and not args.disable_tqdm,
+            needed=self._keys.order.compares,
         )
         self._tables: dict[int, GroupTable] = {}
         self._unlogged, self._unlogged_seconds = Tally(), 0.0
@@ -136,7 +137,8 @@ class FactualDPOTrainer(StepLoop):
             chat_template_kwargs=args.chat_template_kwargs,
             cache_dir=args.cache_dir,
             num_proc=args.dataset_num_proc,
-        ).compared(flipping=args.label_flipping)
+            order=self._keys.order,
+        )
         if args.process_index == 0:
             print_account({dataset_name: groups}, self._keys, self._tokenizer)
         require_labels({dataset_name: groups}, self._keys)
