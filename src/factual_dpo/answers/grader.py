@@ -53,6 +53,27 @@ class Grader:
             for blank, answer in zip(blanks, answers, strict=True)
         ]
 
+    def corrections(self, judged: Sequence[Judged]) -> list[Reply | None]:
+        """Each hallucinated answer with only its false claims corrected or dropped, not yet verified.
+
+        None where the verifier gives none, and a reply with an error where a call failed that a rerun makes again.
+        """
+        wanted = {place: each for place, each in enumerate(judged) if each.false_claims}
+        if not (wanted and (writer := self._scorer.writer())):
+            return [None] * len(judged)
+        faults = [
+            {number: part.reason for number, part in enumerate(each.parts) if part in each.false_claims}
+            for each in wanted.values()
+        ]
+        found = dict(zip(wanted, writer.correct(list(map(self._answer, wanted.values())), faults), strict=True))
+        return [found.get(place) for place in range(len(judged))]
+
+    def declines(self, questions: Sequence[Question]) -> list[Reply | None]:
+        """A sentence that declines each question, in its language and its system prompt's tone. It fails alike."""
+        if not (questions and (writer := self._scorer.writer())):
+            return [None] * len(questions)
+        return writer.decline([answer_of(question, Reply(""), self.settings) for question in questions])
+
     def release(self) -> None:
         """Give the verifier's memory to the next model. It loads again if it is needed."""
         self._scorer.release()

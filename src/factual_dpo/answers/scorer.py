@@ -56,6 +56,14 @@ class Scorer:
                 _share_out(chunks, self._verifiers, score_chunk)
         return [results[key] for key in keys]
 
+    def writer(self) -> Verifier | None:
+        """The verifier, if it can write answers."""
+        if not self._settings.verifier_class.writes:
+            return None
+        if not self._verifiers:
+            self._verifiers.append(self._settings.verifier_class.open(self._settings, _devices(self._settings)[0]))
+        return self._verifiers[0]
+
     def release(self) -> None:
         if self._verifiers and self._settings.loads_weights:
             self._verifiers = []

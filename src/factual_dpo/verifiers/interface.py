@@ -1,14 +1,16 @@
 """What every verifier takes and gives, and what it says of itself. No other module asks for a verifier's kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 from factual_dpo.data.cells import plain_text
+from factual_dpo.models.replies import Reply
 
 Kind = Literal["claim", "decline", "neither"]
+Faults = Mapping[int, str | None]  # the steps of an answer that failed, from 0, and why
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Verifier(ABC):
     blind_to_gold: ClassVar[bool] = False  # where a gold answer decides, its own model is not asked
     judges_facts: ClassVar[bool] = True
     rates: ClassVar[bool] = False  # it gives a `factuality_score`
+    writes: ClassVar[bool] = False  # it can `correct` and `decline`; no other is opened to be asked
     answer_tokens: ClassVar[int] = 256  # the longest answers that suit it
     fails_by_chance: ClassVar[bool] = False  # so its errors are not cached, as an endpoint's are not
 
@@ -93,3 +96,14 @@ class Verifier(ABC):
     @abstractmethod
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
         """One result for each answer, in order. An answer that cannot be scored gets an error, never a guess."""
+
+    def correct(self, answers: Sequence[Answer], faults: Sequence[Faults]) -> list[Reply | None]:
+        """Each answer with only its failed steps rewritten or dropped.
+
+        None where it cannot, and a reply with an error where a call failed that the next run makes again.
+        """
+        return [None] * len(answers)
+
+    def decline(self, answers: Sequence[Answer]) -> list[Reply | None]:
+        """For each answer's question, a sentence that declines it in the conversation's voice. It fails alike."""
+        return [None] * len(answers)
