@@ -97,9 +97,26 @@ def expectation(*key_points):
     return json.dumps({"answerable": bool(key_points), "key_points": key_points, "right_answer": right_answer})
 
 
-def judging(of_answer, of_question=lambda _: expectation("A point.")):
-    """A script for a judge's two kinds of call."""
-    return lambda request: (of_answer if sentences_of(request) else of_question)(request)
+def judging(of_answer, of_question=lambda _: expectation("A point."), to_replace=lambda _: "I only judge."):
+    """A script for a judge's kinds of call. The last is for corrections and declines."""
+
+    def script(request):
+        if "to_replace" in data_of(request):
+            return to_replace(request)
+        return (of_answer if sentences_of(request) else of_question)(request)
+
+    return script
+
+
+def replacing(rewrite):
+    """For `to_replace`. `rewrite(sentence, data)` is what takes a false sentence's place, or the stock decline's."""
+
+    def script(request):
+        data, sentences = data_of(request), sentences_of(request)
+        numbers = [each["number"] for each in data["to_replace"]]
+        return json.dumps({"replacements": [{"number": n, "text": rewrite(sentences[n - 1], data)} for n in numbers]})
+
+    return script
 
 
 def by_sentence(grade, **more):

@@ -17,6 +17,7 @@ from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.options import LogOptions
 from factual_dpo.answers.question import Question
 from factual_dpo.cli.app import app
+from factual_dpo.data.prompts import with_prompt
 from factual_dpo.errors import UserError
 from factual_dpo.models.endpoint import MAX_FAILURES_IN_A_ROW
 from factual_dpo.models.replies import Reply
@@ -95,6 +96,22 @@ def test_the_judge_gets_every_source():
         assert [(each["number"], each["text"]) for each in data["passages"]] == list(enumerate(PASSAGES, 1))
     assert data["user_message"] == "My plan: Gold. [a] <passage 1> [b] <passage 2> Where?"
     assert data["key_points"] == [{"number": 1, "text": "A point."}] and len(requests) == 2
+
+
+@pytest.mark.parametrize("evidence", [PASSAGES, [PASSAGES[0], "", PASSAGES[1]], []])
+def test_our_default_template_is_not_the_users_message(evidence):
+    row = {"question": "Where?", "evidence": evidence, "response": "In Rome."}
+    with scripted_chat(all_stated) as (url, requests):
+        judged(url, with_prompt(row, "A row"))
+        assert not any("user_message" in data_of(request) for request in requests)
+        judged(url, with_prompt(row, "A row", "I am a member. {evidence} {question}"))
+    assert data_of(requests[-1])["user_message"].startswith("I am a member.")
+
+
+def test_key_points_count_beside_a_false_claim():
+    reply = verdict("stated", "contradicted", key_points_stated=[1])
+    result = judged_from(reply, ROW | {"key_points": ["It is in Rome.", "It opens in May."]})
+    assert (result.outcome, result.completeness) == ("hallucinated", 0.5)
 
 
 def test_the_verdict_decides_each_part():

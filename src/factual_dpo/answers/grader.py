@@ -54,11 +54,12 @@ class Grader:
         ]
 
     def corrections(self, judged: Sequence[Judged]) -> list[Reply | None]:
-        """Each hallucinated answer with only its false claims corrected or dropped, not yet verified.
+        """Each hallucinated answer with only its false claims corrected or dropped: unverified, and cut off if it was.
 
         None where the verifier gives none, and a reply with an error where a call failed that a rerun makes again.
         """
-        wanted = {place: each for place, each in enumerate(judged) if each.false_claims}
+        # Where only the user failed an answer, the verifier would neither find the fault nor see that it is left.
+        wanted = {n: each for n, each in enumerate(judged) if each.false_claims and each.support < each.rule.threshold}
         if not (wanted and (writer := self._scorer.writer())):
             return [None] * len(judged)
         faults = [
@@ -66,7 +67,10 @@ class Grader:
             for each in wanted.values()
         ]
         found = dict(zip(wanted, writer.correct(list(map(self._answer, wanted.values())), faults), strict=True))
-        return [found.get(place) for place in range(len(judged))]
+        return [
+            replace(reply, finished=each.reply.finished) if (reply := found.get(place)) else None
+            for place, each in enumerate(judged)
+        ]
 
     def declines(self, questions: Sequence[Question]) -> list[Reply | None]:
         """A sentence that declines each question, in its language and its system prompt's tone. It fails alike."""

@@ -1,26 +1,43 @@
 """A language model reads the whole answer with its sources, and gives a verdict on each sentence."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
 from filelock import FileLock
+from tqdm.auto import tqdm
 
 from factual_dpo.console import notice_once
+from factual_dpo.data.prompts import DECLINING_ANSWER
 from factual_dpo.models.chat import ask_for_json, open_chat
+from factual_dpo.models.replies import Prompt, Reply
 from factual_dpo.storage import cache_folder, read_json, write_json
 from factual_dpo.store import content_key
-from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
-from factual_dpo.verifiers.judge_prompts import Expectation, Verdict, about_answer, about_question, is_grounded
+from factual_dpo.verifiers.interface import Answer, Faults, ScoredAnswer, Verifier
+from factual_dpo.verifiers.judge_edits import edited
+from factual_dpo.verifiers.judge_prompts import (
+    Expectation,
+    Replacements,
+    Verdict,
+    about_answer,
+    about_question,
+    for_correction,
+    for_decline,
+    is_grounded,
+)
 from factual_dpo.verifiers.settings import VerifierSettings
 
 _LEAST_TOKENS, _TOKENS_A_VERDICT, _TOKENS_A_SENTENCE = 1024, 128, 80
+_CHARACTERS_A_SENTENCE = 100
+# Of the causes that `Endpoint` gives, those that another try may not meet.
+_MAY_PASS = re.compile(r"HTTP (403|408|409|429|5\d\d)|timed out|connection broke|kept failing|`(abort|error)`")
 
 
 class JudgeVerifier(Verifier):
     takes: ClassVar = {"model", "steps", "use_gold", "base_url", "extra_body", "max_tokens", "rubric"}
-    rates = True
+    rates = writes = True
 
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
         self.settings, self._chat = settings, open_chat(settings.model_ref(device), settings)
@@ -47,6 +64,30 @@ class JudgeVerifier(Verifier):
             for answer, verdict, own, expectation in zip(answers, verdicts, points, expected, strict=True)
         ]
 
+    def correct(self, answers: Sequence[Answer], faults: Sequence[Faults]) -> list[Reply | None]:
+        prompts = [for_correction(*each, self.settings.rubric) for each in zip(answers, faults, strict=True)]
+        return self._rewritten(prompts, answers, faults, "Correcting")
+
+    def decline(self, answers: Sequence[Answer]) -> list[Reply | None]:
+        stock = [replace(answer, response=DECLINING_ANSWER, steps=[DECLINING_ANSWER]) for answer in answers]
+        return self._rewritten(list(map(for_decline, stock)), stock, [{0: None}] * len(stock), "Wording declines")
+
+    def _rewritten(
+        self, prompts: Sequence[Prompt], answers: Sequence[Answer], faults: Sequence[Faults], title: str
+    ) -> list[Reply | None]:
+        replies: list[Replacements | str] = []
+
+        def room(index: int) -> int:
+            steps, failed = answers[len(replies) + index].steps, faults[len(replies) + index]
+            return _room_for(sum(1 + len(steps[number]) // _CHARACTERS_A_SENTENCE for number in failed))
+
+        with tqdm(total=len(prompts), desc=title, unit="answer") as bar:
+            while chunk := prompts[len(replies) : len(replies) + 16 * self.settings.concurrency]:
+                limit = self.settings.max_tokens
+                replies += ask_for_json(self._chat, chunk, Replacements, limit, usual_tokens=room, optional=True)
+                bar.update(len(chunk))
+        return list(map(_with_replacements, answers, faults, replies))
+
     def _expectations(self, answers: Sequence[Answer]) -> list[Expectation | None]:
         """Kept by the question alone. The first to be written stands, also for jobs that ask at the same time."""
         prompts = [about_question(each, self.settings.rubric) if _lacks_truth(each) else None for each in answers]
@@ -64,6 +105,16 @@ class JudgeVerifier(Verifier):
                 if not _stored(file):
                     write_json(file, reply.model_dump())
         return [_stored(file) if file else None for file in files]
+
+
+def _with_replacements(answer: Answer, faults: Faults, reply: Replacements | str) -> Reply | None:
+    if isinstance(reply, str):
+        return Reply(None, error=f"judge: {reply}") if _MAY_PASS.search(reply) else None
+    given = [(each.number - 1, each.text or "") for each in reply.replacements if each.number - 1 in faults]
+    if sorted(number for number, _ in given) != sorted(faults):
+        return None
+    text = edited(answer.response, answer.steps, dict(given))
+    return Reply(text) if text else None
 
 
 def _stored(file: Path) -> Expectation | None:

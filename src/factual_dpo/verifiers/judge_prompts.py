@@ -1,15 +1,17 @@
-"""What a judge is asked, once of a question and once of each answer, and the form of its replies."""
+"""What a judge is asked, of a question, of each answer and for a correction, and the form of its replies."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, field_validator, model_validator
 
 from factual_dpo.data.cells import plain_text
+from factual_dpo.data.prompts import DEFAULT_TEMPLATE, fill_template
 from factual_dpo.models.chat import instructed
 from factual_dpo.models.json_replies import JsonReply
 from factual_dpo.models.replies import Prompt
-from factual_dpo.verifiers.interface import Answer, Kind
+from factual_dpo.verifiers.interface import Answer, Faults, Kind
 
 # Words, since models use a scale of numbers each in its own way. The first four pass the default threshold.
 Support = Literal["stated", "implied", "loose", "stretched", "unsupported", "contradicted"]
@@ -80,6 +82,9 @@ beside a decline.
 where none are given.
 - `score`: its factual accuracy alone, as a whole number from 0 to 10. 10 is wholly accurate or claims nothing, 5 to 9 \
 is accurate but for slight imprecision, 1 to 4 has a claim that fails, and 0 is wholly false."""
+_OF_KEY_POINTS = """\
+Count the key points apart from the faults. A point that it states correctly counts even where that sentence or \
+another also has a claim that fails."""
 _VERDICT_FORM = """\
 Reply with one JSON object and nothing else, with one entry for every sentence, in order:
 {"sentences": [{"number": 1, "kind": <kind>, "reason": <text or null>, "support": <grade or null>, \
@@ -96,6 +101,26 @@ the question. Null where it is not answerable."""
 _EXPECTATION_FORM = """\
 Reply with one JSON object and nothing else:
 {"answerable": <true or false>, "key_points": [<texts>], "right_answer": <text or null>}"""
+
+_OF_A_CORRECTION = """\
+`sentences` is the assistant's whole answer, numbered. `to_replace` names those that the sources do not support, with \
+the reason. Write the `text` that takes the place of each. The other sentences stay as they are.
+- Change as few words as you can. Where the sources give the right name, number or fact, put it in place of the wrong \
+one. Take out what they do not give, and keep the rest of the sentence.
+- `text` is empty where nothing true is left, or only what another sentence says. If the next sentence leans on it, \
+keep the little that is true and that it needs.
+- Keep the assistant's language, tone, person, Markdown and way of citing. Add no other fact, copy no passage, and do \
+not speak of the correction. All of `text` must be supported by the sources."""
+_OF_A_DECLINE = """\
+`sentences` holds a stock sentence with which an assistant declines. Write the `text` that takes its place: one short \
+sentence in which this assistant tells this user that it does not have the information to answer.
+- Write it in the language in which the assistant should answer, which is that of the question unless its system \
+prompt says otherwise, and in the tone and format that its system prompt asks for.
+- Where the system prompt or `user_message` gives the words for declining, take those, in that language.
+- It declines even if the sources hold the answer. It states no fact, makes no guess, and gives no advice."""
+_REPLACEMENTS_FORM = """\
+Reply with one JSON object and nothing else, with one entry for each of `to_replace`:
+{"replacements": [{"number": <the sentence's>, "text": <text>}, ...]}"""
 
 _ANY_CASE = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
 
@@ -155,14 +180,33 @@ class Expectation(JsonReply):
         return self
 
 
+class Replacement(JsonReply):
+    number: int
+    text: str | None
+
+
+class Replacements(JsonReply):
+    replacements: list[Replacement]
+
+    @classmethod
+    def read(cls, text: str, material: str = "") -> Self:
+        """Any other reply replaces nothing. So it is cached like a good one, and many of them stop no run."""
+        try:
+            return super().read(text, material)
+        except ValueError:
+            return cls(replacements=[])
+
+
 def is_grounded(answer: Answer) -> bool:
     return bool(answer.passages) or answer.empty_search
 
 
 def about_answer(answer: Answer, key_points: Sequence[str], rubric: str | None) -> Prompt:
-    material = _sources(answer, with_message=True) | ({"key_points": _numbered(key_points)} if key_points else {})
+    material = _sources(answer, with_message=not _is_in_our_words(answer))
+    material |= {"key_points": _numbered(key_points)} if key_points else {}
     task = "You check an assistant's answer against its sources, sentence by sentence."
-    instructions = _instructions(task, answer, _OF_AN_ANSWER, rubric, _VERDICT_FORM)
+    rules = f"{_OF_AN_ANSWER}\n\n{_OF_KEY_POINTS}" if key_points else _OF_AN_ANSWER
+    instructions = _instructions(task, answer, rules, rubric, _VERDICT_FORM)
     return instructed(instructions, material | {"sentences": _numbered(answer.steps)})
 
 
@@ -171,6 +215,25 @@ def about_question(answer: Answer, rubric: str | None) -> Prompt:
     task = "You say what a right answer to a question holds, so that an assistant's answers can be measured by it."
     instructions = _instructions(task, answer, _OF_A_QUESTION, rubric, _EXPECTATION_FORM)
     return instructed(instructions, _sources(answer, with_message=not is_grounded(answer)))
+
+
+def for_correction(answer: Answer, faults: Faults, rubric: str | None) -> Prompt:
+    task = "You correct the false sentences of an assistant's answer, as its own writer would."
+    instructions = _instructions(task, answer, _OF_A_CORRECTION, rubric, _REPLACEMENTS_FORM)
+    material = _sources(answer, with_message=not _is_in_our_words(answer))
+    return instructed(instructions, material | _to_replace(answer.steps, faults))
+
+
+def for_decline(answer: Answer) -> Prompt:
+    """Of an answer that is a stock decline. Any template is shown, since it may say how to decline."""
+    task = "You put a declining answer into an assistant's own words."
+    material = _sources(replace(answer, gold=[]), with_message=True) | _to_replace(answer.steps, {0: None})
+    return instructed("\n\n".join([task, _DATA, _OF_A_DECLINE, _REPLACEMENTS_FORM]), material)
+
+
+def _to_replace(steps: Sequence[str], faults: Faults) -> dict[str, Any]:
+    failed = [{"number": number + 1, "reason": reason} for number, reason in sorted(faults.items())]
+    return {"sentences": _numbered(steps), "to_replace": failed}
 
 
 def _instructions(task: str, answer: Answer, rules: str, rubric: str | None, form: str) -> str:
@@ -183,10 +246,9 @@ def _instructions(task: str, answer: Answer, rules: str, rubric: str | None, for
 
 def _sources(answer: Answer, *, with_message: bool) -> dict[str, Any]:
     """What all answers to a question share comes first, for a server that caches prefixes."""
-    turns = [{"role": "user", "content": answer.prompt}] if isinstance(answer.prompt, str) else answer.prompt
-    message = plain_text([turn for turn in turns if turn["role"] == "user"][-1:]).strip()
-    for number, passage in enumerate(answer.passages, 1):
-        message = message.replace(passage.strip(), f"<passage {number}>", 1)
+    message = _message(answer)
+    for number, passage in enumerate(map(str.strip, answer.passages), 1):
+        message = message.replace(passage, f"<passage {number}>", 1) if passage else message
     question = answer.question or message
     material = {
         "history": answer.history,
@@ -196,6 +258,16 @@ def _sources(answer: Answer, *, with_message: bool) -> dict[str, Any]:
         "right_answers": answer.gold,
     }
     return {name: value for name, value in material.items() if value}
+
+
+def _message(answer: Answer) -> str:
+    turns = [{"role": "user", "content": answer.prompt}] if isinstance(answer.prompt, str) else answer.prompt
+    return plain_text([turn for turn in turns if turn["role"] == "user"][-1:]).strip()
+
+
+def _is_in_our_words(answer: Answer) -> bool:
+    """The default template is not what the user wrote, and a served answer never saw it."""
+    return _message(answer) == fill_template(DEFAULT_TEMPLATE, answer.question, answer.passages)
 
 
 def _numbered(texts: Sequence[str]) -> list[dict[str, Any]]:

@@ -41,6 +41,11 @@ def without_markup(step: str) -> str:
     return _LOOSE_SIGN.sub("", " ".join(text.split()))
 
 
+def list_sign(step: str) -> str:
+    """The signs that open it, such as "- " or "## 2. "."""
+    return sign[0] if (sign := _LIST_SIGN.match(step)) else ""
+
+
 def is_list_item(step: str) -> bool:
     return (sign := _LIST_SIGN.match(step)) is not None and sign[0][0] not in "#>"
 
