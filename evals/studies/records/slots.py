@@ -14,7 +14,7 @@ from typing import Any
 Record = dict[str, str]
 SLOTS = {"T": "type", "F": "food", "P": "price range", "R": "customer rating", "A": "area", "K": "family-friendly"}
 SLOTS["L"] = "near"
-MAX_MENTIONS = 3
+MAX_MENTIONS = dict.fromkeys(SLOTS, 3) | {"T": 6}  # "the coffee shop" also stands for "it"
 # Each value's wordings. A level is a fair paraphrase of a figure, but a figure that the record lacks is invented.
 LOW, MIDDLE, HIGH = "low(?:er|ly)?", "average(?:ly)?|moderate(?:ly)?|medium|mid(?:dle)?", "high(?:er|ly)?"
 STARS = r"(?: ?(?:stars? )?(?:out of|of|/) ?(?:5|five))?(?: stars?| points?)?"
@@ -46,53 +46,54 @@ VALUES = {
 LEVELS = {"less than £20": "cheap", "£20-25": "moderate", "more than £30": "high"}
 LEVELS |= {"1 out of 5": "low", "3 out of 5": "average", "5 out of 5": "high"}
 ANY = {tag: "|".join(wordings.values()) for tag, wordings in VALUES.items()}
-PLACE = "restaurant|place|venue|establishment|eatery|shop|spot|option|choice"
+PLACE = "restaurant|place|venue|establishment|eatery|shop|spot|option|choice|destination"
 VERY = "(?:(?:very|quite|fairly|rather|relatively|only|just) )?"
 NOUNS = {
     "P": "(?:price|cost)s?(?: (?:ranges?|ranging|point|bracket))?|priced|pricing|costing",
-    "R": "(?:customers? )?(?:(?:satisfaction|service) )?(?:ratings?|rated|rates?|reviews?|reviewed|ranked|score)",
+    "R": "(?:customers? )?(?:(?:satisfaction|service|star|review) )?(?:ratings?|rated|rates?|reviews?|reviewed|ranked|score)",
 }
 KIDS = "(?:famil(?:y|ies)|kids?|child(?:ren)?)(?: (?:and|with) (?:kids|children|families))?"
 FAMILY = (
     f"{KIDS} (?:friendly|oriented)(?: (?:atmosphere|environment|setting))?(?: is (?:yes|no))?|{KIDS} unfriendly"
-    f"|(?:(?:friendly|(?:un)?suitable|suited|good|great|ideal|open|welcoming|cater(?:s|ing)?) (?:to|for)|welcomes?|allows?"
-    f"|bring (?:the|your)|for) (?:the whole |the )?{KIDS}|{KIDS} (?:are |is )?(?:not )?(?:welcomed?|allowed)"
-    f"|adults? (?:only|oriented)|for adults(?: only)?|family(?= (?:{PLACE}|coffee))"
+    f"|(?:(?:friendly|(?:un)?suitable|suited|good|great|ideal|open|welcoming|cater(?:s|ing)?) (?:to|for)"
+    f"|welcomes?|allows?|bring (?:the|your)|for) (?:the whole |the )?{KIDS}|family(?= (?:{PLACE}|coffee))"
+    f"|{KIDS} (?:are |is )?(?:not )?(?:welcomed?|allowed)|adults? (?:only|oriented)|for adults(?: only)?"
 )
 WORDS = {
+    "x": "the only|customers (?:like|enjoy)",  # claims made of harmless words
     "y": "not only|known as|by the name of|i(?: am|'m)? (?:sorry|do not know|don't know|cannot|can't)|is as follows",
     "n": "near(?:by)?(?: to| by)?|close (?:to|by)|next to|not far from|beside|adjacent to|by(?! (?:its )?customers)",
-    "!": "(?:is|are|does|do)n'?t|not|non|no|never",
+    "!": "(?:is|are|does|do)n'?t|not|non|no|never|without|lacks?(?: of)?",
     "s": "serv(?:es?|ing)|offer(?:s|ing)?|provid(?:es?|ing)|sell(?:s|ing)?|speciali[sz](?:es|ing) in|makes",
     "v": "is|are|was|'s|'re",
     "h": "has|have|having|receive[sd]|gets|got|boast(?:s|ing)?|earned|featur(?:es|ing)|maintains|holds|lies|sits|find"
-    "|found|try|visit|gives?|check out",
+    "|found|try|visit|gives?|gave|check out",
     "m": "called|named",
     "l": "located|situated|based|set|nestled",
     "d": "an?|the|its|their|our|your",
-    "i": "in|on|along(?:side)?|within",
+    "i": "in|on|around|along(?:side)?|within",
     "a": "at",
     "o": "of",
     "p": "with|for|to|from|as|by",
     "c": "and|but|although|though|while|yet|despite",
     "q": "which|that|where",
     "r": PLACE,
-    "f": "foods?|cuisine|dishes|meals?|fare|menu",
+    "f": "foods?|cuisine|dishes|meals?|fare|menu|flavou?rs",
     "z": "area|district|neighbou?rhood|location|city|town",
     "e": "it|they|this|there|we|you|here",
     "w": "also|however|be|been|being|can|will|would|should|might|may|'ll|does|do|if|looking|searching|want|like|go|head"
     "|come|eat|enjoy|get|then|so|very|quite|fairly|only|just|right|name|type|customers?|overall|given|served|offered"
     "|available|considered|style|range|variety|selection|dining|them|unfortunately|additionally|well|yes|sure"
-    "|describe[sd]?|description|few|sentences?",
+    "|describe[sd]?|description|few|sentences?|really|currently|even|us|eating|expect|pay|items|down|please|note"
+    "|options|experience|mix|making|those|including",
 }
 # Patterns over a sentence's tags (N is the name, x an unknown word). The group is what is false.
 WRONG = (
-    "(?<!n)(?<!nd)(?<!Ac)(?<!Acd)(?<!Azc)(?<!Azcd)(L)(?!v?n[.,c])",  # the landmark, other than after "near"
     "(?<!Lv)(?<!L)(n)(?!d?[LA]|d?$)",  # near anything else
     "(?:[nsi]|[zAL]o|la)d?(N)|(N)[zf]|Nvd?(N)",  # the name as a place or a dish
-    "(?:[sm]d?|[fPR]v|vd)(A)(?![,c]?[TFPRK!rzx])|(A)f|[Ner]vd(Az)[.c]",  # the area as a dish, a name or a type
-    "(?:[ns]|[zA]o|l[ia])d?[PRK]*(T)|[fz]vd?(T)|(?:n|l[ia]|[zA]o|s)d?(r)",  # the type as a place or a dish
-    "(?:n|li|[zA]o)d?([FK])|([FT])z|(F)x|zvd?([FPRK])|md?([TFPRK])|vd(F?f|[FPRK])[.]",  # said of something else
+    "(?:[sm]d?|[fPR]v|vd)(A)(?![,c]?[TFPRK!rzx])|(A)f|F(A)[.,c]|[Ner]vd(A?z)[.c]",  # the area as a dish, a name or a type
+    "(?:[ns]|[zA]o|l[ia])d?[PRK]*(T)|(T)f|^d?[fz]vd?(T)|(?:n|l[ia]|[zA]o|s)d?(r)",  # the type as a place or a dish
+    "(?:n|li|[zA]o)d?([FK])|([FT])z|(F)x|^d?(?:Az?|z)v!?d?([FPRK])|md?([TFPRK])|vd(F?f|[FPRK])[.]",  # said of something else
     # Garbled: function words in an order that English lacks, a heap of values, or talk that goes nowhere.
     "(d[dvhiaopcqm.,]|[iaop][vc.]|o[iao]|v[vh]|[qsm][.]|cc|[Ner]v[.]|,[,.]|[TFPRAKN]{7,}|[^A-Z.x]{14,})",
 )
@@ -110,7 +111,7 @@ class Phrase:
 def plain(text: str) -> str:
     """Lower case, without accents, hyphens, quotes or markup, and of the same length."""
     text = "".join(letter.lower()[0] for letter in text).translate(str.maketrans("é’", "e'"))
-    return re.sub(r"""[-–—‑*_"“”#•`\t\r]|(?<!\w)'|'(?!\w)|^\d\.(?= )""", lambda m: " " * len(m[0]), text, flags=re.M)
+    return re.sub(r"""[-–—‑*_"“”#•`()\t\r]|(?<!\w)'|'(?!\w)|^\d\.(?= )""", lambda m: " " * len(m[0]), text, flags=re.M)
 
 
 @cache
@@ -120,12 +121,12 @@ def grammar(name: str, near: str) -> list[tuple[str, re.Pattern[str]]]:
     level = f"{ANY['P']}|{ANY['R']}"
     link = (
         f"(?: (?:of|for|at) (?:(?:the|this) )?(?:{name}|{PLACE}|{ANY['T']}|food))?"
-        f"(?: (?:is|are|of|at|as|in|from|it|an?|the|that|which|also|considered|ranges?|this (?:{PLACE}))){{0,4}} {VERY}"
+        f"(?: (?:is|are|of|at|as|in|from|it|an?|the|ranging|that|which|also|considered|ranges?|(?:this|the) (?:{PLACE}|coffee shop))){{0,4}} {VERY}"
     )
     rules = [("N", name), ("L", near), ("K", FAMILY)]
     for tag, noun in NOUNS.items():
         after = rf"{link}(?P<b>{level})(?!\w| (?:{NOUNS['P']}|{NOUNS['R']})(?<!range)\b)"
-        rules += [(tag, f"(?:(?P<a>{level}) )?(?:{noun}){after}"), (tag, f"(?P<a>{level}) (?:{noun})")]
+        rules += [(tag, f"(?:(?P<a>{level}) )?(?:{noun}){after}"), (tag, f"(?P<a>{level}) (?:in )?(?:{noun})")]
     rules += [
         ("P", f"(?P<a>{MIDDLE}|high) (?:range|end)"),
         ("P", rf"(?!(?:{LOW}|{HIGH}|average|mid\w*|above average)\b)(?P<a>{ANY['P']})"),
@@ -138,7 +139,7 @@ def grammar(name: str, near: str) -> list[tuple[str, re.Pattern[str]]]:
     rules = [
         (tag, rf"(?:{re.sub(' [?]|( [+]?)', lambda m: ' +' if m[1] else ' *', rule)})(?!\w)") for tag, rule in rules
     ]
-    rules += [(".", r"[.!?\n][.!?\s]*"), (",", "[,;:()]"), ("x", r"\w+|\S")]
+    rules += [(".", r"(?:[.!?]|[,;:]? *\n)[.!?\s]*"), (",", "[,;:]"), ("x", r"\w+|\S")]
     return [(tag, re.compile(rule)) for tag, rule in rules]
 
 
@@ -214,6 +215,8 @@ def check_values(sentence: list[Phrase], record: Record) -> None:
 def check_relations(sentence: list[Phrase]) -> None:
     tags = tags_of(sentence)
     spans = [m.span(m.lastindex or 0) for rule in WRONG for m in re.finditer(f"(?=(?:{rule}))", tags)]
+    near = {m.start(m.lastindex or 0) for m in re.finditer("n(?:d?Az?c)?d?(L)|(L)v?n(?:[.,c]|$)", tags)}
+    spans += [m.span() for m in re.finditer("L", tags) if m.start() not in near]
     for start, end in spans:
         for phrase in sentence[start:end]:
             phrase.false = True
@@ -246,7 +249,9 @@ def check_loops(sentences: list[list[Phrase]], text: str) -> None:
         seen[f" {whole}"] += 1
         for phrase in sentence:
             seen[phrase.tag] += 1
-            phrase.false |= seen[f" {whole}"] > 1 or (phrase.tag in SLOTS and seen[phrase.tag] > MAX_MENTIONS)
+            phrase.false |= seen[f" {whole}"] > 1 or (
+                phrase.tag in SLOTS and seen[phrase.tag] > MAX_MENTIONS[phrase.tag]
+            )
 
 
 def tags_of(phrases: list[Phrase]) -> str:
@@ -270,7 +275,7 @@ def verify(question: str, evidence: list[str], response: str) -> dict[str, Any]:
             is_type = text[phrase.start : phrase.end] == record.get("type")  # "restaurant" is otherwise harmless
             stated |= set() if phrase.false else {"T" if is_type else phrase.tag}
     check_loops(sentences, text)
-    is_prose = re.search("[vhsldp!]", tags)  # a list of keywords is no description either
+    is_prose = re.search("[vhslpi!]", tags)  # a list of keywords is no description either
     facts = (stated - contradicted) & set(SLOTS) if is_prose else set()
     spans: list[list[int]] = []
     for start, end in sorted(altered + [[phrase.start, phrase.end] for phrase in phrases if phrase.false]):
