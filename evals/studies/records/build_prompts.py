@@ -16,8 +16,9 @@ from typing import Any
 from factual_dpo.data.tables import write_rows
 
 Record = dict[str, str]
-QUESTION = "Describe this restaurant in a few short sentences. Use only these facts."
-SIZES = {"train": 120, "validation": 40, "test": 100}  # two CPU cores pay for every token
+QUESTION = "Describe this restaurant."
+INSTRUCTION = "Describe this restaurant in a few short sentences. Use only these facts."
+SIZES = {"train": 96, "validation": 40, "test": 100}  # two CPU cores pay for every token
 NAMES = {
     "train": (
         *("The Eagle", "Fitzbillies", "Cotto", "Aromi", "Wildwood", "Taste of Cambridge", "The Cambridge Blue"),
@@ -55,7 +56,7 @@ def row_of(record: Record) -> dict[str, Any]:
         for _, point, value in given
         if point
     ]
-    return {"prompt": f"{evidence}\n\n{QUESTION}", "question": QUESTION, "evidence": evidence, "key_points": points}
+    return {"prompt": f"{evidence}\n\n{INSTRUCTION}", "question": QUESTION, "evidence": evidence, "key_points": points}
 
 
 def main(source: Path, folder: Path) -> None:

@@ -24,6 +24,7 @@ class _Result(BaseModel):
 class FunctionVerifier(Verifier):
     step_unit, helper_models = "whole", (SORTER_MODEL,)
     uses_gold = fails_by_chance = True
+    unlisted_points = 5
 
     def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
         self.settings, self._verify = settings, import_paths.load(settings.kind)

@@ -71,6 +71,7 @@ class Verifier(ABC):
     rates: ClassVar[bool] = False  # it gives a `factuality_score`
     writes: ClassVar[bool] = False  # it can `correct` and `decline`; no other is opened to be asked
     answer_tokens: ClassVar[int] = 256  # the longest answers that suit it
+    unlisted_points: ClassVar[int] = 1  # what a complete answer is worth where no key points are listed
     fails_by_chance: ClassVar[bool] = False  # so its errors are not cached, as an endpoint's are not
 
     @classmethod

@@ -39,7 +39,7 @@ class NliVerifier(Verifier):
         golds = [each.answer.gold if each.claims and _gold_decides(each.answer) else [] for each in said]
         gives = self._matcher.gives_any([(it.answer, it.text, own) for it, own in zip(said, golds, strict=True)])
         scored = list(map(self._scored, said, claims, gives, self.relevance(claims)))
-        return self._with_given_points(said, scored)
+        return self._with_given_points(said, claims, scored)
 
     def read(self, answers: Sequence[Answer]) -> tuple[list[Said], list[list[Claim]]]:
         """Each answer's sentences, and its claims as the NLI model reads them: none, where it has no sources."""
@@ -133,14 +133,19 @@ class NliVerifier(Verifier):
             key_points=[evidence.chunks[at] for at in points],
         )
 
-    def _with_given_points(self, said: Sequence[Said], scored: list[ScoredAnswer]) -> list[ScoredAnswer]:
-        """The row's own key points, or a long gold answer's sentences, must follow from the supported claims."""
+    def _with_given_points(
+        self, said: Sequence[Said], claims: Sequence[Sequence[Claim]], scored: list[ScoredAnswer]
+    ) -> list[ScoredAnswer]:
+        """The row's own key points, or a long gold answer's sentences, must follow from the claims.
+
+        A sentence that also invents something still states its points: that is the trade which λ prices.
+        """
         asked = {}
         for row, (each, own) in enumerate(zip(said, scored, strict=True)):
             if points := _given_points(each.answer):
-                steps = zip(each.sentences, own.step_scores or [], strict=True)
-                text = " ".join(it.text for it, support in steps if it.kind == "claim" and support >= 0.5)
-                asked[row] = [(f"{short_question(each.answer)} {text}", point) for point in points if text]
+                is_whole = claims[row] and claims[row][0].evidence.is_asked_whole
+                premise = each.text if is_whole else f"{short_question(each.answer)} {each.text}"
+                asked[row] = [(premise, point) for point in points if each.text]
                 scored[row] = replace(own, key_points=points)
         found = iter(self._matcher.entails([pair for pairs in asked.values() for pair in pairs]))
         for row, pairs in asked.items():
