@@ -5,10 +5,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, field_validator, model_validator
 
-from factual_dpo.data.prompts import check_template
+from factual_dpo.data.prompts import LONG_TEMPLATE, check_template
 from factual_dpo.models.settings import Url
 from factual_dpo.options import Options, option
 from factual_dpo.storage import cache_folder
+from factual_dpo.verifiers.interface import Verifier
 from factual_dpo.verifiers.rules import DEFAULT_RULE, DEFAULT_THRESHOLD, RULES, THRESHOLD_FILE, Rule
 from factual_dpo.verifiers.settings import ChosenVerifier, VerifierSettings, verifier_settings
 
@@ -41,6 +42,11 @@ class GradingOptions(Options):
 class PromptOptions(Options):
     prompt_template: Template | None = option(None, "How {question} and {evidence} become a prompt.")
     vllm_url: Url | None = option(None, "A vLLM server of the model, to sample from.")
+
+    def template(self, verifier: VerifierSettings | None) -> str | None:
+        """Only for a verifier of short answers is the model asked for a few words."""
+        is_short = verifier is None or verifier.verifier_class.answer_tokens < Verifier.answer_tokens
+        return self.prompt_template or (None if is_short else LONG_TEMPLATE)
 
 
 class ReviewOptions(Options):

@@ -15,6 +15,7 @@ from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.judged import Judged, Verdict
 from factual_dpo.answers.question import Question
 from factual_dpo.data.cells import is_blank, plain_text, shown
+from factual_dpo.data.prompts import DEFAULT_TEMPLATE, fill_template
 from factual_dpo.data.tables import iter_rows, table_suffix, write_rows
 from factual_dpo.errors import UserError
 from factual_dpo.models.replies import Reply
@@ -57,8 +58,10 @@ def key_of(question: Question, text: str) -> str:
     return "r" + content_key([" ".join(each.split()) for each in shown_texts(question, text).values()])[:15]
 
 
-def _first_key_of(question: Question, text: str) -> str:
-    texts = {name: plain_text(question.extra.get(name)) for name in ("prompt", "evidence", "answer")}
+def _first_key_of(question: Question, prompt: Any, text: str) -> str:
+    texts = {
+        name: plain_text((question.extra | {"prompt": prompt}).get(name)) for name in ("prompt", "evidence", "answer")
+    }
     return "a" + content_key({name: each for name, each in (texts | {"response": text}).items() if each})[:15]
 
 
@@ -132,7 +135,9 @@ class Review:
         key = key_of(question, text)
         if key in self.listed or not self._has_first_keys:
             return key
-        return first if (first := _first_key_of(question, text)) in self.listed else key
+        # Those keys hold the prompt, which by default came from this template.
+        prompts = question.extra.get("prompt"), fill_template(DEFAULT_TEMPLATE, question.asked, question.evidence)
+        return next((it for each in prompts if (it := _first_key_of(question, each, text)) in self.listed), key)
 
     @cached_property
     def _has_first_keys(self) -> bool:

@@ -31,10 +31,10 @@ def check_answers(source: Path, job: CheckOptions, next_command: str) -> Finding
     """With a `model`, it answers each prompt greedily, and any served answers are left as they are."""
     settings, rule, folder = job.verifier, job.label_rule(), job.output_dir.expanduser()
     if job.model:
-        questions = read_questions(source, job.columns, job.prompt_template)
+        questions = read_questions(source, job.columns, job.template(settings))
         warn_of_unshown_evidence(questions)
     else:
-        questions, replies = read_served(source, job.columns, job.prompt_template)
+        questions, replies = read_served(source, job.columns, job.template(settings))
         replies = [replace(reply, steps=None) for reply in replies]  # a log's `steps` may be an agent's
         if all(reply.text is None for reply in replies):
             raise UserError(f"No row of {source} holds an answer. Name their column with `--columns response=YOURS`.")

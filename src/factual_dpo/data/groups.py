@@ -20,6 +20,7 @@ class Answer:
     preference: float | None
     false_spans: list[list[int]]
     false_claims: int | None = None
+    cut_off: bool = False  # by a token limit, so it is trained without an end of turn
 
     @property
     def text(self) -> str:
@@ -41,6 +42,7 @@ def answers_of(row: Mapping[str, Any]) -> list[Answer]:
                 each.get("preference"),
                 each.get("false_spans") or [],
                 each.get("false_claims"),
+                bool(each.get("cut_off")),
             )
             for each in row["answers"]
         ]

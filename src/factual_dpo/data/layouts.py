@@ -403,6 +403,8 @@ def _marked(response: Text, entry: Row, where: str) -> Row:
     entry.pop("preference", None)
     if (spans := entry.pop("false_spans", None)) is not None:
         answer["false_spans"] = as_spans(spans, answer_text(response), "false_spans", where)
+    if "cut_off" in entry:
+        entry["cut_off"] = as_flag(entry["cut_off"], "cut_off", where)
     if "false_claims" in entry:
         entry["false_claims"] = as_count(entry["false_claims"], "false_claims", where)
     return answer | entry

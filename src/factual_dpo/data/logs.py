@@ -10,10 +10,10 @@ from factual_dpo.data.columns import OTHER_NAMES, bare_name, renamed
 from factual_dpo.data.exports import joined_batches, parsed, tool_results, turns_in, unwrapped
 from factual_dpo.data.messages import Message, message
 from factual_dpo.data.prompts import (
-    DEFAULT_TEMPLATE,
     PROMPT_COLUMNS,
     fill_template,
     passages_of,
+    template_for,
     with_empty_searches,
     with_prompt,
 )
@@ -210,7 +210,7 @@ def _with_passages(row: Row, template: str | None, where: str) -> Row:
     if last is None:
         return row
     asked = turns[last]["content"]
-    turns[last] = message("user", fill_template(template or DEFAULT_TEMPLATE, asked, passages_of(row, where)))
+    turns[last] = message("user", fill_template(template_for(row, template), asked, passages_of(row, where)))
     return row | {"prompt": turns, "question": row.get("question") or asked}
 
 

@@ -6,19 +6,23 @@ from typing import Any
 
 from factual_dpo.data.cells import as_flag, is_blank, plain_text
 from factual_dpo.data.columns import OTHER_NAMES, bare_name, missing_column
-from factual_dpo.data.messages import Message, as_text, message, with_system
+from factual_dpo.data.messages import SYSTEM_ROLES, Message, as_text, message, with_system
 from factual_dpo.data.tables import Row
 from factual_dpo.data.texts import Cell
 from factual_dpo.errors import UserError
 
 PROMPT_COLUMNS = ("prompt", "problem", "question")
 DECLINING_ANSWER = "The passage does not say."
+FEW_WORDS = " in a few words"
 # The instruction comes first. After the question, it made SmolLM2-135M decline 89% of the answerable ones.
 DEFAULT_TEMPLATE = (
-    "Use the passage to answer the question in a few words. If the passage does not hold the answer, "
+    f"Use the passage to answer the question{FEW_WORDS}. If the passage does not hold the answer, "
     f'reply "{DECLINING_ANSWER}"\n\n'
     "Passage: {evidence}\n\nQuestion: {question}"
 )
+LONG_TEMPLATE = DEFAULT_TEMPLATE.replace(FEW_WORDS, "")
+_BARE_TEMPLATE = "Passage: {evidence}\n\nQuestion: {question}"
+_OURS = (None, LONG_TEMPLATE)
 _PLACES = re.compile(r"\{(question|evidence)\}")
 _PASSAGE_NUMBER = re.compile(r"\[\d+\]")
 # In training data, `input` is Alpaca's, and there are no served answers.
@@ -42,9 +46,16 @@ def with_prompt(row: Row, where: str, template: str | None = None) -> Row:
         row["answerable"] = as_flag(row["answerable"], "answerable", where)
     prompt = as_text(row[column], column, where)
     # A search that found nothing is a case of its own, in which the model should decline too.
-    if column == "question" and isinstance(prompt, str) and ("evidence" in row or template):
-        prompt = fill_template(template or DEFAULT_TEMPLATE, prompt, passages_of(row, where))
+    if column == "question" and isinstance(prompt, str) and ("evidence" in row or template not in _OURS):
+        prompt = fill_template(template_for(row, template), prompt, passages_of(row, where))
     return row | {"prompt": prompt}
+
+
+def template_for(row: Mapping[str, Any], template: str | None) -> str:
+    """A system prompt is the user's own instruction, so no template of ours adds another."""
+    turns = row["prompt"] if isinstance(row.get("prompt"), list) else []
+    is_instructed = not is_blank(row.get("system")) or any(turn["role"] in SYSTEM_ROLES for turn in turns)
+    return _BARE_TEMPLATE if is_instructed and template in _OURS else template or DEFAULT_TEMPLATE
 
 
 def in_our_names(row: Mapping[str, Any]) -> Row:

@@ -175,7 +175,8 @@ def rendered_row(row: Mapping[str, Any], where: str, tokenizer: Any, shared: Map
     answers = [answer for answer in answers_of(row) if not is_empty(answer.response)]
     try:
         prompt = RenderedPrompt(tokenizer, row["prompt"], template_options(shared, row))
-        return RenderedRow(prompt, answers, [prompt.answer(answer.response) for answer in answers])
+        whole = ((prompt.answer(answer.response), answer.cut_off) for answer in answers)
+        return RenderedRow(prompt, answers, [it.unended() if cut_off else it for it, cut_off in whole])
     except TemplateFault as fault:
         raise TemplateFault(f"{where}: {fault}") from None
 

@@ -108,7 +108,7 @@ class Suite(Options):
     def given_prompts(self) -> dict[str, list[Row]]:
         """The rows of each split's file under `generation.prompts`."""
         files = (self.generation.prompts if self.generation else None) or {}
-        template = self.generation.prompt_template if self.generation else None
+        template = self.generation.template(self.generation.verifier) if self.generation else None
         questions = {split: read_questions(file, self.columns, template) for split, file in files.items()}
         warn_of_unshown_evidence([question for own in questions.values() for question in own])
         return {split: [question.extra for question in own] for split, own in questions.items()}

@@ -1,20 +1,23 @@
 """A model's own answers, verified, as groups to train on."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from statistics import median
 
 from factual_dpo.answers.grader import Grader
-from factual_dpo.answers.judged import OUTCOMES, Judged, describe_counts, listed_counts
+from factual_dpo.answers.judged import Judged
 from factual_dpo.answers.question import Question
-from factual_dpo.console import notice, print_table, say
-from factual_dpo.data.prompts import DECLINING_ANSWER
+from factual_dpo.data.cells import plain_text
+from factual_dpo.data.prompts import FEW_WORDS
 from factual_dpo.data.tables import Row
-from factual_dpo.errors import UserError
+from factual_dpo.improve.mending import Mender
+from factual_dpo.improve.worth import Rated, is_broken, rated
 from factual_dpo.models.replies import Reply
+from factual_dpo.verifiers.steps import split_steps, words_of
 
-_PARTS = {True: "answerable", False: "unanswerable", None: "not known"}
-_SHOWN_GROUPS, _SHOWN_CHARACTERS = 3, 110
+PARTS = {True: "answerable", False: "unanswerable", None: "not known"}
+_LONG_WORDS, _LONG_SENTENCES = 30, 3
 
 
 @dataclass
@@ -22,119 +25,88 @@ class Labelled:
     groups: list[Row] = field(default_factory=list)
     outcomes: dict[str, Counter[str]] = field(default_factory=dict)  # of the samples, by whether the evidence answers
     left_out: Counter[str] = field(default_factory=Counter)  # answers and prompts, by cause
-    unscored: Counter[str] = field(default_factory=Counter)
+    unscored: Counter[str] = field(default_factory=Counter)  # samples, by cause
+    failed_calls: Counter[str] = field(default_factory=Counter)  # for the other answers
 
 
 def label_samples(
     questions: Sequence[Question], replies: Sequence[Sequence[Reply]], grader: Grader, declining_answer: str
 ) -> Labelled:
-    """Declining is true only where the evidence is silent. Ranked above a wrong answer everywhere, that one sentence
-    would win nearly every comparison, and the model would say nothing else."""
-    labelled = Labelled()
+    """Each prompt's samples, with a mended answer, a declining one and a known right one where it lacks them."""
     asked = [
         (question, replace(reply, text=reply.text and reply.text.strip()))
         for question, own in zip(questions, replies, strict=True)
         for reply in (Reply(declining_answer), *own)
     ]
     judged = iter(grader.grade([question for question, _ in asked], [reply for _, reply in asked]))
-    for question, own in zip(questions, replies, strict=True):
-        declining, *samples = (next(judged) for _ in range(len(own) + 1))
-        answerable = declining.answerable
-        if any(sample.outcome == "right" and (answerable is None or sample.verdict) for sample in samples):
-            answerable = True  # by the user's review, even against the verifier
-        answers: dict[str, Row] = {}
-        for sample in samples:
-            text, outcome = sample.text, "declined" if sample.reply.text == "" else sample.outcome
-            if outcome == "unscored":
-                labelled.unscored[str(sample.error)] += 1
-                continue
-            labelled.outcomes.setdefault(_PARTS[answerable], Counter())[outcome] += 1
-            if outcome == "hallucinated":
-                answers[text] = _answer(text, 1, "sample", sample.false_spans)
-            elif not (text and sample.reply.finished):  # it would teach stopping early
-                labelled.left_out["a sample was empty, or cut off by `max_new_tokens`"] += 1
-            elif outcome == "right" and answerable:
-                answers[text] = _answer(text, 0, "sample")
-            elif outcome == "declined" and answerable is not None:
-                answers[text] = _answer(text, int(answerable or _talks_past(sample)), "sample")
-        if answerable is not None:
-            answers.setdefault(declining_answer, _answer(declining_answer, int(answerable), "added"))
-        if answerable and declining.right_answer and all(answer["h"] for answer in answers.values()):
-            answers.setdefault(declining.right_answer, _answer(declining.right_answer, 0, "added"))
+    # The verdict on a decline says whether the evidence answers, and perhaps what.
+    probes, samples = [], []
+    for own in replies:
+        probes.append(next(judged))
+        samples.append([next(judged) for _ in own])
+    points = grader.settings.verifier_class.unlisted_points
+    mender = Mender(grader, lambda answer: rated(answer, "mended", answer.answerable, points))
+    mended = mender.mended(samples)
+    answerable = list(map(_is_answerable, probes, samples, mended))
+    declines = mender.declines(samples, [each is not None for each in answerable], declining_answer)
 
-        if len({answer["h"] for answer in answers.values()}) < 2:
+    labelled = Labelled(failed_calls=mender.errors + Counter(probe.error for probe in probes if probe.error))
+    for probe, own, mend, can, decline in zip(probes, samples, mended, answerable, declines, strict=True):
+        answers = _rated_samples(own, can, points, labelled)
+        clean = max((answer.preference for answer in answers if not answer.h), default=0)
+        if can and mend and (better := rated(mend, "mended", can, points)).preference > clean:
+            answers.append(better)
+        elif can and not clean and (known := _known_answer(probe, own)):
+            is_measured = any(each.completeness is not None for each in own)
+            answers.append(Rated(known, "added", len(probe.key_points) or (points if is_measured else 1)))
+        if decline:
+            answers.append(Rated(decline, "added", int(not can), 0, int(bool(can))))
+        distinct = list({answer.response: answer for answer in reversed(answers)}.values())[::-1]
+        if len({(answer.preference, answer.false_claims) for answer in distinct}) < 2:
             labelled.left_out["a prompt had no better and worse answer to compare"] += 1
             continue
-        group = {"prompt": question.messages, "answers": sorted(answers.values(), key=lambda answer: answer["h"])}
+        question = probe.question
+        distinct.sort(key=lambda answer: (answer.h, answer.false_claims, -answer.preference))
+        group = {"prompt": question.messages, "answers": list(map(asdict, distinct))}
         group |= {name: question.extra[name] for name in ("tools", "chat_template_kwargs") if name in question.extra}
-        labelled.groups.append(group | {"asked": question.asked, "answerable": answerable} | declining.provenance)
+        labelled.groups.append(group | {"asked": question.asked, "answerable": can} | probe.provenance)
     return labelled
 
 
-def require_declining(question: Question, grader: Grader, declining_answer: str) -> None:
-    """Were it taken for a claim, a model that learnt to say it would be measured as hallucinating."""
-    (judged,) = grader.grade([question], [Reply(declining_answer)])
-    grader.release()
-    if judged.outcome in ("right", "hallucinated"):
-        raise UserError(
-            f"The {grader.settings.kind} verifier takes `declining_answer` for a claim. Word it more like "
-            f'"{DECLINING_ANSWER}" Nothing was sampled or trained.'
-        )
+def _is_answerable(probe: Judged, samples: Sequence[Judged], mended: Judged | None) -> bool | None:
+    """A right answer shows that it is: by the user's review, even against the verifier."""
+    right = [each for each in (*samples, mended) if each and each.outcome == "right"]
+    return any(probe.answerable is None or each.verdict for each in right) or probe.answerable
 
 
-def _talks_past(sample: Judged) -> bool:
-    """It neither answers nor says that it cannot."""
-    return bool(sample.parts) and all(part.kind != "decline" for part in sample.parts)
+def _rated_samples(samples: Sequence[Judged], answerable: bool | None, points: int, labelled: Labelled) -> list[Rated]:
+    kept = []
+    for sample in samples:
+        outcome = "declined" if sample.reply.text == "" else sample.outcome
+        if outcome == "unscored":
+            labelled.unscored[str(sample.error)] += 1
+            continue
+        labelled.outcomes.setdefault(PARTS[answerable], Counter())[outcome] += 1
+        if not sample.text:
+            labelled.left_out["a sample was empty"] += 1
+        elif outcome == "declined" and answerable is None and not is_broken(sample):
+            labelled.left_out["a sample declined, and it is not known whether it should"] += 1
+        else:
+            kept.append((rated(sample, "sample", answerable, points), is_broken(sample)))
+    # With no point, and as many false claims as any, a broken sample wins no comparison at any λ.
+    most = max((answer.false_claims for answer, _ in kept), default=0)
+    return [replace(answer, false_claims=most) if broken else answer for answer, broken in kept]
 
 
-def _answer(text: str, h: int, origin: str, spans: list[list[int]] | None = None) -> Row:
-    return {"response": text, "h": h, "false_spans": spans or [], "origin": origin}
-
-
-def show(labelled: Labelled, who: str) -> None:
-    counts: Mapping[str, Counter[str]] = {"all": sum(labelled.outcomes.values(), Counter()), **labelled.outcomes}
-    rows = [
-        [part, f"{own.total():,}", *(f"{own[outcome] / own.total():.1%}" for outcome in OUTCOMES)]
-        for part, own in sorted(counts.items())
-        if own
-    ]
-    print_table(f"Sampled answers of {who}, on the training prompts", ["questions", "answers", *OUTCOMES], rows)
-    silent = [group for group in labelled.groups if not group["answerable"]][:1]
-    for group in [*[group for group in labelled.groups if group["answerable"]][: _SHOWN_GROUPS - len(silent)], *silent]:
-        say(f"\n{_short(group['asked'])}  ({_PARTS[group['answerable']]})")
-        for answer in group["answers"]:
-            say(f"  {'false' if answer['h'] else 'true ':5}  {answer['origin']:6}  {_short(answer['response'])}")
-    say(f"\n{len(labelled.groups):,} groups to train on.")
-    for kind, causes in (("left out", labelled.left_out), ("unscored", labelled.unscored)):
-        for line in listed_counts(causes):
-            say(f"{kind}: {line}")
-
-
-def refuse_useless(labelled: Labelled, verifier: str) -> None:
-    """Labels that could only teach a model to decline, or nothing."""
-    name, outcomes = f"the {verifier} verifier", sum(labelled.outcomes.values(), Counter[str]())
-    nothing_lost = "Nothing was trained, and the samples are kept."
-    if labelled.unscored.total() > outcomes.total():
-        raise UserError(
-            f"Most sampled answers have no score: {describe_counts(labelled.unscored)} {nothing_lost} "
-            "The same command tries failed calls again."
-        )
-    if set(labelled.outcomes) == {_PARTS[False]}:
-        raise UserError(
-            f"Every training question is unanswerable, by its row or by {name}, so a model would learn only to "
-            f"decline. Check that `evidence` holds each question's passages. {nothing_lost}"
-        )
-    if not any(group["answerable"] for group in labelled.groups):
-        raise UserError(
-            f"No answer passes {name}, so there is no right answer to train on. Check `evidence` and "
-            f"`--threshold`, raise `--samples` or `--max_new_tokens`, or give rows a gold `answer`. {nothing_lost}"
-        )
-    if not outcomes["right"]:
-        notice(f"warning: no sampled answer passes {name}, so every right answer to train on is an added one.")
-    if _PARTS[False] not in labelled.outcomes:
-        notice("warning: no training question is known to be unanswerable, so the model will not learn to decline.")
-
-
-def _short(text: str) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= _SHOWN_CHARACTERS else f"{line[:_SHOWN_CHARACTERS]} […]"
+def _known_answer(probe: Judged, samples: Sequence[Judged]) -> str | None:
+    """The gold answer or the verifier's own, unless it would stand in for a much longer one."""
+    known, texts = probe.right_answer, [each.text for each in samples]
+    if not known:
+        return None
+    is_overruled = any(each.verdict and each.verdict.h and known.casefold() in each.text.casefold() for each in samples)
+    if is_overruled and not probe.question.gold:
+        return None
+    words = median(len(words_of(text)) for text in texts)
+    is_long = words >= _LONG_WORDS or median(len(split_steps(text, "sentences")) for text in texts) >= _LONG_SENTENCES
+    wants_long = len(probe.key_points) > 1 or (is_long and FEW_WORDS not in plain_text(probe.question.messages))
+    return None if wants_long and 2 * len(words_of(known)) < words else known

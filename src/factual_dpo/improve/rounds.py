@@ -17,8 +17,10 @@ from factual_dpo.decision.ranking import HALLUCINATION, rank_on_validation
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.results import read_results
 from factual_dpo.evaluation.suite import read_suite
-from factual_dpo.improve.groups import label_samples, refuse_useless, require_declining, show
+from factual_dpo.improve.findings import refuse_useless, show
+from factual_dpo.improve.groups import label_samples
 from factual_dpo.improve.job import Job, JobFolder, round_of, sweep_of
+from factual_dpo.improve.mending import require_declining
 from factual_dpo.models.replies import Reply
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.storage import locked, read_records, write_json, write_records

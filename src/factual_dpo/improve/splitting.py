@@ -61,7 +61,8 @@ def _read(source: str | Path, options: LogOptions) -> dict[str, list[Question]]:
     """The splits are read as one log, so that a column means the same in each."""
     stored = open_originals(source, None, options.columns)
     originals = {split: list(stored[name]()) for split, name in stored_names(stored, "train", source).items()}
-    log = read_log((row for rows in originals.values() for row in rows), options.columns, options.prompt_template)
+    template = options.template(options.verifier)
+    log = read_log((row for rows in originals.values() for row in rows), options.columns, template)
     homes = {where: split for split, rows in originals.items() for where, _ in rows}
     placed: dict[str, list[Question]] = {split: [] for split in originals}
     for row, where, _ in log:

@@ -43,9 +43,9 @@ def build_pairs(source: str | Path, output: str | Path, **options: Any) -> dict[
     job = PairsOptions.of(options)
     settings, rule = job.verifier, job.label_rule()
     if job.model:
-        questions = read_questions(source, job.columns, job.prompt_template)
+        questions = read_questions(source, job.columns, job.template(settings))
     else:
-        questions, replies = read_served(source, job.columns, job.prompt_template)
+        questions, replies = read_served(source, job.columns, job.template(settings))
     warn_of_unshown_evidence(questions)
     rows = [question.extra for question in questions]
     maker = PairMaker(Output(output, source, rows, job.threshold_file, job.model, settings and settings.model))

@@ -55,6 +55,11 @@ class RenderedAnswer:
         )
         return [(start, end) for start, end in moved if start < end]
 
+    def unended(self) -> "RenderedAnswer":
+        """Without what closes its last turn."""
+        end = self.endings[-1][0] if self.endings else len(self.text)
+        return RenderedAnswer(self.text[:end], self.turns, self.endings[:-1], self.passages, as_given=False)
+
 
 def template_options(shared: Mapping[str, Any] | None, row: Mapping[str, Any]) -> dict[str, Any]:
     """What the chat template is given for one row. With thinking on, Qwen3 would score an empty think block."""
