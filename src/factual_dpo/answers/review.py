@@ -59,9 +59,8 @@ def key_of(question: Question, text: str) -> str:
 
 
 def _first_key_of(question: Question, prompt: Any, text: str) -> str:
-    texts = {
-        name: plain_text((question.extra | {"prompt": prompt}).get(name)) for name in ("prompt", "evidence", "answer")
-    }
+    row = question.extra | {"prompt": prompt}
+    texts = {name: plain_text(row.get(name)) for name in ("prompt", "evidence", "answer")}
     return "a" + content_key({name: each for name, each in (texts | {"response": text}).items() if each})[:15]
 
 

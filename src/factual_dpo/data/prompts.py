@@ -22,7 +22,8 @@ DEFAULT_TEMPLATE = (
 )
 LONG_TEMPLATE = DEFAULT_TEMPLATE.replace(FEW_WORDS, "")
 _BARE_TEMPLATE = "Passage: {evidence}\n\nQuestion: {question}"
-_OURS = (None, LONG_TEMPLATE)
+OUR_TEMPLATES = (DEFAULT_TEMPLATE, LONG_TEMPLATE, _BARE_TEMPLATE)
+_NOT_CHOSEN = (None, LONG_TEMPLATE)  # by the user
 _PLACES = re.compile(r"\{(question|evidence)\}")
 _PASSAGE_NUMBER = re.compile(r"\[\d+\]")
 # In training data, `input` is Alpaca's, and there are no served answers.
@@ -46,7 +47,7 @@ def with_prompt(row: Row, where: str, template: str | None = None) -> Row:
         row["answerable"] = as_flag(row["answerable"], "answerable", where)
     prompt = as_text(row[column], column, where)
     # A search that found nothing is a case of its own, in which the model should decline too.
-    if column == "question" and isinstance(prompt, str) and ("evidence" in row or template not in _OURS):
+    if column == "question" and isinstance(prompt, str) and ("evidence" in row or template not in _NOT_CHOSEN):
         prompt = fill_template(template_for(row, template), prompt, passages_of(row, where))
     return row | {"prompt": prompt}
 
@@ -55,7 +56,7 @@ def template_for(row: Mapping[str, Any], template: str | None) -> str:
     """A system prompt is the user's own instruction, so no template of ours adds another."""
     turns = row["prompt"] if isinstance(row.get("prompt"), list) else []
     is_instructed = not is_blank(row.get("system")) or any(turn["role"] in SYSTEM_ROLES for turn in turns)
-    return _BARE_TEMPLATE if is_instructed and template in _OURS else template or DEFAULT_TEMPLATE
+    return _BARE_TEMPLATE if is_instructed and template in _NOT_CHOSEN else template or DEFAULT_TEMPLATE
 
 
 def in_our_names(row: Mapping[str, Any]) -> Row:

@@ -22,14 +22,25 @@ from factual_dpo.sweep.plan import find_file
 _LARGE_HIDDEN_SIZE = 2048
 _ENOUGH_STEPS, _MOST_EPOCHS = 200, 3
 _SCHEDULE_KEYS = {"num_train_epochs", "max_steps", "pairs_per_step"}
-# A recipe may be one that the user also trains with. Here, these come from the prompts and the sweep.
+# A recipe may be one that the user also trains with. Its data is then mixed into the groups, and not trained on alone.
 _OF_ANOTHER_JOB = {"dataset_name", "dataset_config", "dataset_train_split", "dataset_columns", "output_dir"}
 _NO_OTHER_SPLIT = {"validation_size": 0, "test_size": 0}
+_ALWAYS_OURS = (*_NO_OTHER_SPLIT, "model_name_or_path")
+_SFT_LAMBDA = 20  # it only decides which answer is the best
 _SWEEP_KEYS = ("slurm", "launch", "variants", "grid")
 
 
-def job_of(options: ImproveOptions, source: str, splits: Mapping[str, list[Row]], *, has_gpu: bool) -> Job:
+def job_of(
+    options: ImproveOptions, source: str, splits: Mapping[str, list[Row]], begun: Job | None, *, has_gpu: bool
+) -> Job:
     sampling = options.model_dump(include={"samples", "temperature"})
+    recipe = recipe_keys(options.model, options.recipe, has_gpu=has_gpu, prompts=len(splits["train"]))
+    sweep = _sweep_keys(options.sweep, recipe) | options.model_dump(include={"lambdas", "seeds"})
+    if begun and not begun.is_priced:
+        recipe = begun.recipe | _own_keys(options.recipe) | {key: recipe[key] for key in _ALWAYS_OURS}
+        sweep |= {} if "lambdas" in options.model_fields_set else {"lambdas": begun.sweep["lambdas"]}
+        if not (options.sweep and "variants" in _read_sweep_keys(options.sweep)):
+            sweep["variants"] = begun.sweep.get("variants", {})
     return Job(
         rounds=options.rounds,
         source=source,
@@ -38,15 +49,24 @@ def job_of(options: ImproveOptions, source: str, splits: Mapping[str, list[Row]]
         declining_answer=options.declining_answer,
         verifier=options.verifier,
         rule=options.label_rule(),
-        recipe=recipe_keys(options.model, options.recipe, has_gpu=has_gpu, prompts=len(splits["train"])),
+        recipe=recipe,
         suite=_suite_keys(options),
-        sweep=_sweep_keys(options.sweep) | options.model_dump(include={"lambdas", "seeds"}),
+        sweep=sweep,
+        is_priced=begun.is_priced if begun else True,
     )
 
 
-def recipe_keys(model: str, recipe: str | Path | None, *, has_gpu: bool, prompts: int) -> dict[str, Any]:
+def read_recipe_option(recipe: str | Path | None) -> dict[str, Any]:
     given = read_yaml(find_file(str(recipe), Path(), "`--recipe`")) if recipe else {}
-    given = {RENAMED_KEYS.get(key, key): value for key, value in given.items() if key not in _OF_ANOTHER_JOB}
+    return {RENAMED_KEYS.get(key, key): value for key, value in given.items()}
+
+
+def _own_keys(recipe: str | Path | None) -> dict[str, Any]:
+    return {key: value for key, value in read_recipe_option(recipe).items() if key not in _OF_ANOTHER_JOB}
+
+
+def recipe_keys(model: str, recipe: str | Path | None, *, has_gpu: bool, prompts: int) -> dict[str, Any]:
+    given = _own_keys(recipe)
     folder = Path(model).expanduser()
     model = str(folder.resolve()) if folder.exists() else model
     shipped = {file.parent.name: read_yaml(file) for file in bundled("recipes").glob("*/improve.yaml")}
@@ -84,11 +104,13 @@ def _suite_keys(options: ImproveOptions) -> dict[str, Any]:
     return read_suite(suite, defaults).model_dump(mode="json", exclude_unset=True) if suite else defaults
 
 
-def _sweep_keys(sweep_file: str | Path | None) -> dict[str, Any]:
+def _sweep_keys(sweep_file: str | Path | None, recipe: Mapping[str, Any]) -> dict[str, Any]:
     """A file that names variants, or crosses losses, chooses its own arms."""
     keys = {} if sweep_file is None else _read_sweep_keys(sweep_file)
     crosses_losses = isinstance(grid := keys.get("grid"), Mapping) and not SFT_ALONE.keys().isdisjoint(grid)
-    return keys if crosses_losses else {"variants": {"sft": SFT_ALONE}} | keys
+    is_priced = recipe.get("preference_weight") and recipe.get("sft_answers") == "best"
+    sft = {"lambdas": [_SFT_LAMBDA if is_priced else 0]} | SFT_ALONE
+    return keys if crosses_losses else {"variants": {"sft": sft}} | keys
 
 
 def _read_sweep_keys(sweep_file: str | Path) -> dict[str, Any]:

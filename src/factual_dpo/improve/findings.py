@@ -52,9 +52,7 @@ def refuse_useless(labelled: Labelled, verifier: str) -> None:
             f"`--threshold`, raise `--samples` or `--max_new_tokens`, or give rows a gold `answer`. {nothing_lost}"
         )
     if not outcomes["right"]:
-        notice(
-            f"warning: no sampled answer passes {name}, so every right answer to train on is mended or added."
-        )
+        notice(f"warning: no sampled answer passes {name}, so every right answer to train on is mended or added.")
     if PARTS[False] not in labelled.outcomes:
         notice("warning: no training question is known to be unanswerable, so the model will not learn to decline.")
 

@@ -11,6 +11,8 @@ from pydantic import Field
 from factual_dpo.answers.sampler import SamplerSettings
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
+from factual_dpo.improve.general import GENERAL
+from factual_dpo.models.files import folder_hash
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.models.settings import without_bodies
 from factual_dpo.options import Options
@@ -24,8 +26,7 @@ from factual_dpo.sweep.plan import Sweep, plan_sweep
 from factual_dpo.verifiers.rules import Rule
 from factual_dpo.verifiers.settings import VerifierSettings
 
-# It declines more than the arms with comparisons do. That wins once there are prompts enough to teach reading too.
-SFT_ALONE = {"lambdas": [0], "loss_type": ["sft"], "loss_weights": [1]}
+SFT_ALONE = {"loss_type": ["sft"], "loss_weights": [1]}
 _NO_VERDICTS = "none"
 
 
@@ -41,6 +42,7 @@ class Job(Options):
     suite: dict[str, Any]
     sweep: dict[str, Any]  # the keys of a sweep file, but for its recipe, suite and folder
     marks: dict[str, str] = Field(default_factory=dict)  # of the user's review, as they stood at the start
+    is_priced: bool = False  # an earlier release's job is not, and keeps the defaults that it began with
 
     def groups_identity(self) -> dict[str, Any]:
         """All that decides the groups."""
@@ -55,7 +57,7 @@ class Job(Options):
         }
 
     def about(self) -> dict[str, str]:
-        sampler, has_sft = self.sampler, self.sweep.get("variants", {}).get("sft") == SFT_ALONE
+        sampler, has_sft = self.sampler, SFT_ALONE.items() <= self.sweep.get("variants", {}).get("sft", {}).items()
         return {
             "Data": f"{self.source or 'The prompts'}, split into training, validation and test prompts",
             "Training answers": f"{sampler.samples} for each prompt, sampled at temperature {sampler.temperature:g}",
@@ -89,6 +91,13 @@ class JobFolder:
         """Written last, so that it marks the round's groups as whole."""
         return self.path / f"round-{number}.json"
 
+    def has_groups(self, number: int) -> bool:
+        """Those of a later round count only while the weights that sampled them are there."""
+        if not self.record_file(number).exists():
+            return False
+        sampled_by = read_json(self.record_file(number)).get("sampled_by")
+        return not sampled_by or sampled_by["weights"] == folder_hash(self.path.parent / sampled_by["run"])
+
     def read(self) -> Job:
         return Job.model_validate(read_json(self.job_file)["job"])
 
@@ -96,6 +105,8 @@ class JobFolder:
         """A file that is unchanged keeps its date, by which a report is known to be current."""
         write_json(self.job_file, {"job": without_bodies(job.model_dump(mode="json", exclude_unset=True))})
         write_recipe(self.recipe_file, job.recipe)
+        if GENERAL not in prompts:
+            self.prompts_file(GENERAL).unlink(missing_ok=True)
         for split, rows in prompts.items():
             write_records(self.prompts_file(split), rows)
         held_out = {split: str(self.prompts_file(split)) for split in ("validation", "test")}
@@ -144,11 +155,13 @@ def sweep_of(job: Job, folder: JobFolder, files: JobFolder | None = None) -> Swe
         },
         where="improve",
     )
-    # No group has a rater's preference to flip, so `dpo` would repeat `lambda-0`. A helpfulness judge needs it.
+    # At λ = 0 the preference alone orders the answers, so `dpo` would repeat `lambda-0`.
+    # A helpfulness judge needs it.
     runs = sorted((run for run in sweep.runs if run.arm != "dpo" or job.suite.get("helpfulness")), key=round_of)
     starts = {}
     for run in runs:
-        if round_of(run) > 1 and (record := folder.record_file(round_of(run))).exists():
-            earlier = sweep.folder.path / run.model / read_json(record)["answered_by"] / f"seed-{run.seed}"
+        if round_of(run) > 1 and folder.has_groups(round_of(run)):
+            arm = read_json(folder.record_file(round_of(run)))["answered_by"]
+            earlier = sweep.folder.path / run.model / arm / f"seed-{run.seed}"
             starts[run] = {"model_name_or_path": str(earlier)}
     return replace(sweep, runs=runs, keys_of_run=starts, about=job.about(), command="improve")

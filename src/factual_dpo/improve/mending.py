@@ -44,9 +44,7 @@ class Mender:
             if wanted[number] and not found[number] and not any(map(_declines, own))
         ]
         written = [[reply] for reply in self._grader.declines([questions[number] for number in lacking])]
-        for number, own in zip(
-            lacking, self._graded([samples[n] for n in lacking], written), strict=True
-        ):
+        for number, own in zip(lacking, self._graded([samples[n] for n in lacking], written), strict=True):
             found[number] = next((each.text for each in own if _declines(each)), None)
         if lacking := [number for number in lacking if not found[number]]:
             said = Counter(text for own in samples for text in {each.text for each in own if _declines(each)})

@@ -21,15 +21,19 @@ class ImproveOptions(LogOptions):
     model: str = option(..., "The model to improve: a Hub id or a folder.")
     output_dir: Path = option(..., "Where its runs and report go.")
     lambdas: Annotated[list[float], BeforeValidator(_listed)] = option(
-        [0, 20], "The margins to try, with commas between them; 0 is always among them."
+        [0, 7, 20], "The prices of a false claim to try, with commas between them; 0 is always among them."
     )
-    seeds: Annotated[list[int], BeforeValidator(_listed)] = option([0], "Each margin trains once with each.")
+    seeds: Annotated[list[int], BeforeValidator(_listed)] = option([0], "Each λ trains once with each.")
     rounds: int = option(1, "How often the best model answers anew and trains on.", ge=1, le=MAX_ROUNDS)
     recipe: Path | None = option(None, "Recipe keys, over the shipped ones.")
     suite: Path | None = option(None, "Suite keys, such as another verifier.")
     sweep: Path | None = option(None, "A sweep's slurm, launch, variants or grid.")
+    general_data: str | None = option(
+        None, "General preference data to mix in. By default the recipe's `dataset_name`."
+    )
+    general_rows: int | None = option(None, "At most so many of its rows. By default one for each prompt.", ge=1)
     declining_answer: Annotated[str, BeforeValidator(str.strip)] = option(
-        DECLINING_ANSWER, "What to say where the passages are silent.", min_length=1
+        DECLINING_ANSWER, "What to say where the passages are silent. By default the model's own words.", min_length=1
     )
     samples: int = option(4, "Answers for each prompt.", ge=1, le=MAX_SAMPLES)
     temperature: float = option(0.7, "Of those answers.", gt=0)

@@ -4,32 +4,40 @@ A batch script does this with `python -m factual_dpo.improve.rounds JOB_FILE NUM
 """
 
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from factual_dpo.answers.judged import describe_counts
 from factual_dpo.answers.question import Question
 from factual_dpo.answers.review import HOW_TO_MARK, ReviewedGrader, write_sample
 from factual_dpo.answers.sampler import Sampler
 from factual_dpo.console import notice, plain_errors, say
 from factual_dpo.data.prompts import DECLINING_ANSWER
-from factual_dpo.decision.ranking import HALLUCINATION, rank_on_validation
+from factual_dpo.decision.ranking import unfairness, usefulness_of
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.results import read_results
+from factual_dpo.evaluation.results import Arm, read_results
 from factual_dpo.evaluation.suite import read_suite
 from factual_dpo.improve.findings import refuse_useless, show
+from factual_dpo.improve.general import GENERAL
 from factual_dpo.improve.groups import label_samples
 from factual_dpo.improve.job import Job, JobFolder, round_of, sweep_of
 from factual_dpo.improve.mending import require_declining
+from factual_dpo.models.endpoint import is_outage
+from factual_dpo.models.files import folder_hash
 from factual_dpo.models.replies import Reply
 from factual_dpo.recipes.recipe import Recipe
-from factual_dpo.storage import locked, read_records, write_json, write_records
+from factual_dpo.runs.folders import checkpoints_in
+from factual_dpo.storage import locked, read_json, read_records, write_json, write_records
 from factual_dpo.sweep import planned_runs
 from factual_dpo.sweep.fairness import check_comparison
 from factual_dpo.sweep.plan import Sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 
-VALIDATION_GROUPS = 64  # for the reward margin alone; the arms are chosen by what they say
+VALIDATION_GROUPS = 16  # for the reward margin alone; the arms are chosen by what they say
+_FAULTS = ("hallucinated", "unscored", "repetition")
+_FEW_FAILURES = 0.2  # calls for each group
 
 
 def plan_rounds(sweep: Sweep, last: int) -> list[PlannedRun]:
@@ -40,8 +48,12 @@ def start_round(folder: JobFolder, number: int) -> list[PlannedRun]:
     """Returns the runs of this round and the earlier ones, with their recipes written."""
     job = folder.read()
     with locked(folder.path):
-        if not folder.record_file(number).exists():
+        if not folder.has_groups(number):
             _make_groups(job, folder, number)
+        elif unscored := read_json(folder.record_file(number))["unscored"]:
+            notice(
+                f"warning: round {number} trains without some samples that got no score: {describe_counts(unscored)}"
+            )
         sweep = sweep_of(job, folder)
         planned = plan_rounds(sweep, number)
         if not all(entry.folder.finished for entry in planned):
@@ -67,6 +79,7 @@ def _one_by_one(
 
 def _make_groups(job: Job, folder: JobFolder, number: int) -> None:
     sweep = sweep_of(job, folder)
+    _refuse_stale_runs(sweep, folder, number)
     recipe = plan_rounds(sweep, 1)[0].recipe
     trained, arm = None, None
     if number > 1:
@@ -89,13 +102,41 @@ def _make_groups(job: Job, folder: JobFolder, number: int) -> None:
     refuse_useless(labelled, job.verifier.kind)
     held_out = label_samples(validation, replies[len(train) :], grader, job.declining_answer)
     grader.release()
+    _stop_at_an_outage(labelled, folder.record_file(number).with_suffix(".outage.json"))
 
-    for split, groups in (("train", labelled.groups), ("validation", held_out.groups)):
+    folder.record_file(number).unlink(missing_ok=True)
+    general = read_records(file) if (file := folder.prompts_file(GENERAL)).exists() else []
+    for split, groups in (("train", [*labelled.groups, *general]), ("validation", held_out.groups)):
+        (file := folder.groups_folder(number) / f"{split}.jsonl").unlink(missing_ok=True)
         if groups:
-            write_records(folder.groups_folder(number) / f"{split}.jsonl", groups)
-    counts = {"groups": len(labelled.groups), "outcomes": labelled.outcomes}
-    counts |= {"left_out": labelled.left_out, "unscored": labelled.unscored}
-    write_json(folder.record_file(number), {"answered_by": arm, "made_with": job.groups_identity(), **counts})
+            write_records(file, groups)
+    record = {"answered_by": arm, "made_with": job.groups_identity(), "groups": len(labelled.groups)}
+    record |= {"outcomes": labelled.outcomes, "left_out": labelled.left_out, "unscored": labelled.unscored}
+    if trained:
+        record["sampled_by"] = {"run": str(trained.relative_to(sweep.folder.path)), "weights": folder_hash(trained)}
+    write_json(folder.record_file(number), record)
+
+
+def _refuse_stale_runs(sweep: Sweep, folder: JobFolder, number: int) -> None:
+    runs = (sweep.folder.folder_of(run) for run in sweep.runs if round_of(run) == number)
+    if folder.record_file(number).exists() and (begun := [it for it in runs if it.finished or checkpoints_in(it.path)]):
+        raise UserError(
+            f"The model that answered in round {number} has changed, so that round samples anew. These runs were "
+            f"trained on its old answers: {', '.join(str(it.path) for it in begun)}. Delete them, and run this again."
+        )
+
+
+def _stop_at_an_outage(labelled: Labelled, file: Path) -> None:
+    """Once training has begun, what an outage lost cannot be added. A few calls that always fail must not block it."""
+    failed = Counter({cause: n for cause, n in (labelled.unscored + labelled.failed_calls).items() if is_outage(cause)})
+    was = read_json(file)["calls"] if file.exists() else None
+    if failed and (failed.total() != was or failed.total() > _FEW_FAILURES * max(len(labelled.groups), 20)):
+        write_json(file, {"calls": failed.total()})
+        raise UserError(
+            f"Some calls failed: {describe_counts(failed)} Nothing of this round was trained. The same command makes "
+            "only those calls again."
+        )
+    file.unlink(missing_ok=True)
 
 
 def _sampler(job: Job, recipe: Recipe, trained: Path | None, number: int) -> Sampler:
@@ -111,7 +152,10 @@ def _sampler(job: Job, recipe: Recipe, trained: Path | None, number: int) -> Sam
 
 
 def _best_so_far(sweep: Sweep, number: int) -> str:
-    """By validation alone, among the arms of the earlier rounds."""
+    """By validation alone: the arm of the earlier rounds whose usefulness most exceeds its hallucinations.
+
+    The arm to ship may be another, since the next round wins back what a high λ has left unsaid.
+    """
     (results,) = read_results(sweep.folder)
     earlier = [arm for arm in results.arms.values() if arm.runs and round_of(arm.runs[0]) < number]
     if lacking := [arm.label for arm in earlier if len(arm.evaluations) < len(arm.runs)]:
@@ -119,11 +163,13 @@ def _best_so_far(sweep: Sweep, number: int) -> str:
             f"Round {number} starts from the best arm so far, and {lacking[0]} is not yet trained and measured. "
             "`factual-dpo status` shows why, and the same `improve` command goes on from there."
         )
-    if ranked := rank_on_validation(results, HALLUCINATION, earlier).arms:
-        return ranked[0].label
-    best = max(earlier, key=lambda arm: arm.average("generation-validation", "right") or 0)
-    notice(f"Every arm so far is ruled out, so round {number} starts from the one that is most often right.")
-    return best.label
+    section, usefulness = "generation-validation", usefulness_of(results)
+
+    def merit(arm: Arm) -> tuple[bool, float]:
+        useful, *faults = (arm.average(section, name) or 0 for name in (usefulness, *_FAULTS))
+        return useful > 0 and not unfairness(results, arm), round(useful - sum(faults), 12)
+
+    return max(earlier, key=merit).label
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ from factual_dpo.errors import UserError
 from factual_dpo.evaluation.held_out import as_text
 from factual_dpo.evaluation.suite import fetch_suite_inputs, read_suite
 from factual_dpo.improve.cluster import round_scripts, submit_rounds
-from factual_dpo.improve.defaults import job_of
+from factual_dpo.improve.defaults import job_of, read_recipe_option
+from factual_dpo.improve.general import GENERAL, general_groups
 from factual_dpo.improve.golds import require_supported_golds
 from factual_dpo.improve.job import Job, JobFolder, round_of, sweep_of
 from factual_dpo.improve.options import ImproveOptions
@@ -50,13 +51,17 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
     folder = JobFolder.within(given.output_dir.expanduser().resolve())
     splits = split_prompts(prompts, given, folder)
     has_gpu = (dry_run or cluster_has_gpus()) if slurm else bool(devices.visible_gpus())
-    job = job_of(given, Path(prompts).name, splits, has_gpu=has_gpu)
+    begun = folder.read() if folder.has_groups(1) else None
+    general = general_groups(given, read_recipe_option(given.recipe) if not begun or begun.is_priced else {}, splits)
+    rows = splits | ({GENERAL: general} if general else {})
+    job = job_of(given, Path(prompts).name, rows, begun, has_gpu=has_gpu)
     job = job.model_copy(update={"marks": review.marks}) if review else job
-    read = [Path(name).expanduser() for name in (prompts, given.recipe, given.suite, given.sweep, given.review) if name]
+    named = prompts, given.recipe, given.suite, given.sweep, given.review, given.general_data
+    read = [Path(name).expanduser() for name in named if name]
     claim(folder.path.parent, _WRITTEN, read, by="improve", dry_run=True)
     folder.refuse_other_work(job)
     with tempfile.TemporaryDirectory() as scratch:  # nothing is written to the folder until all is checked
-        (draft := JobFolder(Path(scratch))).write(job, splits)
+        (draft := JobFolder(Path(scratch))).write(job, rows)
         plan = sweep_of(job, folder, draft)
         planned = plan_rounds(plan, job.rounds)
         planned_runs.refuse_writing_over(plan, planned, read)
@@ -64,10 +69,10 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
         resources = cluster.run_resources(plan, use_cpu=use_cpu) if slurm else None
         launch = plan.launch_config
         processes = resources.processes if resources else devices.processes_for(launch, use_cpu)
-        ready = [entry for entry in planned if folder.record_file(round_of(entry.run)).exists()]
+        ready = [entry for entry in planned if folder.has_groups(round_of(entry.run))]
         planned_runs.refuse_changed_runs(ready, processes)
-        if not folder.record_file(1).exists():
-            require_supported_golds([row for rows in splits.values() for row in rows], given)
+        if not begun:
+            require_supported_golds([row for own in splits.values() for row in own], given)
         _print_job(job, splits, planned)
         print_plan(plan, planned, {}, in_full=dry_run)
         if dry_run:
@@ -86,7 +91,7 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
             say(f"Job {queued[0].array_id} is still queued or running for {plan.folder.path}. Nothing was started.")
             return SweepResult(plan.folder.path)
         claim(folder.path.parent, _WRITTEN, by="improve", proof=["improve/job.json"])
-        folder.write(job, splits)
+        folder.write(job, rows)
         plan = sweep_of(job, folder)
         planned_runs.write_plan(plan, plan_rounds(plan, 1))
         if sample_file:
@@ -105,7 +110,7 @@ def _run_here(job: Job, folder: JobFolder, plan: Sweep, slots: Sequence[devices.
         planned = start_round(folder, number)
         todo = [entry for entry in planned if not entry.folder.finished]
         is_last = number == job.rounds
-        stages = ("eval", "report") if is_last else () if folder.record_file(number + 1).exists() else ("eval",)
+        stages = ("eval", "report") if is_last else () if folder.has_groups(number + 1) else ("eval",)
         result = run_locally(plan, planned_runs.needing_reference(todo, planned), todo, slots, stages)
         if result.failures or result.stopped:
             break

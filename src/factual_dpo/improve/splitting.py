@@ -10,6 +10,7 @@ from factual_dpo.console import notice
 from factual_dpo.data.cells import is_blank
 from factual_dpo.data.keys import question_key
 from factual_dpo.data.logs import read_log
+from factual_dpo.data.prompts import OUR_TEMPLATES, fill_template
 from factual_dpo.data.sources import open_originals
 from factual_dpo.data.splits import HELD_OUT, SPLITS, stored_names
 from factual_dpo.data.tables import Row
@@ -96,8 +97,10 @@ def _slim(question: Question) -> Row:
 
 def _stored_splits(folder: JobFolder, given: Mapping[str, Sequence[Keyed]]) -> dict[str, list[Row]] | None:
     def content(question: Question) -> str:
+        prompt = question.prompt()
+        said = [turn | {"content": _in_no_template_of_ours(turn["content"], question)} for turn in prompt.messages]
         return content_key(
-            vars(question.prompt()), question.evidence, question.gold, question.answerable, question.key_points
+            said, prompt.options, question.evidence, question.gold, question.answerable, question.key_points
         )
 
     def words(question: Question) -> str:
@@ -119,6 +122,12 @@ def _stored_splits(folder: JobFolder, given: Mapping[str, Sequence[Keyed]]) -> d
     for row in (row for rows in stored.values() for row in rows):
         row.pop("format_version", None)
     return stored
+
+
+def _in_no_template_of_ours(text: str, question: Question) -> str:
+    """A job keeps the default template that it began with."""
+    ours = (fill_template(template, question.asked, question.evidence) for template in OUR_TEMPLATES)
+    return question.asked if question.evidence and text in ours else text
 
 
 def _check_sizes(source: str | Path, splits: Mapping[str, Sequence[Keyed]]) -> None:
