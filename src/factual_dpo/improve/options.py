@@ -28,9 +28,7 @@ class ImproveOptions(LogOptions):
     recipe: Path | None = option(None, "Recipe keys, over the shipped ones.")
     suite: Path | None = option(None, "Suite keys, such as another verifier.")
     sweep: Path | None = option(None, "A sweep's slurm, launch, variants or grid.")
-    general_data: str | None = option(
-        None, "General preference data to mix in. By default the recipe's `dataset_name`."
-    )
+    general_data: str | None = option(None, "Preference data to mix in. By default the recipe's `dataset_name`.")
     general_rows: int | None = option(None, "At most so many of its rows. By default one for each prompt.", ge=1)
     declining_answer: Annotated[str, BeforeValidator(str.strip)] = option(
         DECLINING_ANSWER, "What to say where the passages are silent. By default the model's own words.", min_length=1

@@ -21,7 +21,7 @@ from factual_dpo.evaluation.results import Arm, read_results
 from factual_dpo.evaluation.suite import read_suite
 from factual_dpo.improve.findings import refuse_useless, show
 from factual_dpo.improve.general import GENERAL
-from factual_dpo.improve.groups import label_samples
+from factual_dpo.improve.groups import Labelled, label_samples
 from factual_dpo.improve.job import Job, JobFolder, round_of, sweep_of
 from factual_dpo.improve.mending import require_declining
 from factual_dpo.models.endpoint import is_outage
@@ -51,9 +51,7 @@ def start_round(folder: JobFolder, number: int) -> list[PlannedRun]:
         if not folder.has_groups(number):
             _make_groups(job, folder, number)
         elif unscored := read_json(folder.record_file(number))["unscored"]:
-            notice(
-                f"warning: round {number} trains without some samples that got no score: {describe_counts(unscored)}"
-            )
+            notice(f"warning: round {number} trains without its unscored samples: {describe_counts(unscored)}")
         sweep = sweep_of(job, folder)
         planned = plan_rounds(sweep, number)
         if not all(entry.folder.finished for entry in planned):
