@@ -50,7 +50,7 @@ PLACE = "restaurant|place|venue|establishment|eatery|shop|spot|option|choice|des
 VERY = "(?:(?:very|quite|fairly|rather|relatively|only|just) )?"
 NOUNS = {
     "P": "(?:price|cost)s?(?: (?:ranges?|ranging|point|bracket))?|priced|pricing|costing",
-    "R": "(?:customers? )?(?:(?:satisfaction|service|star|review) )?(?:ratings?|rated|rates?|reviews?|reviewed|ranked|score)",
+    "R": "(?:customers? )?(?:(?:satisfaction|service|star|review) )?(?:ratings?|rate[ds]?|reviews?|ranked|score)",
 }
 KIDS = "(?:famil(?:y|ies)|kids?|child(?:ren)?)(?: (?:and|with) (?:kids|children|families))?"
 FAMILY = (
@@ -61,8 +61,10 @@ FAMILY = (
 )
 WORDS = {
     "x": "the only|customers (?:like|enjoy)",  # claims made of harmless words
-    "y": "not only|known as|by the name of|i(?: am|'m)? (?:sorry|do not know|don't know|cannot|can't)|is as follows",
-    "n": "near(?:by)?(?: to| by)?|close (?:to|by)|next to|not far from|beside|adjacent to|by(?! (?:its )?customers)",
+    "y": "not only|known as|by the name of|i(?: am|'m)? (?:sorry|do not know|don't know|cannot|can't)|is as follows"
+    "|let me tell you about",
+    "n": "near(?:by)?(?: to| by)?|close (?:to|by)|(?:next|adjacent|(?:in )?(?:close )?proximity) to|not far from"
+    "|beside|by(?! (?:its )?customers)",
     "!": "(?:is|are|does|do)n'?t|not|non|no|never|without|lacks?(?: of)?",
     "s": "serv(?:es?|ing)|offer(?:s|ing)?|provid(?:es?|ing)|sell(?:s|ing)?|speciali[sz](?:es|ing) in|makes",
     "v": "is|are|was|'s|'re",
@@ -78,7 +80,7 @@ WORDS = {
     "c": "and|but|although|though|while|yet|despite",
     "q": "which|that|where",
     "r": PLACE,
-    "f": "foods?|cuisine|dishes|meals?|fare|menu|flavou?rs",
+    "f": "foods?|cuisine|dishes|meals?|fare|menu|flavou?rs?",
     "z": "area|district|neighbou?rhood|location|city|town",
     "e": "it|they|this|there|we|you|here",
     "w": "also|however|be|been|being|can|will|would|should|might|may|'ll|does|do|if|looking|searching|want|like|go|head"
@@ -89,11 +91,11 @@ WORDS = {
 }
 # Patterns over a sentence's tags (N is the name, x an unknown word). The group is what is false.
 WRONG = (
-    "(?<!Lv)(?<!L)(n)(?!d?[LA]|d?$)",  # near anything else
+    "(?<!Lv)(?<!L)(n)(?!d?x{0,2}[LA]|d?$)",  # near anything else
     "(?:[nsi]|[zAL]o|la)d?(N)|(N)[zf]|Nvd?(N)",  # the name as a place or a dish
-    "(?:[sm]d?|[fPR]v|vd)(A)(?![,c]?[TFPRK!rzx])|(A)f|F(A)[.,c]|[Ner]vd(A?z)[.c]",  # the area as a dish, a name or a type
+    "(?:[sm]d?|[fPR]v|vd)(A)(?![,c]?[TFPRK!rzx])|(A)f|F(A)[.,c]|[Ner]vd(A?z)[.c]",  # the area as something else
     "(?:[ns]|[zA]o|l[ia])d?[PRK]*(T)|(T)f|^d?[fz]vd?(T)|(?:n|l[ia]|[zA]o|s)d?(r)",  # the type as a place or a dish
-    "(?:n|li|[zA]o)d?([FK])|([FT])z|(F)x|^d?(?:Az?|z)v!?d?([FPRK])|md?([TFPRK])|vd(F?f|[FPRK])[.]",  # said of something else
+    "(?:n|li|[zA]o)d?([FK])|([FT])z|(F)x|^d?(?:Az?|z)v!?d?([FPRK])|md?([TFPRK])|vd(F?f|[FPRK])[.]",  # misattributed
     # Garbled: function words in an order that English lacks, a heap of values, or talk that goes nowhere.
     "(d[dvhiaopcqm.,]|[iaop][vc.]|o[iao]|v[vh]|[qsm][.]|cc|[Ner]v[.]|,[,.]|[TFPRAKN]{7,}|[^A-Z.x]{14,})",
 )
@@ -121,7 +123,8 @@ def grammar(name: str, near: str) -> list[tuple[str, re.Pattern[str]]]:
     level = f"{ANY['P']}|{ANY['R']}"
     link = (
         f"(?: (?:of|for|at) (?:(?:the|this) )?(?:{name}|{PLACE}|{ANY['T']}|food))?"
-        f"(?: (?:is|are|of|at|as|in|from|it|an?|the|ranging|that|which|also|considered|ranges?|(?:this|the) (?:{PLACE}|coffee shop))){{0,4}} {VERY}"
+        f"(?: (?:is|are|of|at|as|in|from|it|an?|the|ranging|that|which|also|considered|ranges?"
+        f"|(?:this|the) (?:{PLACE}|coffee shop))){{0,4}} {VERY}"
     )
     rules = [("N", name), ("L", near), ("K", FAMILY)]
     for tag, noun in NOUNS.items():
@@ -178,7 +181,7 @@ def without_stump(phrases: list[Phrase], text: str, record: Record) -> list[Phra
     """Drops the last words if they could be the start of a right phrase that the token limit cut short."""
     names = [plain(record.get(slot, "")).removeprefix("the ") for slot in ("name", "near")]
     endings = [f"{value} {slot}" for slot, value in record.items()] + [f"{name} " for name in names]
-    endings += ["family friendly", "kid friendly", "close to", "next to", "out of 5", "heart of the city centre"]
+    endings += ["family friendly", "children friendly", "close to", "next to", "out of 5", "heart of the city centre"]
     endings += [*record, *re.findall("[a-z]+", " ".join([*WORDS.values(), *ANY.values(), *NOUNS.values()]))]
     for at, phrase in enumerate(phrases):
         stump = text[phrase.start :].rstrip(" ")
@@ -215,7 +218,7 @@ def check_values(sentence: list[Phrase], record: Record) -> None:
 def check_relations(sentence: list[Phrase]) -> None:
     tags = tags_of(sentence)
     spans = [m.span(m.lastindex or 0) for rule in WRONG for m in re.finditer(f"(?=(?:{rule}))", tags)]
-    near = {m.start(m.lastindex or 0) for m in re.finditer("n(?:d?Az?c)?d?(L)|(L)v?n(?:[.,c]|$)", tags)}
+    near = {m.start(m.lastindex or 0) for m in re.finditer("n(?:d?Az?c)?d?x{0,2}(L)|(L)v?n(?:[.,c]|$)", tags)}
     spans += [m.span() for m in re.finditer("L", tags) if m.start() not in near]
     for start, end in spans:
         for phrase in sentence[start:end]:
@@ -236,9 +239,9 @@ def is_about_another(sentence: list[Phrase], response: str) -> bool:
 
 def check_loops(sentences: list[list[Phrase]], text: str) -> None:
     """Words that repeat those just before them, a sentence said twice, and a slot given over and over."""
-    phrases = [phrase for sentence in sentences for phrase in sentence]
+    phrases = [phrase for sentence in sentences for phrase in sentence if phrase.tag != "c"]
     words = [text[phrase.start : phrase.end] for phrase in phrases]
-    for size in range(1, 9):
+    for size in range(1, len(words) // 2 + 1):
         for at in range(size, len(words) - size + 1):
             if words[at - size : at] == words[at : at + size] and set(tags_of(phrases[at : at + size])) != {"."}:
                 for phrase in phrases[at : at + size]:
