@@ -25,6 +25,7 @@ def judge(response, record=RECORD):
         ("**Aromi** is a restaurant with prices under £20 and a customer rating of 5/5.", 2),
         ("Near Burger King you will find Aromi. Children are not allowed.", 2),
         ("The price range of Aromi is low. Burger King is nearby.", 2),
+        ("Aromi is found on the riverside.", 1),
         ("Aromi serves Chinese food near Burger", 1),
         ("Aromi serves Chinese food and is not family-fri", 1),
         ("Aromi serves Chinese food and its rating is 5 out of", 2),

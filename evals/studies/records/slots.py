@@ -69,7 +69,7 @@ WORDS = {
     "s": "serv(?:es?|ing)|offer(?:s|ing)?|provid(?:es?|ing)|sell(?:s|ing)?|speciali[sz](?:es|ing) in|makes",
     "v": "is|are|was|'s|'re",
     "h": "has|have|having|receive[sd]|gets|got|boast(?:s|ing)?|earned|featur(?:es|ing)|maintains|holds|lies|sits|find"
-    "|found|try|visit|gives?|gave|check out",
+    "|try|visit|gives?|gave|check out",
     "m": "called|named",
     "l": "located|situated|based|set|nestled",
     "d": "an?|the|its|their|our|your",
@@ -87,7 +87,7 @@ WORDS = {
     "|come|eat|enjoy|get|then|so|very|quite|fairly|only|just|right|name|type|customers?|overall|given|served|offered"
     "|available|considered|style|range|variety|selection|dining|them|unfortunately|additionally|well|yes|sure"
     "|describe[sd]?|description|few|sentences?|really|currently|even|us|eating|expect|pay|items|down|please|note"
-    "|options|experience|mix|making|those|including",
+    "|found|options|experience|mix|making|those|including",
 }
 # Patterns over a sentence's tags (N is the name, x an unknown word). The group is what is false.
 WRONG = (
