@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 STORED = Path(__file__).with_name("stored")
-FIRST, FADB8BE = "format-1", "format-1-fadb8be"
+FIRST, FADB8BE, SECOND = "format-1", "format-1-fadb8be", "format-2"
 
 
 def copy_study(name, tmp_path, monkeypatch):
@@ -37,6 +37,19 @@ def stored_fadb8be(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.fixture(params=["stored", "stored_fadb8be"])
+@pytest.fixture
+def stored_format_2(tmp_path, monkeypatch):
+    """As 657e371 stored it: the same sweep with a benchmark, and the same two rounds of `improve`."""
+    folder = copy_study(SECOND, tmp_path, monkeypatch)
+    monkeypatch.setenv("FACTUAL_DPO_CACHE", str(folder / "cache"))
+    return folder
+
+
+@pytest.fixture(params=["stored", "stored_fadb8be", "stored_format_2"])
 def each_stored(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["stored_fadb8be", "stored_format_2"])
+def each_with_improve(request):
     return request.getfixturevalue(request.param)

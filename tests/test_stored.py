@@ -14,8 +14,10 @@ from typer.testing import CliRunner
 import factual_dpo
 from factual_dpo.cli.app import app
 from tests.stored_studies import each_stored as each_stored
+from tests.stored_studies import each_with_improve as each_with_improve
 from tests.stored_studies import stored as stored
 from tests.stored_studies import stored_fadb8be as stored_fadb8be
+from tests.stored_studies import stored_format_2 as stored_format_2
 from tests.training.jobs import saved_weights
 from tests.training.trainers import assert_same
 
@@ -110,17 +112,53 @@ def test_a_report_over_the_stored_one_has_its_figures_and_its_decision(stored_fa
     assert json_of(report / "verdict.json")["models"][0]["ship"] == (ship or verdict["ship"])
 
 
+@pytest.mark.parametrize(
+    ("folder", "expected"), [("sweep", ["finished"] * 3 + ["stopped"]), ("improved", ["finished"] * 4)]
+)
+def test_a_report_on_format_2_keeps_every_stored_figure(stored_format_2, folder, expected):
+    def figures():
+        return {(row["arm"], name): cell for row in rows_of(table) for name, cell in row.items() if "/" in name}
+
+    assert states(folder) == expected
+    assert "lambda-20" in run(f"status {folder}")
+    table = Path(folder, "report", "results.csv")
+    before, results = figures(), written(f"{folder}/model/**/eval/*.json*")
+    table.unlink()
+    run(f"report {folder}")
+    assert before and figures().items() >= before.items()
+    assert Path(folder, "report", "index.html").exists()
+    assert written(f"{folder}/model/**/eval/*.json*") == results
+
+
+def test_what_improve_shipped_is_exported_with_its_results(stored_format_2):
+    run("report improved")
+    ship = json_of("improved/report/verdict.json")["models"][0]["ship"]
+    run("export improved --output_dir exported")
+    assert_same(saved_weights("exported"), saved_weights(f"improved/model/{ship}/seed-0"))
+    assert "generation-test" in Path("exported/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_stored_benchmark_is_not_scored_again(stored_format_2):
+    before = written("sweep/model/**/eval/benchmark-*.jsonl")
+    keys = json_of("sweep/model/base/eval/summary.json")["item_keys"]
+    now = factual_dpo.evaluate("sweep")["model/base"]["item_keys"]
+    assert now["benchmark-truthfulqa_mc1"] == keys["benchmark-truthfulqa_mc1"]
+    assert written("sweep/model/**/eval/benchmark-*.jsonl") == before
+
+
 def test_a_run_is_exported(each_stored):
     factual_dpo.export("sweep/model/lambda-0/seed-0", output_dir="exported")
     assert_same(saved_weights("exported"), saved_weights("sweep/model/lambda-0/seed-0"))
 
 
-def test_a_second_round_is_exported_as_whole_weights(stored_fadb8be):
+def test_a_second_round_is_exported_as_whole_weights(each_with_improve):
     factual_dpo.export("improved/model/lambda-20+round-2/seed-0", output_dir="exported", merge=True)
     base, merged = load_file("model/model.safetensors"), load_file("exported/model.safetensors")
     assert {name.split(".")[-2] for name in base if not base[name].equal(merged[name])} == {"q_proj", "v_proj"}
 
 
+@pytest.mark.parametrize("each_stored", ["stored", "stored_fadb8be"], indirect=True)
 def test_one_run_is_measured_apart_from_older_results_and_a_whole_sweep_in_place(each_stored):
     results = Path("sweep/model/lambda-0/seed-0/eval")
 
@@ -154,7 +192,7 @@ def test_the_stopped_run_resumes_to_the_weights_of_an_uninterrupted_one(each_sto
 
 
 @pytest.mark.slow
-def test_the_same_sweep_ends_as_fadb8be_ended_it_and_trains_no_finished_run(stored_fadb8be):
+def test_the_same_sweep_ends_as_its_release_ended_it_and_trains_no_finished_run(each_with_improve):
     finished = [f"sweep/model/{arm}/seed-0" for arm in ("dpo", "lambda-0", "lambda-20")]
     before, resumed = trained(*finished), stopped_run()
     assert "3 to skip (finished), 1 to resume" in " ".join(run("sweep sweep.yaml --dry_run").split())
@@ -275,7 +313,7 @@ def test_label_takes_the_threshold_and_aggregate_writes_over_it(stored_fadb8be):
 
 
 def refuses_newer(file, opening):
-    Path(file).write_text(Path(file).read_text().replace('"format_version": 1', '"format_version": 99'))
+    Path(file).write_text(re.sub(r'"format_version": \d+', '"format_version": 99', Path(file).read_text()))
     with pytest.raises(factual_dpo.UserError, match=rf"{re.escape(Path(file).name)}.* has format_version 99"):
         opening()
 
