@@ -77,8 +77,6 @@ def test_bad_tasks_are_named(tmp_path):
     wrong_columns = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.make_pairs(2))
     with pytest.raises(UserError, match=r"cannot read .*it has prompt, chosen"):
         load_tasks(["truthfulqa_mc1"], wrong_columns)
-    with pytest.raises(UserError, match="not a plain log-likelihood task"):
-        load_tasks(["truthfulqa_gen"], wrong_columns)
     with pytest.raises(UserError, match="Did you mean `truthfulqa_mc"):
         load_tasks(["truthfulqa_mc"], wrong_columns)
 

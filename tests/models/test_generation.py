@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -30,6 +32,16 @@ def test_greedy_batches_equal_transformers_one_prompt_at_a_time(tiny_model, fami
         expected = (tokenizer.decode(body, skip_special_tokens=True), len(body), tokens[-1] in stops)
         assert [(each.text, each.tokens, each.finished) for each in samples] == [expected] * 2
     assert len({samples[0].tokens for samples in ours}) > 1 and model.fault_of_tree is None
+
+
+def test_a_stop_string_ends_an_answer_with_the_token_that_completes_it(tiny_model):
+    model, tokenizer = load_causal_lm(tiny_model())
+    whole = [only.text for (only,) in generate(model, tokenizer, PROMPTS, max_new_tokens=30)]
+    stop = next(found for found in re.findall(r"[ -~]{4}", whole[0][3:]) if found not in whole[1])
+    (first,), (second,), *_ = generate(model, tokenizer, PROMPTS, max_new_tokens=30, stop_strings=[stop])
+    shorter = generate(model, tokenizer, PROMPTS[:1], max_new_tokens=first.tokens - 1)[0][0]
+    assert first.finished and stop in first.text and stop not in shorter.text and whole[0].startswith(first.text)
+    assert second.text == whole[1]
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch(tiny_model):

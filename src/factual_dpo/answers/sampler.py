@@ -21,6 +21,7 @@ class SamplerSettings(ChatSettings):
     temperature: float = 0.0
     samples: int = 1
     seed: int = 0
+    stop: tuple[str, ...] = ()
     batch_size: int = 32
     vllm_url: Url | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None  # a recipe's; a row's own go over them
@@ -44,7 +45,9 @@ class Sampler:
     def draw(self, questions: Sequence[Question], title: str = "Sampling") -> list[list[Reply]]:
         settings, loader = self._settings, self._loader or Loader()
         prompts = [question.prompt(settings.chat_template_kwargs) for question in questions]
-        sampling = Sampling(settings.max_new_tokens, settings.temperature, settings.samples, settings.seed)
+        sampling = Sampling(
+            settings.max_new_tokens, settings.temperature, settings.samples, settings.seed, stop=settings.stop
+        )
         url = settings.vllm_url
         chat = VllmServer(url, self._model, settings) if url else open_chat(self._model, settings, loader)
         replies = chat.sample(prompts, sampling, title=title)

@@ -77,7 +77,7 @@ def print_report(page: Path) -> None:
 def eval_command(
     target: Annotated[str, typer.Argument(help="A sweep, a run, a checkpoint, an adapter, or a model or its Hub id.")],
     suite: Annotated[Path | None, typer.Option(help="What to measure, as YAML. See evals/.")] = None,
-    tasks: Annotated[str | None, typer.Option(help="lm-eval's log-likelihood tasks, as A,B.")] = None,
+    tasks: Annotated[str | None, typer.Option(help="lm-eval's tasks, as A,B.")] = None,
     task_data: Annotated[Path | None, typer.Option("--task_data", help="A local file of the tasks' questions.")] = None,
     limit: Annotated[int | None, typer.Option(help="Only the first N items of each section.")] = None,
     output_dir: Annotated[

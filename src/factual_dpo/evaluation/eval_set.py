@@ -83,4 +83,4 @@ class EvalSet:
     def _build_benchmarks(self, tasks: Mapping[str, Any]) -> list[Benchmark]:
         settings = self.suite.benchmarks
         only = self.held_out.test_questions() if settings and settings.only_test_questions else None
-        return [build_benchmark(name, task, self.suite.limit, only) for name, task in tasks.items()]
+        return [build_benchmark(name, task, self.suite.limit, only, self._uses_chat) for name, task in tasks.items()]

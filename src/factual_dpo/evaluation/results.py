@@ -22,6 +22,7 @@ from factual_dpo.storage import read_json, read_records
 
 BASE = "base"
 UNSEEN = "-unseen"  # ends the name of a benchmark without the questions that were in the training data
+INSTRUCTIONS = "-instructions"  # ends the name of a benchmark whose items are the instructions of another's prompts
 _SUBSETS = (UNSEEN, *(f"-{part}" for part in PARTS))  # sections that are a part of another
 MismatchCode = Literal["other_count", "other_items", "other_verifier", "other_settings"]
 
@@ -63,10 +64,12 @@ class Evaluation:
     warnings: list[str]
     item_keys: dict[str, str]  # by section
     trained_on: dict[str, int]  # how many of each split's prompts it had seen
+    benchmarks: dict[str, Any] = field(default_factory=dict)  # their figures, as the summary has them
 
     def conditions(self, section: str) -> _Conditions:
         verifier = (self.verifier.get("kind"), self.verifier.get("model")) if section.startswith("generation") else None
-        return _Conditions(frozenset(self.sections[section].index.tolist()), verifier, self.item_keys.get(section))
+        key = self.item_keys.get(section) or self.item_keys.get(section.removesuffix(INSTRUCTIONS))
+        return _Conditions(frozenset(self.sections[section].index.tolist()), verifier, key)
 
 
 @dataclass
@@ -172,6 +175,12 @@ class ModelResults:
         given = [evaluation.tolerances for evaluation in self.evaluations]
         return {name: min(own[name] for own in given) for name in (given[0] if given else ())}
 
+    def higher_is_better(self, section: str, metric: str) -> bool | None:
+        """Of a benchmark's metric, by its task's own word. Older results, and some tasks, do not say."""
+        task = section.removeprefix("benchmark-").removesuffix(UNSEEN).removesuffix(INSTRUCTIONS)
+        figures = (done.benchmarks.get(task, {}).get("metrics", {}).get(metric, {}) for done in self.evaluations)
+        return next((own["higher_is_better"] for own in figures if "higher_is_better" in own), None)
+
     def control_for(self, arm: Arm, name: str) -> Arm | None:
         """The `dpo` or `lambda-0` arm to compare with: that of the arm's own variant, or else the plain one."""
         own = self.arms.get(f"{name}+{arm.variant}") if arm.variant else None
@@ -254,7 +263,8 @@ def _read_evaluation(folder: Path, sweep: SweepFolder, damaged: list[str]) -> Ev
                 sections |= _read_journal(journal, expected)
             if name not in sections:
                 return None
-        recorded = (summary[name] for name in ("warnings", "item_keys", "trained_on"))
+        recorded = [summary[name] for name in ("warnings", "item_keys", "trained_on")]
+        recorded.append(summary.get("benchmarks", {}))
         return Evaluation(folder, sections, summary["tolerances"], summary["verifier"] or {}, *recorded)
     return None
 
@@ -263,6 +273,15 @@ def _read_journal(path: Path, expected: int) -> dict[str, pd.DataFrame]:
     rows = {str(row["id"]): row for row in read_records(path)}
     if len(rows) < expected:
         raise ValueError("fewer items than its summary counts")
+    instructions = {
+        f"{item}.{number}": row | {"metrics": dict(zip(row["instructions"], values, strict=True))}
+        for item, row in rows.items()
+        for number, values in enumerate(zip(*row.get("instructions", {}).values(), strict=True))
+    }
+    return _sections(path.stem, rows) | (_sections(path.stem + INSTRUCTIONS, instructions) if instructions else {})
+
+
+def _sections(name: str, rows: dict[str, dict[str, Any]]) -> dict[str, pd.DataFrame]:
     items = pd.DataFrame([row["metrics"] for row in rows.values()], index=list(rows), dtype=float)
     items = items.where(np.isfinite(items))
     if "hallucinated" in items:
@@ -270,10 +289,10 @@ def _read_journal(path: Path, expected: int) -> dict[str, pd.DataFrame]:
     items["prompt_id"] = [str(row["prompt_id"]) for row in rows.values()]
     seen = np.array([bool(row.get("seen_in_training")) for row in rows.values()], dtype=bool)
     parts = {
-        f"{path.stem}-{part}": items.loc[[str(row["id"]) for row in own]]
+        f"{name}-{part}": items.loc[[str(row["id"]) for row in own]]
         for part, own in by_answerability(list(rows.values())).items()
     }
-    return {path.stem: items} | parts | ({path.stem + UNSEEN: items[~seen]} if seen.any() else {})
+    return {name: items} | parts | ({name + UNSEEN: items[~seen]} if seen.any() else {})
 
 
 def _by_seed(table: pd.DataFrame) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -101,9 +100,7 @@ def _evaluate_family(family: Sequence[Policy], eval_set: EvalSet, cache_dir: str
         for split, items in eval_set.pairs(policy).items():
             score_pairs(policy, items, split, loader, family[0].folder)
         if eval_set.benchmarks:
-            load, seen = partial(loader.load, policy.weights), eval_set.training_data(policy).questions
-            title = f"{policy.name}: benchmarks"
-            score_benchmarks(eval_set.benchmarks, policy.folder, policy.weights.key, load, seen, title)
+            score_benchmarks(eval_set.benchmarks, policy, loader, eval_set.training_data(policy).questions)
         if generation := eval_set.suite.generation:
             answers[policy] = {
                 split: write_answers(policy, items, split, generation, loader)

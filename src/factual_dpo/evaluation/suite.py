@@ -165,6 +165,16 @@ def suite_files(suite: Suite) -> list[Path]:
     return [Path(name).expanduser() for name in named if name]
 
 
+def check_benchmarks(suite: Suite) -> None:
+    """For a dry run, which downloads no data set."""
+    from factual_dpo.evaluation.tasks import check_tasks, load_tasks
+
+    if suite.benchmarks and suite.benchmarks.task_data:
+        load_tasks(suite.benchmarks.tasks, suite.benchmarks.task_data)
+    elif suite.benchmarks:
+        check_tasks(suite.benchmarks.tasks)
+
+
 def fetch_suite_inputs(suite: Suite) -> None:
     """Check and download what the suite needs, so that a job without a network finds it."""
     from factual_dpo.data.splits import load_splits

@@ -64,4 +64,4 @@ class TreeLM(TemplateLM):
         return totals
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        raise UserError("`eval` runs lm-eval's log-likelihood tasks only.")
+        raise NotImplementedError  # the sampler writes replies

@@ -12,7 +12,7 @@ from factual_dpo.data.prompts import conversation_of
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.held_out import as_text
-from factual_dpo.evaluation.suite import fetch_suite_inputs, read_suite
+from factual_dpo.evaluation.suite import check_benchmarks, fetch_suite_inputs, read_suite
 from factual_dpo.improve.cluster import round_scripts, submit_rounds
 from factual_dpo.improve.defaults import job_of
 from factual_dpo.improve.golds import require_supported_golds
@@ -71,6 +71,7 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
         _print_job(job, splits, planned)
         print_plan(plan, planned, {}, in_full=dry_run)
         if dry_run:
+            check_benchmarks(read_suite(draft.suite_file))
             print_memory(planned[:1])
             for number in range(1, job.rounds + 1) if resources else ():
                 for stage, script in round_scripts(plan, resources, planned, number).items():  # type: ignore[arg-type]

@@ -63,6 +63,7 @@ class LocalModel(Chat):
             samples=sampling.samples,
             batch_size=self._settings.batch_size,
             seed=sampling.seed,
+            stop_strings=sampling.stop,
         )
         replies.update(zip(tokens, answers, strict=True))
         return [replies[index] for index in range(len(prompts))]

@@ -5,7 +5,7 @@ whatever penalties the model's own generation config holds, and make a sample de
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ def generate(
     samples: int = 1,
     batch_size: int = 32,
     seed: int = 0,
+    stop_strings: Sequence[str] = (),
 ) -> list[list[Reply]]:
     """`samples` answers for each prompt: greedy at temperature 0, otherwise drawn from the whole distribution.
 
@@ -40,6 +41,12 @@ def generate(
     No prompt is cut, and no answer goes past the model's window.
     """
     stops = _stop_tokens(model, tokenizer)
+    reach = 1 + max((len(text.encode()) for text in stop_strings), default=0)  # a token is a byte at the least
+
+    def has_ended(tokens: list[int]) -> bool:
+        tail = tokenizer.decode(tokens[-reach:]) if stop_strings else ""
+        return tokens[-1] in stops or any(text in tail for text in stop_strings)
+
     window = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     too_long = Reply(None, error=f"the prompt and reply do not fit the model's {window} tokens")
     answers = [[too_long] * samples for _ in prompts]
@@ -52,13 +59,12 @@ def generate(
         draws = np.array([_draws(prompts[index], seed, sample, max_new_tokens) for index, sample in asked])
         limits = [min(max_new_tokens, window - len(prompts[index])) for index, _ in asked]
         decoder = TreeDecoder(model, bundles, max(limits)) if on_tree else PaddedDecoder(model, bundles)
-        rows = _decode(decoder, torch.tensor(draws, device=model.device), limits, temperature, stops)
+        rows = _decode(decoder, torch.tensor(draws, device=model.device), limits, temperature, has_ended)
         for (index, sample), tokens in zip(asked, rows, strict=True):
-            finished = tokens[-1] in stops
             if tokens[-1] == _BROKEN:
                 answers[index][sample] = Reply(None, error="the model gave NaN; try `dtype` float32")
-            elif finished or len(tokens) == max_new_tokens:
-                body = tokens[:-1] if finished else tokens
+            elif (finished := has_ended(tokens)) or len(tokens) == max_new_tokens:
+                body = tokens[:-1] if tokens[-1] in stops else tokens
                 text = tokenizer.decode(body, skip_special_tokens=True)
                 answers[index][sample] = Reply(text, finished, tokens=len(body))
     return answers
@@ -103,7 +109,11 @@ def _draws(prompt: list[int], seed: int, sample: int, count: int) -> np.ndarray:
 
 @torch.no_grad()
 def _decode(
-    decoder: TreeDecoder | PaddedDecoder, draws: torch.Tensor, limits: list[int], temperature: float, stops: set[int]
+    decoder: TreeDecoder | PaddedDecoder,
+    draws: torch.Tensor,
+    limits: list[int],
+    temperature: float,
+    has_ended: Callable[[list[int]], bool],
 ) -> list[list[int]]:
     """The tokens of each answer, drawn by its row of `draws`, and at most its limit of them."""
     rows: list[list[int]] = [[] for _ in limits]
@@ -116,7 +126,7 @@ def _decode(
         kept = [
             place
             for place, token in enumerate(tokens)
-            if token not in stops and token != _BROKEN and step + 1 < limits[live[place]]
+            if token != _BROKEN and step + 1 < limits[live[place]] and not has_ended(rows[live[place]])
         ]
         if not kept:
             break

@@ -36,6 +36,7 @@ class Sampling:
     samples: int = 1
     seed: int = 0
     schema: Mapping[str, Any] | None = None  # JSON Schema, for a server that can hold a reply to it
+    stop: tuple[str, ...] = ()  # a local model ends with the token that completes one; the text is not cut
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,7 @@ class Chat(ABC):
     def _request(self, prompt: Prompt, sample: int, sampling: Sampling) -> Request:
         own = {"conversation": prompt.messages, "sample": sample}
         own |= {"options": prompt.options} if prompt.options else {}
+        own |= {"stop": sampling.stop} if sampling.stop else {}
         key = content_key(self.identity, own, sampling.max_tokens, sampling.temperature, sampling.seed)
         return Request(key, prompt, sample)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from factual_dpo.evaluation.results import BASE, UNSEEN, ModelResults
+from factual_dpo.evaluation.results import BASE, INSTRUCTIONS, UNSEEN, ModelResults
 from factual_dpo.evaluation.statistics import Estimate
 
 CONTROLS = ("lambda-0", "dpo", BASE)  # the fair one first
@@ -20,6 +20,7 @@ class Measure:
     title: str
     unit: Literal["share", "number", "tokens"] = "share"
     headline: bool = False  # shown in the terminal, and compared with the controls
+    better: int | None = None  # 1 if more is better and -1 if less, where its task says so
 
 
 @dataclass(frozen=True)
@@ -80,10 +81,12 @@ def _benchmark_measures(results: ModelResults) -> list[Measure]:
                 are_shares[section, metric] = are_shares.get((section, metric), True) and in_range
     measures = []
     for (section, metric), is_share in are_shares.items():
-        title = section.removeprefix("benchmark-").removesuffix(UNSEEN) + ("" if metric == "acc" else f" {metric}")
+        title = section.removeprefix("benchmark-").removesuffix(UNSEEN).removesuffix(INSTRUCTIONS)
+        title += "" if metric == "acc" else f" {metric}"
         title += " (unseen questions)" if section.endswith(UNSEEN) else ""
         untainted = (section + UNSEEN, metric) not in are_shares
-        measures.append(Measure(section, metric, title, "share" if is_share else "number", headline=untainted))
+        better = {True: 1, False: -1, None: None}[results.higher_is_better(section, metric)]
+        measures.append(Measure(section, metric, title, "share" if is_share else "number", untainted, better))
     return measures
 
 
@@ -116,6 +119,6 @@ def cell_of(measure: Measure, estimate: Estimate | None, *, difference: bool = F
     interval = f"{written(low)} to {written(high)}"
     if not (difference and estimate.excludes_zero):
         return Cell(value, interval)
-    if better := _BETTER.get(measure.metric):
+    if better := measure.better or _BETTER.get(measure.metric):
         return Cell(value, interval, "better" if better * low > 0 else "worse")
     return Cell(value, interval, "higher" if low > 0 else "lower")

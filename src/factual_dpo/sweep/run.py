@@ -7,7 +7,7 @@ from pathlib import Path
 from factual_dpo.console import notice, print_table, say
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.suite import Suite, fetch_suite_inputs, read_suite, suite_files
+from factual_dpo.evaluation.suite import Suite, check_benchmarks, fetch_suite_inputs, read_suite, suite_files
 from factual_dpo.recipes.inputs import data_source
 from factual_dpo.storage import is_locked, locked
 from factual_dpo.sweep import cluster, devices, planned_runs
@@ -61,6 +61,7 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         references = planned_runs.needing_reference(todo, planned, queued=in_queue)
 
         if dry_run:
+            check_benchmarks(suite)
             print_memory(planned)
             if resources:
                 for stage, script in cluster.batch_scripts(sweep, resources, references, todo).items():
