@@ -1,6 +1,8 @@
 """lm-eval's generation tasks: our sampler replies, and lm-eval scores."""
 
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +19,7 @@ from tests.evaluation.made_runs import make_run, make_sweep, write_data, write_s
 from tests.improve import loop
 from tests.sweep.rig import tiny_recipe, write_sweep
 
+TASKS = Path(find_spec("lm_eval").origin).with_name("tasks")
 NO_COMMA = ("punctuation:no_comma", {})
 TITLE = ("detectable_format:title", {})
 SHORT = ("length_constraints:number_sentences", {"relation": "less than", "num_sentences": 90})
@@ -220,3 +223,23 @@ def test_nltks_data_is_fetched_ahead_but_not_by_a_job_without_a_network(monkeypa
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     check_tasks(["ifeval"])
     assert fetched == ["punkt_tab"]
+
+
+def test_a_figure_of_the_whole_corpus_is_lm_evals_and_says_which_way_is_better(tmp_path, tiny_model, monkeypatch):
+    from lm_eval.api.metrics import bleu
+
+    reply, texts = "the old king of the north", ["the old king of the river", "the old king of Rome"]
+    loop.script_answers(monkeypatch, lambda _: reply, None)
+    monkeypatch.setattr(tasks, "_manager_of", lambda _: tasks._index((TASKS / "translation",)))
+    rows = [{"translation": {"de": f"Satz {number}", "en": text}} for number, text in enumerate(texts)]
+    (summary,) = run_task(tiny_model(), "wmt16-de-en", rows, tmp_path, output_dir=tmp_path / "out").values()
+    figures = summary["benchmarks"]["wmt16-de-en"]["metrics"]
+    assert figures["bleu"]["value"] == pytest.approx(bleu([(text, reply) for text in texts]))
+    assert figures["bleu"]["value"] > 0 and figures["bleu"]["interval"] is None
+    assert (figures["bleu"]["higher_is_better"], figures["ter"]["higher_is_better"]) == (True, False)
+
+
+def test_a_group_is_checked_task_by_task():
+    near = tasks._index((TASKS / "leaderboard",))
+    members = {entry.name for entry in tasks._members(near.task_index, "leaderboard")}
+    assert {"leaderboard_ifeval", "leaderboard_bbh_navigate"} <= members <= set(near.all_subtasks)

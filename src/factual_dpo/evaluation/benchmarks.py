@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -166,11 +167,12 @@ def _replies(policy: Policy, loader: Loader, requests: Sequence[Any]) -> Iterato
 
     decoding = normalize_gen_kwargs(requests[0].args[1], DEFAULT_MAX_GEN_TOKS)
     stop, template_kwargs = list(filter(None, decoding["until"])), policy.tokens.chat_template_kwargs or {}
+    cache_dir = policy.recipe.operation.cache_dir if policy.recipe else None
     settings = SamplerSettings(
         max_new_tokens=decoding["max_gen_toks"],
         stop=() if template_kwargs.get("enable_thinking") else tuple(stop),  # one in a thought ends nothing
         chat_template_kwargs=template_kwargs,
-        cache_dir=policy.recipe and policy.recipe.operation.cache_dir,
+        cache_dir=Path(cache_dir) if cache_dir else None,
     )
     questions = [Question(request.args[0]) for request in requests]
     for (reply,) in Sampler(policy.weights, settings, loader).draw(questions, title=""):

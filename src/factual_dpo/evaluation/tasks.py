@@ -90,7 +90,7 @@ def score(task: Any, questions: Sequence[Sequence[Any]], responses: Mapping[int,
     try:
         for asked in questions:
             random.seed(asked[0].doc_id)
-            values = {}
+            values: dict[str, Any] = {}
             for name in asked[0].filtered_resps:
                 found = task.process_results(asked[0].doc, [request.filtered_resps[name] for request in asked])
                 values |= {metric if name == "none" else f"{metric},{name}": found[metric] for metric in found}
