@@ -5,6 +5,7 @@ import pytest
 from factual_dpo.data.audit import audit_pairs
 from factual_dpo.data.loading import load_pairs
 from factual_dpo.data.tokens import tokenize_groups
+from factual_dpo.errors import UserError
 from tests import tiny
 
 
@@ -99,3 +100,31 @@ def test_real_data(real_data):
     assert "Length alone gives the label away" in halueval["warnings"][0]
     ultrafeedback = audit_pairs(real_data / "pairs" / "ultrafeedback.jsonl")
     assert (ultrafeedback["identical_answers"]["count"], ultrafeedback["empty_answers"]["count"]) == (4, 2)
+
+
+def test_counts_of_false_claims_are_audited_among_rows_without_labels(tmp_path):
+    rows = [
+        pair("a?", "long and false", "y", 1, 0, chosen_false_claims=4, rejected_false_claims=0),
+        pair("b?", "long and false", "y", 1, 0, chosen_false_claims=1),
+        pair("c?", "x", "y", 0, 0, rejected_false_claims=2),
+        {"prompt": "d?", "chosen": "longer than any labelled one", "rejected": "y"},
+    ]
+    found = audit(tmp_path, rows)
+    assert (found["labelled"], found["unlabelled_rows"], found["answers_with_counts"]) == (True, 1, 4)
+    assert found["turning_prices"] == [0.25, 0.625, 1] and found["length"]["auroc"] == 1
+    assert found["contradictory_counts"] == {"count": 1, "examples": [f"{tmp_path / 'pairs.jsonl'}, line 3"]}
+
+
+@pytest.mark.parametrize("count", [-1, 1.5, "many", ["It is cheap."]])
+def test_a_bad_count_is_refused_with_its_place(tmp_path, count):
+    answers = [{"response": "x", "h": 0}, {"response": "y", "h": 1, "false_claims": count}]
+    for row in ({"prompt": "a?", "answers": answers}, pair("a?", "x", "y", 0, 1, rejected_false_claims=count)):
+        with pytest.raises(UserError, match=r"line 1.*false_claims` is "):
+            audit(tmp_path, [row])
+
+
+def test_without_labels_every_answer_needs_its_count(tmp_path):
+    group = {"prompt": "a?", "answers": [{"response": "x"}, {"response": "y", "false_claims": 1}]}
+    for row in (group, {"prompt": "a?", "chosen": "x", "rejected": "y", "rejected_false_claims": 1}):
+        with pytest.raises(UserError, match="false_claims` is missing"):
+            audit(tmp_path, [row])

@@ -125,7 +125,10 @@ def test_nothing_left_is_an_error(qwen3):
 def as_raters_ordered(found):
     groups = token_groups(found.dataset, range(len(found.dataset)))
     return [
-        [(group.answer_ids[index].tolist(), group.h[index]) for index in next(iter(group.comparisons(Order(flipping=False))))]
+        [
+            (group.answer_ids[index].tolist(), group.h[index])
+            for index in next(iter(group.comparisons(Order(flipping=False))))
+        ]
         for group in groups
     ]
 

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 import pytest
 
+from factual_dpo.data.groups import Order
 from factual_dpo.errors import UserError
 from factual_dpo.recipes.reading import read_recipe
 from factual_dpo.sweep.plan import read_sweep
@@ -51,3 +52,15 @@ def test_a_loss_without_a_margin_is_refused_with_advice_that_a_sweep_takes(write
     arms = losses(write(overrides=keys, lambdas=[0]))
     assert keys.items() <= arms["lambda-0"].items() and arms["dpo"] == losses(write())["dpo"]
     assert keys.items() <= losses(write(variants={"other": keys | {"lambdas": [0]}}))["lambda-0+other"].items()
+
+
+def test_a_priced_sweep_has_an_sft_arm_at_its_own_lambda_and_a_baseline_that_ignores_the_price(write):
+    best = {"loss_type": ["sft"], "loss_weights": None, "sft_answers": "best", "lambdas": [7]}
+    overrides = WITH_SFT | {"preference_weight": 10, "sft_answers": "best"}
+    planned = check_recipes(read_sweep(write(overrides=overrides, variants={"sft": best})))
+    orders = {entry.run.label: entry.recipe.loss.order for entry in planned}
+    assert orders == {
+        "dpo": Order(flipping=False),
+        **{f"lambda-{price}": Order(True, 10, price, trains_best=True) for price in (0, 20)},
+        "lambda-7+sft": Order(True, 10, 7, trains_best=True, compares=False),
+    }

@@ -99,3 +99,9 @@ def test_held_out_labels_that_are_all_equal_leave_nothing_to_measure(write, tmp_
     data = write_data(tmp_path / "data", h_w=0, h_l=0)
     tiny.write_jsonl(data / "train.jsonl", tiny.make_pairs(8))
     assert_refused(write(overrides={"dataset_name": str(data)}), "no held-out pair has labels that differ")
+
+
+def test_an_arm_at_whose_price_all_answers_tie_is_refused(write, tmp_path):
+    file = write(lambdas=[5, 10], overrides={"preference_weight": 10})
+    tiny.write_jsonl(tmp_path / "pairs.jsonl", [row | {"h_w": 1, "h_l": 0} for row in tiny.make_pairs(40)])
+    assert_refused(file, "lambda-10.*nothing to train on")

@@ -40,6 +40,7 @@ def test_dpo_is_a_copy_only_where_it_is_the_same_training(write, tmp_path):
     write_unflipped(tmp_path)
     assert twins(write(seeds=[0, 1])) == {f"dpo/seed-{seed}": f"lambda-0/seed-{seed}" for seed in (0, 1)}
     assert twins(write(overrides={"loss_type": ["hinge"]})) == {}  # `dpo` keeps the sigmoid
+    assert twins(write(overrides={"preference_weight": 10})) == {}  # and ignores the weights
 
 
 @pytest.mark.parametrize(("h_l", "is_warned"), [(1, True), (0.5, False)])

@@ -13,10 +13,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 from factual_dpo import train_recipe
 from factual_dpo.errors import UserError
 from factual_dpo.logprobs import packer
+from factual_dpo.recipes.inputs import Inputs
+from factual_dpo.recipes.reading import read_recipe
 from factual_dpo.runs.folders import RunFolder
+from factual_dpo.runs.identity import Identity
 from tests import tiny
 from tests.training import plain
 from tests.training.jobs import job, run_jobs, saved_weights
+from tests.training.test_groups import without
 from tests.training.trainers import assert_same, chat, lora, ours, update
 
 W = 10
@@ -162,3 +166,93 @@ def test_a_file_may_mix_counted_groups_with_unlabelled_ones_in_every_arm(tiny_mo
     for name, keys in arms.items():
         assert train_recipe(**priced_job(tiny_model(), tmp_path, name, **keys))["data"]["train"]["unlabelled"] == 2
     assert torch.equal(saved_weights(tmp_path / "dpo"), saved_weights(tmp_path / "dpo-without"))
+
+
+def test_best_without_a_price_is_the_top_of_f_dpos_order(tiny_model, tmp_path):
+    rows = [group(0, (1, 0), (3, 1), (2, 0)), group(1, (0, None), (-1, None)), group(2, (0, 0), (1, 1))]
+    tops = [
+        {"prompt": row["prompt"], "chosen": TEXTS[top], "rejected": "No."}
+        for row, top in zip(rows[:2], (2, 0), strict=True)
+    ]
+    expected = update(ours(tiny_model(), tmp_path, tops, loss_type=["sft"]))
+    assert_same(update(ours(tiny_model(), tmp_path, rows, **SFT_ALONE)), expected)
+
+
+def test_counts_change_nothing_without_the_key(tiny_model, tmp_path):
+    rows = [ROWS[0], ROWS[4]]
+    counted, uncounted = (
+        update(ours(tiny_model(), tmp_path, own, factuality_lambda=7)) for own in (rows, without("false_claims", rows))
+    )
+    assert torch.equal(counted, uncounted)
+
+
+def as_pair(row, flipped):
+    pair = {"prompt": row["prompt"], "flipped": flipped}
+    answers = row["answers"][:: -1 if flipped else 1]
+    for (side, label), answer in zip([("chosen", "h_w"), ("rejected", "h_l")], answers, strict=True):
+        pair |= {side: answer["response"], label: answer["h"], f"{side}_false_claims": answer["false_claims"]}
+    return pair
+
+
+def test_a_pairs_counts_are_priced_as_a_groups_are_and_so_are_counts_without_labels(tiny_model, tmp_path):
+    rows = [group(0, (1, 3), (0, 1)), group(1, (1, 2), (0, 1)), group(2, (1, 0), (0, 2))]
+    _, expected = plainly(tiny_model(), rows, 7)
+    for own in ([as_pair(row, number == 1) for number, row in enumerate(rows)], without("h", rows)):
+        assert_same(update(ours(tiny_model(), tmp_path, own, factuality_lambda=7, **PRICED)), expected)
+
+
+def test_a_pairs_changed_count_makes_another_run_only_where_it_is_priced(tiny_model, tmp_path):
+    def start(name, claims, **keys):
+        pairs = [as_pair(group(number, (1, claims), (0, 0)), False) for number in range(2)]
+        file = tiny.write_jsonl(tmp_path / "counted.jsonl", pairs)
+        recipe = read_recipe(None, job(tiny_model(), tmp_path, name, dataset_name=str(file), **keys))
+        inputs = Inputs(recipe)
+        return Identity.of(recipe, inputs), inputs.tokenized("train").dataset["h"][0]
+
+    (before, _), (after, labels) = (start("unpriced", claims) for claims in (1, 3))
+    assert not before.diff(after) and labels == [1, 0]
+    (before, _), (after, labels) = (start("priced", claims, preference_weight=W) for claims in (1, 3))
+    assert before.diff(after) and labels == [3, 0]
+
+
+def test_validation_measures_the_same_pairs_at_a_tie_as_beside_it(tiny_model, tmp_path):
+    def measured(factuality_lambda, rows):
+        options = {"trainer_options": {"eval_dataset": chat(rows)}}
+        trainer = ours(tiny_model(), tmp_path, ROWS, factuality_lambda=factuality_lambda, **PRICED | options)
+        for name, weight in trainer.model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(weight, std=0.1, generator=torch.Generator().manual_seed(0))
+        found = trainer.evaluate()
+        return [found[f"eval_{name}"] for name in ("labels_differ/pairs", "labels_differ/margin", "loss")]
+
+    at_seven, at_ten, at_zero = (measured(factuality_lambda, ROWS) for factuality_lambda in (7, 10, 0))
+    assert at_seven[0] == at_ten[0] == at_zero[0] == 8
+    assert at_seven[1] != 0 and [at_ten[1], at_zero[1]] == pytest.approx([at_seven[1]] * 2, rel=1e-4)
+    assert measured(7, [ROWS[2]])[::2] == [1, 0]
+
+
+def test_data_that_ties_throughout_is_refused_unless_its_best_answers_train(tiny_model, tmp_path):
+    with pytest.raises(UserError, match=r"same worth.*`factuality_lambda`"):
+        ours(tiny_model(), tmp_path, [ROWS[2]], factuality_lambda=7, **PRICED)
+    _, expected = plainly(tiny_model(), [ROWS[2]], 7, **WITH_SFT)
+    assert_same(update(ours(tiny_model(), tmp_path, [ROWS[2]], factuality_lambda=7, **PRICED | WITH_SFT)), expected)
+
+
+def test_sft_goes_on_where_no_validation_row_has_a_best_answer(tiny_model, tmp_path):
+    keys = priced_job(tiny_model(), tmp_path, **SFT_ALONE)
+    tiny.write_jsonl(tmp_path / "groups" / "validation.jsonl", [group(9, (1, 3), (0, 0))])
+    assert train_recipe(**keys)["validation"] == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["ddp", "fsdp2"])
+def test_two_ranks_end_with_one_processs_weights(tiny_model, tmp_path, config):
+    cases = {"mixed": WITH_SFT | SPLIT | {"factuality_mask": True}, "sft": SFT_ALONE, "plain": WITH_SFT | PADDED}
+    run_jobs(config, [priced_job(tiny_model(), tmp_path, name, **keys) for name, keys in cases.items()])
+    for name, keys in cases.items():
+        AcceleratorState._reset_state(reset_partial_state=True)
+        alone = train_recipe(**priced_job(tiny_model(), tmp_path, f"{name}-alone", **keys))
+        summary = RunFolder(tmp_path / name).summary()
+        assert summary["world_size"] == 2
+        assert summary["validation"] == pytest.approx(alone["validation"], rel=1e-4, abs=1e-4)
+        assert_same(*(saved_weights(tmp_path / run, "lora_B") for run in (name, f"{name}-alone")))

@@ -80,8 +80,14 @@ def _audit_rows(audit: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield f"h_w,h_l = {combination}", f"{count:,} ({count / audit['pairs']:.1%})"
         yield "would flip", f"{audit['share_would_flip']:.1%}"
         yield "λ acts on", f"{audit['share_lambda_acts_on']:.1%}"
+        if audit["unlabelled_rows"]:
+            yield "rows without labels", f"{audit['unlabelled_rows']:,}"
         yield "label from length alone (AUROC)", _figure(audit["length"]["auroc"])
         yield "hallucinated answer is the longer", _figure(audit["length"]["share_hallucinated_longer"], ".1%")
+    if audit["answers_with_counts"]:
+        yield "answers with `false_claims`", f"{audit['answers_with_counts']:,}"
+    if prices := audit["turning_prices"]:
+        yield "λ / preference_weight that turns a pair", "min {:.3g}, median {:.3g}, max {:.3g}".format(*prices)
     yield "chosen answer is the longer", f"{audit['length']['share_chosen_longer']:.1%}"
     yield "stored as flipped", f"{audit['stored_flipped']:,}"
     for name, fault in audit.items():

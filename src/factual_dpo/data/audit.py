@@ -13,7 +13,16 @@ import numpy as np
 import xxhash
 from tqdm.auto import tqdm
 
-from factual_dpo.data.groups import HALLUCINATED_FROM, answers_of, as_rated, comparisons, label_counts, marks_of
+from factual_dpo.data.groups import (
+    HALLUCINATED_FROM,
+    Answer,
+    Order,
+    answers_of,
+    as_rated,
+    comparisons,
+    label_counts,
+    marks_of,
+)
 from factual_dpo.data.loading import checked_rows
 from factual_dpo.data.messages import is_empty, text_of
 from factual_dpo.data.sources import open_source
@@ -30,6 +39,7 @@ _CHARACTERS_PER_TOKEN = 4
 _FEW_DIFFER = 0.1
 _GIVE_AWAY = 0.2  # how far from 0.5 a length figure may lie
 _MUCH_CUT = 0.01
+_PRICED = Order(preference_weight=1.0)
 
 _FAULT_ADVICE = {
     "duplicates": "Rows that repeat an earlier one: {}. They weigh double; remove them unless you mean that.",
@@ -38,7 +48,8 @@ _FAULT_ADVICE = {
     "empty_answers": "Rows with an empty answer: {}. Training drops them; fill them in or remove them.",
     "empty_prompts": "Rows with an empty prompt: {}. Training drops them; fill them in or remove them.",
     "contradictory_labels": "Rows with an answer that is labelled both factual and hallucinated: {}. Relabel them.",
-    "without_comparison": "Groups whose answers all have one rank and label: {}. Training drops them.",
+    "contradictory_counts": "Rows with an answer whose `false_claims` contradict its label: {}. Correct one of them.",
+    "without_comparison": "Groups whose answers all have one rank and label: {}. Only `sft_answers: best` uses them.",
     "refused_by_template": "Rows that the model's chat template cannot show whole: {}. Training refuses them.",
 }
 
@@ -62,7 +73,9 @@ class Tally:
         # Of each comparison's two answers, in the raters' original order.
         self.labels: list[tuple[float, float]] = []
         self.characters: list[tuple[int, int]] = []
-        self.rows = self.answers = self.answers_with_spans = self.stored_flipped = 0
+        self.rows = self.answers = self.answers_with_spans = self.answers_with_counts = self.stored_flipped = 0
+        self.unlabelled = 0
+        self.turning_prices: list[float] = []  # the λ/w at which each comparison that a price can turn does so
         self.prompts: set[str] = set()
         self.faults = {name: Fault() for name in _FAULT_ADVICE}
         self.notices: list[str] = []
@@ -87,6 +100,7 @@ class Tally:
             "empty_answers": any(is_empty(answer.response) for answer in answers),
             "empty_prompts": is_empty(row["prompt"]),
             "contradictory_labels": list(map(self._first_labels.setdefault, keys, rounded)) != rounded,
+            "contradictory_counts": any(map(_count_contradicts_label, answers)),
             "without_comparison": not pairs,
         }
         for name, is_found in found.items():
@@ -96,6 +110,14 @@ class Tally:
         self.rows += 1
         self.answers += len(answers)
         self.answers_with_spans += sum(bool(answer.false_spans) for answer in answers)
+        self.answers_with_counts += sum(answer.false_claims is not None for answer in answers)
+        self.unlabelled += answers[0].h is None
+        claims, _ = _PRICED.marks(answers)
+        self.turning_prices += [
+            (preference[a] - preference[b]) / (claims[a] - claims[b])
+            for a, b in compared
+            if preference[a] > preference[b] and claims[a] > claims[b]
+        ]
         self.stored_flipped += bool(row.get("flipped"))
         self.prompts.add(prompt)
         self.labels += [(labels[first], labels[second]) for first, second in compared]
@@ -116,6 +138,11 @@ class Tally:
             return None
         self.template_remarks.update(rendered.prompt.remarks)
         return rendered
+
+
+def _count_contradicts_label(answer: Answer) -> bool:
+    """A graded label contradicts no count."""
+    return answer.false_claims is not None and answer.h == (0 if answer.false_claims else 1)
 
 
 def audit_pairs(
@@ -146,7 +173,7 @@ def audit_pairs(
     }
     audit = {
         "pairs": len(tally.labels),
-        **{name: getattr(tally, name) for name in ("rows", "answers", "answers_with_spans")},
+        **{name: getattr(tally, name) for name in ("rows", "answers", "answers_with_spans", "answers_with_counts")},
         "prompts": {name: len(keys) for name, keys in prompts.items()},
         "shared_prompts": {
             f"{first},{second}": len(prompts[first] & prompts[second]) for first, second in combinations(prompts, 2)
@@ -162,8 +189,11 @@ def audit_pairs(
 
 def _label_figures(tally: Tally) -> dict[str, Any]:
     h_w, h_l = np.array(tally.labels).T
+    prices = tally.turning_prices
     return {
-        "labelled": not np.isnan(h_w).any(),
+        "labelled": tally.unlabelled < tally.rows,
+        "unlabelled_rows": tally.unlabelled,
+        "turning_prices": np.quantile(prices, [0, 0.5, 1]).tolist() if prices else None,
         "labels": label_counts(h_w, h_l),
         "stored_flipped": tally.stored_flipped,
         "share_would_flip": float((h_w > h_l).mean()),
@@ -176,13 +206,14 @@ def _length_figures(tally: Tally) -> dict[str, Any]:
     from sklearn.metrics import roc_auc_score
 
     labels, characters = np.array(tally.labels), np.array(tally.characters)
+    known = ~np.isnan(labels)
     chosen_longer = (np.sign(characters[:, 0] - characters[:, 1]) + 1) / 2
-    hallucinated = (labels >= 0.5).ravel()
+    hallucinated = labels[known] >= 0.5
     has_both = hallucinated.any() and not hallucinated.all()
     differ = np.abs(labels[:, 0] - labels[:, 1]) > 0
     worse_longer = np.where(labels[:, 0] > labels[:, 1], chosen_longer, 1 - chosen_longer)[differ]
     return {
-        "auroc": float(roc_auc_score(hallucinated, characters.ravel())) if has_both else None,
+        "auroc": float(roc_auc_score(hallucinated, characters[known])) if has_both else None,
         "share_hallucinated_longer": float(worse_longer.mean()) if differ.any() else None,
         "share_chosen_longer": float(chosen_longer.mean()),
     }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
@@ -81,6 +81,12 @@ class Order:
     price: float = 0.0  # λ, where it decides the order
     trains_best: bool = False
     compares: bool = True  # false where the best answers are all that trains
+    keeps_ties: bool = False  # rows whose comparisons all weigh 0
+
+    @property
+    def held_out(self) -> "Order":
+        """For rows that are only measured, which must be the same at every λ."""
+        return replace(self, keeps_ties=bool(self.preference_weight))
 
     def marks(self, answers: Sequence[Answer]) -> tuple[list[float], list[float]]:
         """The `h` and `preference` that the other methods take."""
@@ -90,7 +96,7 @@ class Order:
         return h, preference
 
     def weights(self, h: Sequence[float], preference: Sequence[float]) -> dict[Comparison, float]:
-        """The comparisons, each with the factor on its loss."""
+        """The comparisons, each with the factor on its loss. One of weight 0 is a tie, which only the metrics read."""
         w = self.preference_weight
         if not w or any(map(math.isnan, h)):
             return dict.fromkeys(comparisons(h, preference, flipping=self.flipping), 1.0)
@@ -100,13 +106,15 @@ class Order:
             cost = self.price * (h[a] - h[b])
             if not math.isclose(gain, cost, rel_tol=1e-6, abs_tol=1e-9 * w):  # rounding must not break a tie
                 weights[(a, b) if gain > cost else (b, a)] = 2 * abs(gain - cost) / (w + self.price)
+            elif h[a] != h[b]:
+                weights[(a, b) if h[a] < h[b] else (b, a)] = 0.0
         return weights
 
     def best(self, h: Sequence[float], preference: Sequence[float]) -> list[int]:
         """For `sft_answers: best`: the answers that no other beats, but for those that state no key point."""
         if not self.trains_best or all(map(math.isnan, (*h, *preference))):
             return []
-        beaten = {second for _, second in self.weights(h, preference)}
+        beaten = {second for (_, second), weight in self.weights(h, preference).items() if weight}
         counts_points = min(preference) >= 0  # among ranks or rewards, 0 may be the top
         return [n for n, own in enumerate(preference) if n not in beaten and not (counts_points and own == 0)]
 

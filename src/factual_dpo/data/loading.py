@@ -113,10 +113,11 @@ def checked_rows(
                 f"{where}: there is no `prompt` column, so the opening that both answers share is the prompt: "
                 f"{shown(text_of(row['prompt']))}. If that is wrong, map yours with `--columns` or `dataset_columns`."
             )
-        first = answers_of(row)[0]
-        traits = (first.h is not None, not isinstance(row["prompt"], str))
+        answers = answers_of(row)
+        is_counted = any(answer.false_claims is not None for answer in answers)
+        traits = (answers[0].h is not None, not isinstance(row["prompt"], str))
         for (trait, fix), present in zip(_ALL_OR_NONE.items(), traits, strict=True):
-            if trait != LABELS or first.false_claims is None:  # rows made to be priced may lie among unlabelled ones
+            if trait != LABELS or not is_counted:  # rows made to be priced may lie among unlabelled ones
                 require_alike(trait, present, where, fix)
         if "rejected" not in named and _looks_like_several_answers(row, where):
             named.add("rejected")

@@ -130,7 +130,8 @@ def _open_sources(
 
 
 def _refuse_half_labelled(names: Sequence[str | Path], origins: Mapping[str, list[_Origin]]) -> None:
-    found = {(origin.source, origin.labelled): split for split, own in origins.items() for origin in own}
+    labelled = {(origin.source, split) for split, own in origins.items() for origin in own if origin.labelled}
+    found = {(it.source, (it.source, split) in labelled): split for split, own in origins.items() for it in own}
     for number, name in enumerate(names):
         if (number, True) in found and (number, False) in found:
             raise UserError(

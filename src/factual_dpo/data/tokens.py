@@ -312,7 +312,8 @@ def _record(
     whole = replace(whole, h=order.marks(rendered.answers)[0])
     room = None if max_length is None else max(max_length - len(whole.prompt_ids), 0)
     cut = replace(whole, answer_ids=[ids[:room] for ids in whole.answer_ids], kinds=[own[:room] for own in whole.kinds])
-    flipped, unflipped, best = cut.comparisons(order), cut.comparisons(Order(flipping=False)), cut.best(order)
+    flipped = [pair for pair, weight in cut.comparisons(order).items() if weight or order.keeps_ties]
+    unflipped, best = cut.comparisons(Order(flipping=False)), cut.best(order)
     remarks = {
         **dict.fromkeys(rendered.prompt.remarks, True),
         "an empty answer is left out of its group": len(rendered.answers) < len(answers_of(row)),
@@ -332,7 +333,7 @@ def _record(
         "truncated": room is not None and any(len(ids) > room for ids in whole.answer_ids),
         "stored_flipped": bool(row.get("flipped")),
         "would_flip": len(set(flipped) - set(unflipped)),
-        "rated_labels": [cut.h[index] for pair in as_rated(list(flipped), cut.preference) for index in pair],
+        "rated_labels": [cut.h[index] for pair in as_rated(flipped, cut.preference) for index in pair],
         "best_labels": [cut.h[index] for index in best],
     }
 
@@ -346,10 +347,9 @@ def _reason_to_drop(row: Mapping[str, Any], whole: TokenGroup, room: int | None,
         return "no answer within max_length"
     if not order.compares:
         return "no best answer with a `preference` other than 0"
-    if not order.weights(whole.h, whole.preference):
-        differ = order.preference_weight and F_DPO.weights(whole.h, whole.preference)
-        return _EQUAL_WORTH if differ else "no two answers differ in preference or label"
-    if not whole.comparisons(order):
+    if not any((weights := order.weights(whole.h, whole.preference)).values()):
+        return _EQUAL_WORTH if weights else "no two answers differ in preference or label"
+    if not any(whole.comparisons(order).values()):
         return "identical answers"
     return "identical within max_length" if room else "no answer within max_length"
 

@@ -27,7 +27,7 @@ from factual_dpo.labelling.output import Output, writable_table
 from factual_dpo.labelling.pair_rows import name_beside_answers
 from factual_dpo.models.replies import Reply
 
-_STALE = ("false_spans", "chosen_false_spans", "rejected_false_spans", "score_error")
+_STALE = ("score_error", *(f"{of}false_{it}" for of in ("", "chosen_", "rejected_") for it in ("spans", "claims")))
 _SIDES = {"chosen": "w", "rejected": "l"}
 _OF_A_PAIR = {*_SIDES, "flipped", *(f"{name}_{side}" for name in ("h", "original_h", "label_score") for side in "wl")}
 _INDEX, _GIVEN = "<index in the source>", "<given label>"  # they ride through `standard_rows`, and are not written

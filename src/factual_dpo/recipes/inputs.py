@@ -78,7 +78,7 @@ class Inputs:
             chat_template_kwargs=recipe.tokens.chat_template_kwargs,
             cache_dir=recipe.operation.cache_dir,
             num_proc=recipe.operation.dataset_num_proc,
-            order=recipe.loss.order,
+            order=recipe.loss.order if split == "train" else recipe.loss.order.held_out,
         )
 
     def fetch(self) -> None:

@@ -1,6 +1,6 @@
 """Whether a sweep's arms can be compared once they are trained. Asked before any of them is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from factual_dpo.console import notice
 from factual_dpo.data.groups import answers_of
@@ -11,16 +11,32 @@ from factual_dpo.sweep.planned_runs import PlannedRun, one_for_each_input
 from factual_dpo.sweep.repeats import warn_of_one_margin
 
 
+def _refuse_idle(entry: PlannedRun) -> None:
+    order, rows = entry.recipe.loss.order, entry.inputs.splits["train"]
+    none = f"{entry.run.name}: no training row of {', '.join(entry.recipe.data.names)} has"
+
+    def any_row(holds: Callable[[list[float], list[float]], object]) -> bool:
+        return any(holds(*order.marks(answers_of(row))) for row in rows)
+
+    if entry.run.factuality_lambda and not any_row(lambda h, _: max(h) > min(h)):
+        raise UserError(
+            f"{none} labels that differ, so λ could change nothing. "
+            "Label the data with `factual-dpo label`, or set `lambdas: [0]`."
+        )
+    if order.preference_weight and not any_row(
+        lambda *marks: order.best(*marks) or (order.compares and any(order.weights(*marks).values()))
+    ):
+        raise UserError(
+            f"{none} an answer that is worth more than another at this λ, so the arm would have nothing to train on. "
+            "Give the answers a `preference`, choose other `lambdas`, or leave `preference_weight` out."
+        )
+
+
 def check_comparison(planned: Sequence[PlannedRun], suite: Suite, processes: int, *, dry_run: bool = False) -> None:
     """`planned` holds one model's runs, a plain one first."""
     plain = planned[0]
-    for entry in one_for_each_input(entry for entry in planned if entry.run.factuality_lambda):
-        labels = (entry.recipe.loss.order.marks(answers_of(row))[0] for row in entry.inputs.splits["train"])
-        if not any(max(own) > min(own) for own in labels):
-            raise UserError(
-                f"{entry.run.name}: no training row of {', '.join(entry.recipe.data.names)} has labels that differ, "
-                "so λ could change nothing. Label the data with `factual-dpo label`, or set `lambdas: [0]`."
-            )
+    for entry in {(it.inputs, it.recipe.loss.order, it.run.factuality_lambda > 0): it for it in planned}.values():
+        _refuse_idle(entry)
     warn_of_one_margin(planned)
     trained_on = TrainingData.of(plain.inputs.splits["train"]).prompts
     held_out = HeldOut(suite, plain.inputs, lambda: plain.recipe.data.apply_chat_template, trained_on)

@@ -66,7 +66,8 @@ def first_example(groups: TokenizedGroups, keys: LossKeys, tokenizer: Any) -> Te
     candidates = token_groups(
         groups.dataset, range(min(len(groups.dataset), _ROWS_SEARCHED if keys.factuality_mask else 1))
     )
-    if compared := [(group, pair) for group in candidates for pair in group.comparisons(keys.order)]:
+    compared = [(it, pair) for it in candidates for pair, weight in it.comparisons(keys.order).items() if weight]
+    if compared:
         masked = [(group, pair) for group, pair in compared if keys.factuality_mask and group.has_spans[pair[1]]]
         (group, pair), which = (masked or compared)[0], "masked comparison" if masked else "comparison"
         answers = dict(zip(pair, token_weights(counted_tokens(group, pair, keys), keys), strict=True))

@@ -54,13 +54,14 @@ class Comparisons(TensorBundle):
                 best_shares[starts[index] : starts[index + 1]] = imitated_tokens(group, index, keys) / len(best)
             read = [index for comparison in own for index in comparison] or best
             self.sequence_tokens += sum(len(group.prompt_ids) + len(group.answer_ids[index]) for index in read)
-            for comparison in own:
+            compared = sum(map(bool, own.values()))
+            for comparison, weight in own.items():
                 counted += (both := counted_tokens(group, comparison, keys))
                 weights += token_weights(both, keys)
                 tokens += [np.arange(starts[index], starts[index + 1]) for index in comparison]
                 kinds += [group.kinds[index] for index in comparison]
                 labels.append([group.h[index] for index in comparison])
-                shares.append(1 / len(own))  # a group's loss is the mean over its comparisons
+                shares.append(1 / compared if weight else 0)  # a group's loss is the mean over its comparisons
                 spanned += [group.has_spans[index] for index in comparison]
         self.labels = torch.tensor(labels, dtype=torch.float64).view(-1, 2)  # NaN without labels
         even = torch.tensor(shares, dtype=torch.float64)
@@ -76,7 +77,7 @@ class Comparisons(TensorBundle):
         self.sft_shares, self.best_shares = even * ~left_out, torch.from_numpy(best_shares)
         of_firsts = self.sft_shares.numpy() @ self.lengths[:, 0].numpy()
         self.sft_tokens = float(best_shares.sum() if order.trains_best else of_firsts)
-        self.group_count = sum(map(bool, of_groups))  # a group without a comparison is there for `sft` alone
+        self.group_count = sum(any(own.values()) for own in of_groups)  # the others are there for `sft` or the metrics
 
     def sums(self, values: Tensor, weights: Tensor) -> Tensor:
         """(comparisons, 2), from a value for each token and a weight for each entry."""

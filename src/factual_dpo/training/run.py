@@ -141,12 +141,12 @@ def _arm(recipe: Recipe) -> str:
 def _read_data(recipe: Recipe, inputs: Inputs, *, speak: bool) -> dict[str, TokenizedGroups]:
     """All that can go wrong before weights load goes wrong here."""
     _ = inputs.model_config
-    data, order = {"train": inputs.tokenized("train")}, recipe.loss.order
+    data = {"train": inputs.tokenized("train")}
     try:
         data |= {"validation": inputs.tokenized("validation")} if "validation" in inputs.splits else {}
     except NoRowsLeft as fault:
-        # A few rows can all tie at one λ of a sweep, which must not cost it that arm.
-        if recipe.schedule.early_stopping_patience or not (order.preference_weight or order.trains_best):
+        # A few rows may have no best answer at one λ of a sweep, which must not cost it that arm.
+        if recipe.loss.order.compares or recipe.schedule.early_stopping_patience:
             raise
         if speak:
             notice(f"warning: this run has no validation loss. {fault}")

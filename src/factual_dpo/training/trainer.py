@@ -137,7 +137,7 @@ class FactualDPOTrainer(StepLoop):
             chat_template_kwargs=args.chat_template_kwargs,
             cache_dir=args.cache_dir,
             num_proc=args.dataset_num_proc,
-            order=self._keys.order,
+            order=self._keys.order if dataset_name == "train" else self._keys.order.held_out,
         )
         if args.process_index == 0:
             print_account({dataset_name: groups}, self._keys, self._tokenizer)
