@@ -1,0 +1,3 @@
+# Study D's metric. A program judges the held-out answers; the NLI model that labels the training answers has no say.
+generation:
+  verifier: {kind: "slots:verify"}
