@@ -1,20 +1,19 @@
 """Green or amber: what stands behind the arm to ship, beside the word of the verifier that chose it."""
 
-import re
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 from factual_dpo.decision.ranking import CHANCE, LOOPS, ROUNDING, shortfalls, usefulness_of
 from factual_dpo.decision.reasons import Reason, because
 from factual_dpo.evaluation.outcome_figures import REVIEWED, SECOND_OPINION
-from factual_dpo.evaluation.results import BASE, UNSEEN, Arm, ModelResults
+from factual_dpo.evaluation.results import BASE, UNSEEN, Arm, ModelResults, task_of
 
 TEST = "generation-test"
 CONFIRMING = ("opinion_confirms", "independent_verifier")
 _CLEAR_LOSS, _BENCHMARK_TOLERANCE = 0.05, 0.02
 _OF_THE_GAIN = 2 / 3  # that a second opinion must find too
 _TERSE, _SHORT_ANSWER = 0.75, 48  # of the untrained model's length; tokens
-_LESS_IS_BETTER = re.compile(r"perplexity|brier|error|toxic|bias|^[wct]er$")
 
 
 def losses_of(results: ModelResults, arm: Arm) -> list[Reason]:
@@ -32,24 +31,43 @@ def losses_of(results: ModelResults, arm: Arm) -> list[Reason]:
     found = [
         because("loss", **facts, serious=metric in serious)
         for section, metric in measured
-        if (facts := _worse(arm, base, section, metric))
+        if (facts := _worse(arm, base, section, metric, metric != "hallucinated"))
     ]
-    sections = next(iter(base.evaluations.values())).sections if base.evaluations else {}
+    return [*found, *_benchmark_losses(results, arm)] if base.evaluations else []
+
+
+def _benchmark_losses(results: ModelResults, arm: Arm) -> Iterator[Reason]:
+    """Small ones within chance are left out, or half of all tasks would be named."""
+    base, compared = results.arms[BASE], set()
+    sections, tasks = base.evaluations[0].sections, base.evaluations[0].benchmarks
     for section in (name for name in sections if name.startswith("benchmark-") and name + UNSEEN not in sections):
         items = sections[section].drop(columns="prompt_id")
-        worse = (_worse(arm, base, section, metric) for metric in items if items[metric].dropna().between(0, 1).all())
-        # Among many tasks and metrics, half would be a little lower by chance.
-        for facts in filter(None, worse):
-            size, is_sure = abs(facts["change"].value), facts["change"].excludes_zero
-            if is_sure or size > _BENCHMARK_TOLERANCE + ROUNDING:
-                found.append(because("benchmark_loss", **facts, serious=is_sure or size > _CLEAR_LOSS + ROUNDING))
-    return found
+        for metric in (name for name in items if items[name].dropna().between(0, 1).all()):
+            compared.add((task_of(section), metric))
+            if facts := _worse(arm, base, section, metric, results.higher_is_better(section, metric) is not False):
+                size, is_sure = abs(facts["change"].value) - ROUNDING, facts["change"].excludes_zero
+                if is_sure or size > _BENCHMARK_TOLERANCE:
+                    yield because("benchmark_loss", **facts, serious=is_sure or size > _CLEAR_LOSS)
+    # The others, such as a perplexity or a BLEU, have no paired interval and no scale. They go by their ratio.
+    differing = {it.section for it in results.mismatches if it.arm in (BASE, arm.label)}
+    for task in (name for name in tasks if f"benchmark-{name}" not in differing):
+        for metric, figure in tasks[task]["metrics"].items():
+            seeds = (it.benchmarks.get(task, {}).get("metrics", {}).get(metric, {}) for it in arm.evaluations.values())
+            values, higher = (
+                [it["value"] for it in seeds if it.get("value") is not None],
+                figure.get("higher_is_better"),
+            )
+            if (task, metric) not in compared and values and (theirs := figure["value"]) and higher is not None:
+                size = (theirs - fmean(values)) / abs(theirs) * (1 if higher else -1)
+                facts = {"task": task, "metric": metric, "ours": fmean(values), "theirs": theirs}
+                if size > _BENCHMARK_TOLERANCE:
+                    yield because("figure_loss", **facts, serious=size > _CLEAR_LOSS)
 
 
-def _worse(arm: Arm, base: Arm, section: str, metric: str) -> dict[str, Any] | None:
+def _worse(arm: Arm, base: Arm, section: str, metric: str, higher_is_better: bool) -> dict[str, Any] | None:
     ours, theirs = arm.beside(base, section, metric) or (0, 0)
-    better = -1 if metric == "hallucinated" or _LESS_IS_BETTER.search(metric) else 1
-    change = arm.minus(base, section, metric) if better * (ours - theirs) < -ROUNDING else None
+    is_worse = (theirs - ours if higher_is_better else ours - theirs) > ROUNDING
+    change = arm.minus(base, section, metric) if is_worse else None
     return change and {"section": section, "metric": metric, "ours": ours, "theirs": theirs, "change": change}
 
 

@@ -20,7 +20,7 @@ Code = MismatchCode | Literal[
     # The card's colour, and the losses.
     "independent_verifier", "opinion_confirms", "opinion_unsure", "opinion_differs", "opinion_may_lose",
     "no_second_opinion", "no_answers", "terse", "copies", "still_loops", "helpfulness_unknown", "loss",
-    "benchmark_loss",
+    "benchmark_loss", "figure_loss",
     # Whether the margin helped.
     "not_evaluated", "measured_differently", "zero_ties", "zero_wins", "no_margin_results", "margins_unfair",
     "margins_ruled_out", "margin_untested", "one_test_prompt", "no_difference", "margin_better", "margin_worse",

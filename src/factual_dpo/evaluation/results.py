@@ -31,6 +31,7 @@ BASE = "base"
 UNSEEN = "-unseen"  # ends the name of a benchmark without the questions that were in the training data
 MARKS_FILE = "review.json"  # in the report's folder
 _SUBSETS = (UNSEEN, REVIEWED, *(f"-{part}" for part in PARTS))  # sections that are a part of another
+INSTRUCTIONS = "-instructions"  # ends the name of a benchmark whose items are the instructions of another's prompts
 MismatchCode = Literal["other_count", "other_items", "other_verifier", "other_settings"]
 
 
@@ -71,11 +72,13 @@ class Evaluation:
     warnings: list[str]
     item_keys: dict[str, str]  # by section
     trained_on: dict[str, int]  # how many of each split's prompts it had seen
+    benchmarks: dict[str, Any] = field(default_factory=dict)  # their figures, as the summary has them
     max_hallucinated: float | None = None
 
     def conditions(self, section: str) -> _Conditions:
         verifier = (self.verifier.get("kind"), self.verifier.get("model")) if section.startswith("generation") else None
-        return _Conditions(frozenset(self.sections[section].index.tolist()), verifier, self.item_keys.get(section))
+        key = self.item_keys.get(section) or self.item_keys.get(section.removesuffix(INSTRUCTIONS))
+        return _Conditions(frozenset(self.sections[section].index.tolist()), verifier, key)
 
 
 @dataclass
@@ -209,6 +212,12 @@ class ModelResults:
     def max_hallucinated(self) -> float | None:
         return min((it.max_hallucinated for it in self.evaluations if it.max_hallucinated is not None), default=None)
 
+    def higher_is_better(self, section: str, metric: str) -> bool | None:
+        """Of a benchmark's metric, by its task's own word. Older results, and some tasks, do not say."""
+        task = task_of(section)
+        figures = (done.benchmarks.get(task, {}).get("metrics", {}).get(metric, {}) for done in self.evaluations)
+        return next((own["higher_is_better"] for own in figures if "higher_is_better" in own), None)
+
     def control_for(self, arm: Arm, name: str) -> Arm | None:
         """The `dpo` or `lambda-0` arm to compare with: that of the arm's own variant, or else the plain one."""
         own = self.arms.get(f"{name}+{arm.variant}") if arm.variant else None
@@ -216,6 +225,10 @@ class ModelResults:
 
     def plain_arm(self, name: str) -> Arm | None:
         return self.arms.get(name) or self.arms.get(f"{name}+{self.plain}")
+
+
+def task_of(section: str) -> str:
+    return section.removeprefix("benchmark-").removesuffix(UNSEEN).removesuffix(INSTRUCTIONS)
 
 
 def read_results(sweep: SweepFolder) -> Iterator[ModelResults]:
@@ -323,9 +336,10 @@ def _read_evaluation(folder: Path, sweep: SweepFolder, damaged: list[str], marks
                 sections |= _read_journal(journal, expected, marks)
             if name not in sections:
                 return None
-        warnings, keys, trained_on = (summary[name] for name in ("warnings", "item_keys", "trained_on"))
-        tolerances, limit = DEFAULT_TOLERANCES | summary["tolerances"], summary.get("max_hallucinated")
-        return Evaluation(folder, sections, tolerances, summary["verifier"] or {}, warnings, keys, trained_on, limit)
+        recorded = [summary[name] for name in ("warnings", "item_keys", "trained_on")]
+        recorded += [summary.get("benchmarks", {}), summary.get("max_hallucinated")]
+        tolerances = DEFAULT_TOLERANCES | summary["tolerances"]
+        return Evaluation(folder, sections, tolerances, summary["verifier"] or {}, *recorded)
     return None
 
 
@@ -333,6 +347,17 @@ def _read_journal(path: Path, expected: int, marks: dict[str, str]) -> dict[str,
     rows = {str(row["id"]): row for row in read_records(path)}
     if len(rows) < expected:
         raise ValueError("fewer items than its summary counts")
+    instructions = {
+        f"{item}.{number}": row | {"metrics": dict(zip(row["instructions"], values, strict=True))}
+        for item, row in rows.items()
+        for number, values in enumerate(zip(*row.get("instructions", {}).values(), strict=True))
+    }
+    return _sections(path.stem, rows, marks) | (
+        _sections(path.stem + INSTRUCTIONS, instructions, {}) if instructions else {}
+    )
+
+
+def _sections(name: str, rows: dict[str, dict[str, Any]], marks: dict[str, str]) -> dict[str, pd.DataFrame]:
     items = pd.DataFrame([row["metrics"] for row in rows.values()], index=list(rows), dtype=float)
     items = items.where(np.isfinite(items))
     if "hallucinated" in items:
@@ -341,13 +366,13 @@ def _read_journal(path: Path, expected: int, marks: dict[str, str]) -> dict[str,
     items["prompt_id"] = [str(row["prompt_id"]) for row in rows.values()]
     seen = np.array([bool(row.get("seen_in_training")) for row in rows.values()], dtype=bool)
     parts = {
-        f"{path.stem}-{part}": items.loc[[str(row["id"]) for row in own]]
+        f"{name}-{part}": items.loc[[str(row["id"]) for row in own]]
         for part, own in by_answerability(list(rows.values())).items()
     }
-    if path.stem == "generation-test" and (reviewed := _reviewed(rows, marks)):
-        shares = {name: [float(it == name) for it in reviewed.values()] for name in ("right", "hallucinated")}
-        parts[path.stem + REVIEWED] = items.loc[list(reviewed), ["prompt_id"]].assign(**shares)
-    return {path.stem: items} | parts | ({path.stem + UNSEEN: items[~seen]} if seen.any() else {})
+    if name == "generation-test" and (reviewed := _reviewed(rows, marks)):
+        shares = {outcome: [float(it == outcome) for it in reviewed.values()] for outcome in ("right", "hallucinated")}
+        parts[name + REVIEWED] = items.loc[list(reviewed), ["prompt_id"]].assign(**shares)
+    return {name: items} | parts | ({name + UNSEEN: items[~seen]} if seen.any() else {})
 
 
 def _reviewed(rows: dict[str, dict[str, Any]], marks: dict[str, str]) -> dict[str, str]:

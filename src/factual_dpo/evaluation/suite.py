@@ -134,7 +134,7 @@ class Suite(Options):
     def given_prompts(self) -> dict[str, list[Row]]:
         """The rows of each split's file under `generation.prompts`."""
         files = (self.generation.prompts if self.generation else None) or {}
-        template = self.generation.prompt_template if self.generation else None
+        template = self.generation.template(self.generation.verifier) if self.generation else None
         questions = {split: read_questions(file, self.columns, template) for split, file in files.items()}
         warn_of_unshown_evidence([question for own in questions.values() for question in own])
         return {split: [question.extra for question in own] for split, own in questions.items()}
@@ -189,6 +189,16 @@ def suite_files(suite: Suite) -> list[Path]:
     prompts = (suite.generation.prompts if suite.generation else None) or {}
     named = [suite.data, suite.benchmarks.task_data if suite.benchmarks else None, *prompts.values()]
     return [Path(name).expanduser() for name in named if name]
+
+
+def check_benchmarks(suite: Suite) -> None:
+    """For a dry run, which downloads no data set."""
+    from factual_dpo.evaluation.tasks import check_tasks, load_tasks
+
+    if suite.benchmarks and suite.benchmarks.task_data:
+        load_tasks(suite.benchmarks.tasks, suite.benchmarks.task_data)
+    elif suite.benchmarks:
+        check_tasks(suite.benchmarks.tasks)
 
 
 def fetch_suite_inputs(suite: Suite) -> None:

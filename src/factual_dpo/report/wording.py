@@ -7,7 +7,7 @@ from typing import Any
 from factual_dpo.decision.cautions import Caution
 from factual_dpo.decision.reasons import Code, Reason
 from factual_dpo.decision.verdict import Verdict
-from factual_dpo.evaluation.results import BASE, UNSEEN
+from factual_dpo.evaluation.results import BASE, task_of
 from factual_dpo.evaluation.statistics import Estimate
 
 _NOTHING = "Ship nothing, and keep the untrained model: "
@@ -84,6 +84,7 @@ SENTENCES: dict[Code, str] = {
     "helpfulness_unknown": "Most of its helpfulness comparisons failed.",
     "loss": "Loss: {metric:metric}" + _GOES,
     "benchmark_loss": "Loss: {section:task} {metric}" + _GOES,
+    "figure_loss": "Loss: {task} {metric} goes from {theirs:.4g} to {ours:.4g}.",
     # Whether the margin helped.
     "no_margin_tried": "No verdict: no margin was tried, as no arm compares answers with λ above 0.",
     "not_evaluated": "No verdict yet: no run has been evaluated. Once runs have finished, use factual-dpo eval.",
@@ -174,7 +175,7 @@ _FORMS: dict[str, Callable[[Any], str]] = {
     "metric": _METRICS.__getitem__,
     "tie": lambda metric: _TIES.get(metric, "fewer hallucinations, and then to "),
     "judge": lambda by: _JUDGES.get(by, f"the {by} verifier"),
-    "task": lambda section: section.removeprefix("benchmark-").removesuffix(UNSEEN),
+    "task": task_of,
     "limit": lambda limit: f"{100 * limit:g}%",
     "share": lambda rate: (
         f"{rate.value:.1%}" + (" (95% interval {:.1%} to {:.1%})".format(*rate.interval) if rate.interval else "")
