@@ -110,7 +110,7 @@ def prompts_needed(share: Estimate, limit: float) -> int | None:
     """
 
     def is_enough(prompts: int) -> bool:
-        centre = (share.value * prompts + 2) / (prompts + 4)
+        centre = (share.value * prompts + bool(share.value) / 2 + 2) / (prompts + 4)  # a count may be rounded up
         end = centre + stdtrit(prompts + 3, 1 - _TAIL) * np.sqrt(centre * (1 - centre) / (prompts + 3))
         return bool(share.value + np.hypot(end - share.value, share.seed_reach) <= limit)
 
