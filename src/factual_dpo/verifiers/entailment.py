@@ -26,6 +26,9 @@ class Entailer:
         self._classes, self._batch_size = _classes_of(config := model.config(), model.name), batch_size
         self._tokenizer, self._model = model.tokenizer(), model.load(AutoModelForSequenceClassification)
         self.window = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 512))
+        for module in self._model.modules():
+            if type(module).__name__ == "DisentangledSelfAttention" and getattr(module, "pos_ebd_size", None):
+                module.register_forward_pre_hook(_with_near_distances, with_kwargs=True)
 
     def fits(self, hypothesis: str) -> bool:
         """Whether it leaves half of the window to a premise. `read` takes no other."""
@@ -62,6 +65,14 @@ class Entailer:
                 pair, found = distinct[owners[index]], Entailment(*own)
                 best[pair] = max(found, best.get(pair, found))
         return [best[pair] for pair in pairs]
+
+
+def _with_near_distances(attention: Any, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """DeBERTa scores each token against all 512 distances, which is half of the time for a short pair. Those that are
+    longer than the pair are never looked up."""
+    table = named["rel_embeddings"]
+    attention.pos_ebd_size = span = min(middle := len(table) // 2, args[0].shape[1])
+    return args, named | {"rel_embeddings": table[middle - span : middle + span]}
 
 
 def _classes_of(config: Any, name: str) -> list[int]:
