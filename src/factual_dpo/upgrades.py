@@ -17,13 +17,14 @@ _IMPROVES_PROMPTS = re.compile(r"improve/prompts/\w+\.jsonl, line")
 _OF_A_RUN = (
     "checkpoint-*[0-9] .part* eval ref *_templates *.json* *.yaml *.safetensors *.bin *.md *.model *.txt *.jinja"
 )
+_CHARTS = "reward_margin.* accuracy.* factual_logratio.* hallucination_rate.* per_token_accuracy.* training_curves-*"
 # A command, one of its JSON files with a key that only that file has, and all that the command wrote beside it.
 _RESULTS = [
     ("train", "identity.json", "settings", _OF_A_RUN),
     ("train", "progress.json", "status", "progress.json"),
     ("sweep", "sweep.json", "runs", "sweep.json"),
     ("improve", "improve/job.json", "job", "sweep.json improve"),
-    ("report", "verdict.json", "models", "*"),
+    ("report", "verdict.json", "models", f"verdict.json index.html results.csv intervals.csv {_CHARTS}"),
     ("check", "check.json", "figures", "check.json answers.csv index.html"),
     ("aggregate", "summary.json", "best_rule", "summary.json threshold.json histograms.p[nd][gf]"),
     ("eval", "summary.json", "sections", "summary.json"),

@@ -74,7 +74,7 @@ def test_the_page_opens_with_the_verdict_and_needs_no_other_file(study):
         assert page.text.index(verdict["sentence"]) < page.text.index("A larger reward margin alone proves nothing")
     order = ["factual-dpo export", "Generated answers, test", "Regressions", "Against λ = 0", "Against plain DPO"]
     assert sorted(order, key=page.text.index) == order
-    assert sum(link.startswith("data:image/png;base64,") for link in page.links) == 7
+    assert sum(link.startswith("data:image/png;base64,") for link in page.links) == 8
     assert {link[1:] for link in page.links if not link.startswith("data:")} <= page.ids
     assert "Gaps" not in page.text
     assert str(sweep.path) not in page.text
@@ -150,6 +150,23 @@ def test_good_and_bad_differences_differ_and_failed_sentences_are_marked(tmp_pat
     assert "tiny/lambda-20/seed-1/eval/generation-test.jsonl" in html
 
 
+def test_each_lambda_of_the_best_round_answers_the_same_prompts_beside_the_untrained_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "save_plots", lambda *_: {})
+    counts = {"base": 50, "lambda-0": 45, "lambda-7": 40, "lambda-7+sft": 35}
+    counts |= {"lambda-0+round-2": 30, "lambda-7+round-2": 10, "lambda-50+round-2": 20}
+    arms = {}
+    for arm, count in counts.items():
+        said = [0.25 if (arm, n) == ("lambda-7+round-2", 99) else 0.5 for n in range(100)]
+        own = answers(count, response=[f"<{arm}/{n}>" for n in range(100)], completeness=said)
+        arms[arm] = on_both_splits("generation", own)
+    text = Page(build_report(write_arms(tmp_path, arms).path)).text
+    shown = ["base", "lambda-0+round-2", "lambda-7+round-2", "lambda-50+round-2"]
+    # Gains, one that says less, those still hallucinated, and the rest.
+    prompts = [*range(10, 14), 99, *range(4), *range(50, 54)]
+    assert re.findall(r"<(\S+)/(\d+)>", text) == [(arm, str(n)) for n in prompts for arm in shown]
+    assert "λ = 7 (round-2) right 25% complete <lambda-7+round-2/99>" in text
+
+
 def test_verdict_json_has_its_documented_fields_and_the_codes(study):
     verdict = read_json(study[0].report_folder / "verdict.json")["models"][0]
     table = bundled("docs/report.md").read_text().partition("| in `verdict.json`")[2].partition("\n\n")[0]
@@ -169,7 +186,7 @@ def test_completeness_is_shown_and_compared_where_it_was_measured(tmp_path, monk
 
 
 def test_each_figure_comes_as_png_and_pdf(study):
-    names = {"reward_margin", "accuracy", "factual_logratio", "hallucination_rate", "per_token_accuracy"}
+    names = {"trade_off", "reward_margin", "accuracy", "factual_logratio", "hallucination_rate", "per_token_accuracy"}
     names |= {"training_curves-small", "training_curves-large"}
     for suffix in ("png", "pdf"):
         assert {path.stem for path in study[0].report_folder.glob(f"*.{suffix}")} == names
@@ -223,8 +240,8 @@ def test_a_sweep_without_results_has_a_report_and_none_of_an_earlier_ones_figure
     sweep = start_sweep(tmp_path, plan(models=("small",)))
     shutil.copytree(study[0].report_folder, sweep.report_folder)
     assert "No verdict yet" in Page(build_report(tmp_path)).text
-    assert (sweep.report_folder / "reward_margin.png").exists()
-    assert not any((sweep.report_folder / name).exists() for name in ("hallucination_rate.png", "intervals.csv"))
+    left = {path.stem for path in sweep.report_folder.glob("*.p[nd][gf]")}
+    assert left == {"training_curves-large"} and not (sweep.report_folder / "intervals.csv").exists()
 
 
 def test_a_sweep_that_is_only_trained_prints_its_validation_figures(tmp_path):

@@ -1,33 +1,27 @@
-"""The best arm's answers beside the untrained model's, with the regressions given as much room as the gains."""
+"""The answers of the untrained model and of each λ to the same prompts. Regressions get as much room as gains."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from typing import Any
 
 from factual_dpo.decision.verdict import Verdict
 from factual_dpo.evaluation.outcome_figures import outcome_in
-from factual_dpo.evaluation.results import BASE, Arm, ModelResults
+from factual_dpo.evaluation.results import BASE, ModelResults
 from factual_dpo.report.marked_text import Answer, Asked
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import read_records
 
 _SECTION = "generation-test"
 _SHOWN = 4
-_WORSE, _WITHHELD, _BETTER = "Regressions", "No longer answered", "Gains"
+_WORSE, _WITHHELD, _BETTER = "Regressions", "Says less", "Gains"
 _STILL_WRONG, _OTHER = "Still hallucinated", "The rest"
 _MEANINGS = {
     _BETTER: "a hallucination is gone, or a declined question is now answered right",
     _WORSE: "a hallucination is new",
-    _WITHHELD: "a right answer is now declined",
+    _WITHHELD: "a right answer is now declined, or less complete",
     _STILL_WRONG: "both hallucinate",
     _OTHER: "both are right, both decline, or one is unscored",
 }
-
-
-@dataclass(frozen=True)
-class Example:
-    asked: Asked
-    control: Answer
-    trained: Answer
 
 
 @dataclass(frozen=True)
@@ -35,58 +29,65 @@ class Group:
     title: str
     meaning: str
     count: int
-    examples: list[Example]  # the first few
+    examples: list[tuple[Asked, dict[str, Answer]]]  # the first few, with each arm's answer
     is_change: bool
 
 
 @dataclass(frozen=True)
 class SideBySide:
-    arm: str  # its label
+    arm: str  # the label of the one whose change from `control` makes the groups
     control: str
     seed: int
     prompts: int
     groups: list[Group]
-    files: list[str]  # that hold all of the two arms' answers, within the sweep's folder
+    file: str  # that holds all of the arm's answers, within the sweep's folder
 
 
 def side_by_side(sweep: SweepFolder, results: ModelResults, verdict: Verdict) -> SideBySide | None:
     """Where every arm is ruled out, the last one shows why. Without the untrained model's, λ = 0's stand in."""
+    files = {
+        (arm.label, seed): done.folder / f"{_SECTION}.jsonl"
+        for arm in results.arms.values()
+        for seed, done in arm.evaluations.items()
+        if _SECTION in done.sections
+    }
     names = verdict.candidate or next(reversed(verdict.ruled_out), None), BASE
-    label, other = names if _seeds_with_answers(results.arms[BASE]) else (verdict.best_margin, verdict.control)
-    if label is None or other is None:
+    label, control = names if (BASE, 0) in files else (verdict.best_margin, verdict.control)
+    seeds = [seed for own, seed in files if own == label and (control == BASE or (control, seed) in files)]
+    if label is None or control is None or label == control or not seeds:
         return None
-    arm, control = results.arms[label], results.arms[other]
-    seeds = _seeds_with_answers(arm)
-    if (seed := min(seeds if other == BASE else seeds & _seeds_with_answers(control), default=None)) is None:
-        return None
-    evaluations = control.evaluations[0 if other == BASE else seed], arm.evaluations[seed]
-    files = [evaluation.folder / f"{_SECTION}.jsonl" for evaluation in evaluations]
-    theirs, ours = ({row["id"]: row for row in read_records(file)} for file in files)
+    seed = min(seeds)
+    answered = {own: file for (own, its), file in files.items() if its == seed or own == BASE}
+    tuned = [arm for arm in results.arms.values() if arm.label in answered and arm.factuality_lambda is not None]
+    # One variant's λ, or three rounds would fill a screen with one prompt: the arm's own, unless it is alone there.
+    counts, variant = Counter(arm.variant for arm in tuned), results.arms[label].variant
+    variant = variant if counts[variant] > 1 else max(counts, key=counts.__getitem__, default=None)
+    shown = dict.fromkeys([control, *(arm.label for arm in tuned if arm.variant == variant), label])
+    rows = {own: {row["id"]: row for row in read_records(answered[own])} for own in shown}
+
     found: dict[str, list[str]] = {title: [] for title in _MEANINGS}
-    shared = [item for item in theirs if item in ours]
-    for item in shared:
-        found[_group_of(outcome_in(theirs[item]), outcome_in(ours[item]))].append(item)
+    for item, before in rows[control].items():  # results on other items have been left out
+        found[_group_of(before, rows[label][item])].append(item)
     groups = []
-    for title, own in found.items():
-        examples = [Example(Asked.of(ours[item]), _answer(theirs[item]), _answer(ours[item])) for item in own[:_SHOWN]]
-        groups.append(Group(title, _MEANINGS[title], len(own), examples, title in (_BETTER, _WORSE)))
-    within = [str(file.relative_to(sweep.path)) for file in files]
-    return SideBySide(label, other, seed, len(shared), groups, within)
-
-
-def _seeds_with_answers(arm: Arm) -> set[int]:
-    return {seed for seed, evaluation in arm.evaluations.items() if _SECTION in evaluation.sections}
+    for title, items in found.items():
+        first = [{own: rows[own][item] for own in shown} for item in items[:_SHOWN]]
+        examples = [(Asked.of(by_arm[label]), {own: _answer(by_arm[own]) for own in shown}) for by_arm in first]
+        groups.append(Group(title, _MEANINGS[title], len(items), examples, title not in (_STILL_WRONG, _OTHER)))
+    return SideBySide(label, control, seed, len(rows[control]), groups, str(answered[label].relative_to(sweep.path)))
 
 
 def _answer(row: dict[str, Any]) -> Answer:
-    return Answer.of(str(row.get("response") or ""), outcome_in(row), row.get("false_spans") or [])
+    answer = Answer.of(str(row.get("response") or ""), outcome_in(row), row.get("false_spans") or [])
+    return replace(answer, completeness=row["metrics"].get("completeness"))
 
 
-def _group_of(before: str, after: str) -> str:
-    if before == after == "hallucinated":
-        return _STILL_WRONG
-    if before == after or "unscored" in (before, after):
+def _group_of(*rows: dict[str, Any]) -> str:
+    before, after = map(outcome_in, rows)
+    had, has = (row["metrics"].get("completeness") for row in rows)
+    if "unscored" in (before, after):
         return _OTHER
     if after == "hallucinated":
-        return _WORSE
-    return _WITHHELD if before == "right" else _BETTER
+        return _STILL_WRONG if before == after else _WORSE
+    if before == "right" and (after == "declined" or (None not in (had, has) and has < had)):
+        return _WITHHELD
+    return _OTHER if before == after else _BETTER

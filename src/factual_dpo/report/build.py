@@ -10,7 +10,8 @@ from factual_dpo.errors import UserError
 from factual_dpo.evaluation.results import read_results
 from factual_dpo.report.model_report import ModelReport, report_model
 from factual_dpo.report.page import render_report
-from factual_dpo.report.plots import plot_files, save_plots
+from factual_dpo.report.paper_tables import as_latex, as_markdown
+from factual_dpo.report.plots import Chart, plot_files, save_plots
 from factual_dpo.report.tables import Table, compact_tables, interval_rows, result_rows
 from factual_dpo.report.wording import concerned, words
 from factual_dpo.runs.folders import SweepFolder
@@ -26,18 +27,16 @@ def build_report(sweep_dir: str | Path) -> Path:
         raise UserError(f"{sweep.manifest_file} lists no runs. Run `factual-dpo sweep` on the sweep file again.")
 
     folder = sweep.report_folder
-    files = ["verdict.json", "index.html", "results.csv", "intervals.csv", *plot_files(reports)]
-    claim(
-        folder,
-        map(glob.escape, files),
-        by="report",
-        proof=["verdict.json", "reward_margin.pdf"],
-        fix="Move that away first.",
-    )
+    files = ["verdict.json", "index.html", "results.csv", "results.md", "results.tex", "intervals.csv"]
+    files += plot_files(reports)
+    proof = ["verdict.json", "reward_margin.pdf", "trade_off.pdf"]
+    claim(folder, map(glob.escape, files), by="report", proof=proof, fix="Move that away first.")
     verdicts = [_verdict_record(report) for report in reports]
     write_json(folder / "verdict.json", {"models": verdicts})
     rows = result_rows(reports)
     write_rows(folder / "results.csv", rows)
+    write_text(folder / "results.md", as_markdown(reports))
+    write_text(folder / "results.tex", as_latex(reports))
     if intervals := interval_rows(reports):
         write_rows(folder / "intervals.csv", intervals)
     else:
@@ -71,7 +70,7 @@ def _as_text(table: Table) -> Row:
 
 
 def _log_to_wandb(
-    folder: Path, project: str, sweep: str, verdicts: list[Row], plots: dict[str, Path], rows: list[Row]
+    folder: Path, project: str, sweep: str, verdicts: list[Row], plots: dict[str, Chart], rows: list[Row]
 ) -> None:
     """As one run, in the group of the sweep's other runs."""
     import wandb
@@ -83,6 +82,6 @@ def _log_to_wandb(
         folder, project=project, group=sweep, name=f"{sweep}/report", config=config, job_type="report"
     ) as run:
         table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
-        run.log({"results": table, **{name: wandb.Image(str(path)) for name, path in plots.items()}})
+        run.log({"results": table, **{name: wandb.Image(str(chart.png)) for name, chart in plots.items()}})
         run.summary.update({f"verdict/{verdict['model']}": verdict["sentence"] for verdict in verdicts})
         run.summary.update({f"decision/{verdict['model']}": verdict["decision"] for verdict in verdicts})

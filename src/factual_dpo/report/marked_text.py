@@ -15,6 +15,7 @@ _AROUND_A_MARK = 300  # characters of a long answer that are kept on each side
 class Answer:
     pieces: list[tuple[str, bool]]  # its text in order, and whether each piece failed
     outcome: str
+    completeness: float | None = None
 
     @classmethod
     def of(cls, text: str, outcome: str, false_spans: Sequence[Sequence[int]]) -> "Answer":

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from factual_dpo.decision.ranking import usefulness_of
 from factual_dpo.decision.verdict import Verdict, judge_model
 from factual_dpo.evaluation.results import BASE, Arm, ModelResults
 from factual_dpo.evaluation.training_results import FINAL_METRICS, TrainedRun
@@ -20,6 +21,7 @@ class ModelReport:
     arms: list[Arm]  # the base model first
     measures: dict[str, list[Measure]]  # by split
     estimates: Estimates
+    usefulness: str  # the metric that hallucinations are weighed against
     answers: SideBySide | None
     settings: dict[str, str]
     rows: list[dict[str, Any]]  # of results.csv
@@ -45,6 +47,7 @@ def report_model(sweep: SweepFolder, results: ModelResults) -> ModelReport:
         arms=[arm.without_items() for arm in results.arms.values()],
         measures=measures,
         estimates=estimates,
+        usefulness=usefulness_of(results),
         answers=side_by_side(sweep, results, verdict),
         settings=settings_of(sweep, results),
         rows=_rows(results, sweep.manifest()["grid"]),

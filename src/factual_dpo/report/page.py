@@ -3,6 +3,7 @@
 import re
 import shlex
 from base64 import b64encode
+from collections.abc import Mapping
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ def render(template: str, **values: Any) -> str:
     return environment.get_template(template).render(today=date.today(), **values)
 
 
-def render_report(name: str, folder: Path, reports: list[ModelReport], plots: dict[str, Path]) -> str:
+def render_report(name: str, folder: Path, reports: list[ModelReport], plots: Mapping[str, tuple[Path, str]]) -> str:
     runs = [trained for report in reports for trained in report.runs]
     return render(
         "report.html.jinja",
@@ -40,7 +41,7 @@ def render_report(name: str, folder: Path, reports: list[ModelReport], plots: di
         finished=sum(trained.status == "finished" for trained in runs),
         missing=_missing_results(reports),
         damaged=[gap for report in reports for gap in report.verdict.gaps],
-        images={plot: b64encode(path.read_bytes()).decode() for plot, path in plots.items()},
+        images={plot: (b64encode(png.read_bytes()).decode(), marks) for plot, (png, marks) in plots.items()},
         tables=tables,
         concerned=wording.concerned,
     )
@@ -69,6 +70,4 @@ def _missing_results(reports: list[ModelReport]) -> list[tuple[str, str, str]]:
                     missing.append((trained.run.name, trained.status + step, trained.error or ""))
                 elif anything_evaluated and trained.run.seed not in arm.evaluations:
                     missing.append((trained.run.name, "not evaluated", ""))
-                elif not trained.final:
-                    missing.append((trained.run.name, "no reward margin", "No validation pair has labels that differ."))
     return missing
