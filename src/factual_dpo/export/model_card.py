@@ -1,6 +1,5 @@
 """An export's README.md: the recipe, and what was measured."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from factual_dpo.evaluation.summary import with_interval
 from factual_dpo.models.files import Origin, adapter_config, is_adapter
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.recipe import Recipe
+from factual_dpo.report.paper_tables import markdown_text as _text
 from factual_dpo.report.settings import file_name
 from factual_dpo.runs.folders import checkpoints_in
 
@@ -128,8 +128,3 @@ def _merge_note(merge: Mapping[str, Any] | None) -> Iterator[str]:
         )
     if merge and merge.get("base") == "dequantised":
         yield "It trained on a 4-bit base, so it was merged into that base's values, written out in full."
-
-
-def _text(text: str) -> str:
-    """Names come from users, and stay text in Markdown."""
-    return re.sub(r"([\\`*\[\]<>|&!#]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
