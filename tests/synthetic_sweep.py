@@ -81,7 +81,8 @@ def write_evaluation(folder, sections, *, tolerances=None, **summary):
             for name, values in listed.items()
         }
     usual = {"name": folder.parent.name, "weights": None, "complete": True, "limit": None, "sections": summaries}
-    usual |= {"item_keys": {}, "trained_on": {}, "by_answerability": {}, "benchmarks": {}, "verifier": None}
+    usual |= {"item_keys": {}, "trained_on": {}, "by_answerability": {}, "benchmarks": {}}
+    usual |= {"verifier": {"kind": "judge", "model": None, "made_training_labels": False}}
     usual |= {"tolerances": {"right": 0.02, "helpfulness": 0.05} | (tolerances or {}), "warnings": []}
     write_json(folder / "summary.json", usual | summary)
 

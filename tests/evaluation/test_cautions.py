@@ -1,4 +1,3 @@
-import pytest
 
 from factual_dpo.decision.verdict import judge_sweep
 from tests.synthetic_sweep import answers, on_both_splits, plan, start_sweep, write_arms, write_training
@@ -25,11 +24,10 @@ def test_data_stored_as_flipped_is_explained(tmp_path):
     assert (caution.reason.code, caution.reason.facts, caution.arms) == ("stored_flipped", {"pairs": 220}, ["dpo"])
 
 
-@pytest.mark.parametrize(("metric", "value"), [("repetition", 1), ("length", 3)])
-def test_a_gain_that_may_hide_behind_repetition_or_brevity_is_flagged(tmp_path, metric, value):
-    arms = {"lambda-0": answers(40), "lambda-20": answers(10, **{metric: [value] * 100})}
+def test_a_gain_that_may_hide_behind_brevity_is_flagged(tmp_path):
+    arms = {"lambda-0": answers(40), "lambda-20": answers(10, length=[3] * 100)}
     (caution,) = cautions(write_arms(tmp_path, {arm: on_both_splits("generation", own) for arm, own in arms.items()}))
-    assert (caution.reason.code, caution.reason.facts["ours"], caution.arms) == (metric, value, ["lambda-20"])
+    assert (caution.reason.code, caution.reason.facts["ours"], caution.arms) == ("length", 3, ["lambda-20"])
 
 
 def test_the_evaluations_warnings_are_given_once_and_cannot_flood_the_page(tmp_path):

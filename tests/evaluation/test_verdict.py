@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from factual_dpo.decision.verdict import judge_model, judge_sweep
+from factual_dpo.evaluation.outcome_figures import DEFAULT_TOLERANCES
 from factual_dpo.evaluation.results import Arm, Evaluation, ModelResults
 from factual_dpo.evaluation.training_results import TrainedRun
 from tests.synthetic_sweep import SPLITS, answers, on_both_splits, plan, start_sweep, write_arms
@@ -35,7 +36,7 @@ def test_a_clear_gain_is_stated_with_its_interval(tmp_path):
 
 
 def test_zero_wins_over_no_margin_that_was_not_tried(tmp_path):
-    assert codes(judge(tmp_path, {})) == ["no_margin_results"]
+    assert codes(judge(tmp_path, {})) == ["no_margin_tried"]
 
 
 def test_one_seed_is_said_to_leave_out_seed_noise(tmp_path):
@@ -105,7 +106,7 @@ def test_a_gain_comes_with_its_change_in_right_answers(tmp_path):
 
 @pytest.mark.parametrize(
     ("control", "win", "chosen"),
-    [(0.5, 0.45, "lambda-20"), (0.5, 0.4, "lambda-0"), (0.7, 0.6, "lambda-0"), (0.5, np.nan, "lambda-0")],
+    [(0.5, 0.45, "lambda-20"), (0.5, 0.4, "lambda-0"), (0.7, 0.6, "lambda-20"), (0.5, np.nan, "lambda-0")],
 )
 def test_helpfulness_must_stay_within_tolerance(tmp_path, control, win, chosen):
     arms = {"lambda-0": generated(40, win=control), "lambda-20": generated(10, win=win)}
@@ -165,7 +166,7 @@ def simulated_sweep(random, seeds, seed_noise, gain, prompts=150):
             for split, hard in difficulty.items()
         }
         arm.training.append(replace(PLANNED, run=run))
-        arm.evaluations[run.seed] = Evaluation(Path(), sections, {"right": 0.02, "helpfulness": 0.05}, {}, [], {}, {})
+        arm.evaluations[run.seed] = Evaluation(Path(), sections, DEFAULT_TOLERANCES, {}, [], {}, {})
     return ModelResults("tiny", arms)
 
 

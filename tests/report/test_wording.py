@@ -16,6 +16,7 @@ COMPARED = {"arm": "lambda-20+sft", "other": "lambda-0", "metric": "hallucinated
 def test_every_code_has_a_sentence(code):
     facts = dict.fromkeys((field for _, field, *_ in Formatter().parse(SENTENCES[code]) if field), 1)
     facts |= COMPARED | {"others": ["dpo"], "change": LOWER, "right": None, "why": because("no_helpfulness")}
+    facts |= {"safer": "dpo", "section": "benchmark-ifeval", "rate": LOWER}
     assert set(said := words(because(code, **facts))).isdisjoint("{}") and said
 
 
