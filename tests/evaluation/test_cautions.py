@@ -1,4 +1,3 @@
-
 from factual_dpo.decision.verdict import judge_sweep
 from tests.synthetic_sweep import answers, on_both_splits, plan, start_sweep, write_arms, write_training
 

@@ -2,7 +2,9 @@ import pytest
 
 from factual_dpo.bundled import bundled
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.suite import fetch_suite_inputs, read_suite
+from factual_dpo.evaluation.suite import Suite, fetch_suite_inputs, read_suite
+from factual_dpo.improve.defaults import _suite_keys
+from factual_dpo.improve.options import ImproveOptions
 from tests import tiny
 
 
@@ -49,3 +51,12 @@ def test_fetching_finds_a_bad_prompts_file_before_anything_trains(tmp_path):
     (tmp_path / "suite.yaml").write_text("generation: {verifier: {kind: reference}, prompts: {test: prompts.jsonl}}")
     with pytest.raises(UserError, match="line 2: `prompt` is empty"):
         fetch_suite_inputs(read_suite(tmp_path / "suite.yaml"))
+
+
+@pytest.mark.parametrize(("flag", "kind"), [(None, "spans"), ("off", False), ("reader", "reader")])
+def test_improves_flags_go_over_its_suites_limit_and_second_verifier(tmp_path, flag, kind):
+    (file := tmp_path / "suite.yaml").write_text("max_hallucinated: 0.2\ngeneration: {second_verifier: spans}")
+    given = {"model": "m", "output_dir": "out", "verifier": "nli", "suite": file, "second_verifier": flag}
+    suite = Suite.of(_suite_keys(ImproveOptions.of(given | {"max_hallucinated": flag and 0})))
+    second = suite.generation.second_verifier
+    assert (second and second.kind, suite.max_hallucinated) == (kind, 0 if flag else 0.2)

@@ -178,10 +178,10 @@ def test_verdict_json_has_its_documented_fields_and_the_codes(study):
 
 def test_completeness_is_shown_and_compared_where_it_was_measured(tmp_path, monkeypatch, study):
     monkeypatch.setattr(build, "save_plots", lambda *_: {})
-    shares = {"base": 0.8, "lambda-20": 0.4}
+    shares = {"base": 0.8, "lambda-20": 0.4}  # and one hallucinated answer without any, which counts as 0
     arms = {arm: on_both_splits("generation", answers(10, completeness=[None, *[n] * 99])) for arm, n in shares.items()}
     html = build_report(write_arms(tmp_path, arms).path).read_text()
-    assert 'data-title="Completeness">40.0%' in html and 'class="worse" data-title="Completeness">-40.0' in html
+    assert 'data-title="Completeness">39.6%' in html and 'class="worse" data-title="Completeness">-39.6' in html
     assert 'data-title="Completeness"' not in (study[0].report_folder / "index.html").read_text()
 
 

@@ -18,7 +18,8 @@ _TERSE, _SHORT_ANSWER = 0.75, 48  # of the untrained model's length; tokens
 
 def losses_of(results: ModelResults, arm: Arm) -> list[Reason]:
     """All in which the arm does worse than the untrained model. A loss is `serious` beyond its tolerance."""
-    base = results.arms[BASE]
+    if not (base := results.arms[BASE]).evaluations:
+        return []
     split = "test" if arm.beside(base, TEST, "right") else "validation"
     answers = f"generation-{split}"
     serious = {it.facts["metric"] for it in shortfalls(results, arm, base, answers)} | {"hallucinated"}
@@ -33,7 +34,7 @@ def losses_of(results: ModelResults, arm: Arm) -> list[Reason]:
         for section, metric in measured
         if (facts := _worse(arm, base, section, metric, metric != "hallucinated"))
     ]
-    return [*found, *_benchmark_losses(results, arm)] if base.evaluations else []
+    return [*found, *_benchmark_losses(results, arm)]
 
 
 def _benchmark_losses(results: ModelResults, arm: Arm) -> Iterator[Reason]:

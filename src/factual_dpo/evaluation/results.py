@@ -307,15 +307,20 @@ def _share_unseen(results: ModelResults, section: str) -> None:
 
 
 def _share_completeness(results: ModelResults, section: str) -> None:
-    """An item that one arm's judged answer has none for counts for no arm. Where nothing is left, none was measured."""
-    holders = [done.sections for done in results.evaluations if "completeness" in done.sections.get(section, ())]
-    tables = [own[section] for own in holders]
-    lacking = {item for it in tables for item in it.index[it["completeness"].isna() & (it["unscored"] == 0)]}
-    is_measured = any((it["completeness"][~it.index.isin(lacking)] > 0).any() for it in tables)
-    for own in holders:
+    """An item counts for all arms or for none. Where none is left, completeness was not measured."""
+    holders = [done.sections for done in results.evaluations if "unscored" in done.sections.get(section, ())]
+    if not any("completeness" in own[section] for own in holders):
+        return
+    # A user's function may give none for a failed answer, and so none at all for an arm that only has those.
+    columns = [it.get("completeness", it["right"].where(it["right"] == 0)) for it in (own[section] for own in holders)]
+    gaps = (column.isna() & (own[section]["unscored"] == 0) for own, column in zip(holders, columns, strict=True))
+    lacking = {item for gap in gaps for item in gap.index[gap]}
+    shared = [column.mask(column.index.isin(lacking)) for column in columns]
+    is_measured = any((column > 0).any() for column in shared) or not any((column > 0).any() for column in columns)
+    for own, column in zip(holders, shared, strict=True):
         for name in own.keys() & {section, *(f"{section}-{part}" for part in PARTS)}:
-            shared = own[name]["completeness"].mask(own[name].index.isin(lacking))
-            own[name] = own[name].assign(completeness=shared) if is_measured else own[name].drop(columns="completeness")
+            others = own[name].drop(columns="completeness", errors="ignore")
+            own[name] = others.assign(completeness=column) if is_measured else others
 
 
 def _read_evaluation(folder: Path, sweep: SweepFolder, damaged: list[str], marks: dict[str, str]) -> Evaluation | None:
@@ -362,6 +367,7 @@ def _sections(name: str, rows: dict[str, dict[str, Any]], marks: dict[str, str])
     items = items.where(np.isfinite(items))
     if "hallucinated" in items:
         items["unscored"] = items["hallucinated"].isna().astype(float)
+    if "hallucinated" in items and "completeness" in items:
         items["completeness"] = np.array(list(map(completeness_in, rows.values())), dtype=float)
     items["prompt_id"] = [str(row["prompt_id"]) for row in rows.values()]
     seen = np.array([bool(row.get("seen_in_training")) for row in rows.values()], dtype=bool)
