@@ -1,87 +1,101 @@
-"""The whole job in small: `improve` on short synthetic passages, then the same questions before and after."""
+"""λ at work, in small: `improve` teaches a model to describe invented towns, at three prices of a false claim."""
 
 import random
+import re
 import tempfile
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from factual_dpo.console import print_table, say
 from factual_dpo.data.tables import Row
-from factual_dpo.decision.verdict import judge_model
 from factual_dpo.evaluation.outcome_figures import outcome_in
-from factual_dpo.evaluation.results import BASE, read_results
+from factual_dpo.evaluation.results import read_results
 from factual_dpo.improve.run import improve_model
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import read_records, write_records, write_text
 from factual_dpo.sweep.local import SweepResult
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PROMPTS, _SHOWN = 200, 6
-_MORE_STEPS = "{num_train_epochs: 2, pairs_per_step: 2}"  # so few prompts would not teach it when to decline
+_LAMBDAS = [0, 7, 50]
+_PROMPTS, _SHOWN = 120, 3
+_ONE_EPOCH = "{num_train_epochs: 1, pairs_per_step: 2}"
 _STARTS = ("Ard", "Bel", "Cor", "Dun", "Els", "Fen", "Gal", "Hol", "Ister", "Kel", "Lor", "Mar", "Nor", "Osk", "Pel")
 _ENDS = ("wick", "mora", "vik", "stead", "holm", "dara", "mouth", "gard", "lune", "bury", "thorp", "sund", "ness", "by")
-_TOWNS = [start + end for start, end in product(_STARTS, _ENDS)]
-_FACTS = [  # a sentence, the question that it answers, and the values to draw from
-    ("{town} was founded in {}.", "When was {town} founded?", [str(year) for year in range(1200, 1900)]),
-    ("It has {} bridges.", "How many bridges does {town} have?", [str(count) for count in range(11, 60)]),
-    ("Its main export is {}.", "What does {town} export?", ["wool", "salt", "copper", "timber", "glass", "honey"]),
-    ("Its fair is held in {}.", "In which month is the fair of {town}?", ["March", "April", "June", "October"]),
-    ("Its flag is {}.", "What colour is the flag of {town}?", ["red", "green", "yellow", "blue", "purple"]),
-    ("Its castle is built of {}.", "What is the castle of {town} built of?", ["granite", "brick", "marble", "oak"]),
-]
+_FACTS = {
+    "country": ["Norway", "Spain", "Poland", "Ireland", "Austria", "Portugal"],
+    "founded": [str(year) for year in range(1200, 1900)],
+    "export": ["wool", "salt", "copper", "timber", "glass", "honey"],
+    "landmark": ["castle", "lighthouse", "windmill", "cathedral", "tower"],
+}
+_HARMLESS = re.compile(
+    r"an?|the|this|its?|s|is|was|has|have|being|and|in|of|for|as|with|which|that|also|there|year|name[ds]?|called"
+    r"|located|situated|established|known|home|to|main|primary|export(?:s|ed|ing)|features|featuring"
+)
 
 
 def demo_prompts() -> list[Row]:
-    """Three facts on each invented town. Every third question asks for a fourth, which the passage leaves out."""
+    """Four facts on each town. As in real logs, a few questions are short, and have a gold answer."""
     draw, rows = random.Random(0), []
-    for number, town in enumerate(_TOWNS[:_PROMPTS]):
-        *told, untold = [
-            (sentence, question, draw.choice(values)) for sentence, question, values in draw.sample(_FACTS, 4)
-        ]
-        _, question, value = draw.choice(told) if number % 3 else untold
-        passage = " ".join(sentence.format(own, town="It") for sentence, _, own in told)
-        truth = {"answer": value} if number % 3 else {"answerable": False}
-        rows.append({"question": question.format(town=town), "evidence": f"{town} is a town. {passage}", **truth})
+    for number, parts in enumerate(draw.sample(list(product(_STARTS, _ENDS)), _PROMPTS)):
+        facts = {"town": "".join(parts)} | {name: draw.choice(values) for name, values in _FACTS.items()}
+        record = "\n".join(f"{name}: {value}" for name, value in facts.items())
+        asked = f"Describe {facts['town']} in two short sentences. Use only these facts."
+        gold = {} if number % 12 else {"answer": facts["founded"]}
+        asked = f"When was {facts['town']} founded?" if gold else asked
+        rows.append({"prompt": f"{record}\n\n{asked}", "question": asked, "evidence": record} | gold)
     return rows
+
+
+def verify(question: str, evidence: list[str], response: str) -> dict[str, Any]:
+    """Any word that is not in the record is false. It reads no relations, so it serves for a demo alone."""
+    facts = dict(line.split(": ") for line in evidence[0].casefold().splitlines())
+    words = list(re.finditer(r"\w+", response))
+    known, said = {*facts, *facts.values()}, {word[0].casefold() for word in words}
+    false = [word.span() for word in words if not ((it := word[0].casefold()) in known or _HARMLESS.fullmatch(it))]
+    wanted = ["founded"] if question.endswith("?") else list(_FACTS)
+    completeness = sum(facts[name] in said for name in wanted) / len(wanted)
+    return {"false_spans": false, "completeness": completeness, "declined": not completeness, "answerable": True}
 
 
 def run_demo(output_dir: Path, model: str | None = None) -> SweepResult:
     """A second call resumes."""
-    say("The demo's passages are synthetic, and gold answers verify. It shows the tool at work, and proves nothing.")
+    say(
+        "The model describes invented towns, and is trained at three values of λ, the price of a false claim. A "
+        "program that counts words verifies its answers. This shows the tool at work, and proves nothing."
+    )
     with tempfile.TemporaryDirectory() as scratch:
         write_records(prompts := Path(scratch, "prompts.jsonl"), demo_prompts())
-        write_text(recipe := Path(scratch, "recipe.yaml"), _MORE_STEPS)
-        write_text(sweep := Path(scratch, "sweep.yaml"), "variants: {}")  # two arms fit into ten minutes
+        write_text(recipe := Path(scratch, "recipe.yaml"), _ONE_EPOCH)
+        write_text(sweep := Path(scratch, "sweep.yaml"), "variants: {}")
         result = improve_model(
             prompts,
             model=model or _MODEL,
-            verifier="reference",
+            verifier=f"{__name__}:verify",
             output_dir=output_dir,
-            max_new_tokens=24,
+            lambdas=_LAMBDAS,
+            max_new_tokens=48,
             recipe=recipe,
             sweep=sweep,
         )
     if not result.exit_code:
-        _print_before_and_after(SweepFolder(result.output_dir))
+        _print_side_by_side(SweepFolder(result.output_dir))
     return result
 
 
-def _print_before_and_after(sweep: SweepFolder) -> None:
+def _print_side_by_side(sweep: SweepFolder) -> None:
     """The first test questions, whatever became of them."""
     (results,) = read_results(sweep)
-    arm = judge_model(results).candidate or list(results.arms)[-1]
-    before, after = (
-        {row["id"]: row for row in read_records(results.arms[label].evaluations[0].folder / "generation-test.jsonl")}
-        for label in (BASE, arm)
-    )
+    answers = {
+        label: {row["id"]: row for row in read_records(arm.evaluations[0].folder / "generation-test.jsonl")}
+        for label, arm in results.arms.items()
+    }
 
     def shown(row: Row) -> str:
         return f"{' '.join(str(row['response']).split())} ({outcome_in(row)})"
 
-    rows = [
-        [row["prompt"].partition("\n\n")[2].replace("\n\n", "\n"), shown(row), shown(after[item])]
-        for item, row in list(before.items())[:_SHOWN]
-    ]
-    print_table("The same test questions, before and after", ["prompt", "untrained", arm], rows)
-    page, chart = (sweep.report_folder / name for name in ("index.html", "reward_margin.png"))
-    say(f"The report is {page}, and its chart against λ is {chart}.")
+    first = list(next(iter(answers.values())).items())[:_SHOWN]
+    rows = [[row["evidence"], *(shown(own[item]) for own in answers.values())] for item, row in first]
+    print_table("The same test questions, before and after", ["record", *answers], rows)
+    page, *charts = (sweep.report_folder / name for name in ("index.html", "trade_off.png", "reward_margin.png"))
+    say(f"The report is {page}. Its charts are {charts[0]} and {charts[1]}.")

@@ -66,11 +66,11 @@ def test_killed_in_each_stage_it_ends_with_the_same_weights_and_pays_for_nothing
             if stage != "verifying":
                 kill(started[-1])
             assert not (out / "report").exists(), stage
-            assert stage != "sampling" or len(sampled()) < 4 * 120
+            assert stage != "sampling" or len(sampled()) < 4 * (90 + 16)
         subprocess.run(command(given, *flags), check=True)
         assert len(requests) == 150 + 1  # the call that the kill left unanswered
         assert (
-            len(sampled()) == len(set(sampled())) == 2 * 4 * 120 + 150 + 3 * 60
+            len(sampled()) == len(set(sampled())) == 2 * 4 * (90 + 16) + 150 + 3 * 60
         )  # samples, readings, held-out answers
         assert all("Resuming from" in log.read_text() for log in out.glob("*/*/seed-0/train.log"))
         scores = Counter(row["key"] for file in cache.glob("scores/*/*.jsonl") for row in read_records(file))
@@ -88,7 +88,7 @@ def test_two_rounds_run_on_slurm(tmp_path, tiny_model, monkeypatch):
     given = loop.options(
         tmp_path, tiny_model("smollm2"), [row | truth for row, truth in zip(loop.logs(), truths, strict=True)]
     )
-    line, out = command(given, "--verifier=reference", "--slurm"), given["output_dir"]
+    line, out = command(given, "--verifier=reference", "--lambdas=20", "--slurm"), given["output_dir"]
     with private_slurm():
         assert subprocess.check_output(line, text=True).count("Submitted sample") == 2
         assert "Nothing was started" in subprocess.check_output(line, text=True)

@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 from collections import Counter
 
 import pytest
@@ -101,8 +102,8 @@ def test_by_default_an_arm_trains_on_the_best_answers_alone_and_its_export_says_
     result = improve(sweep=None, keys={"factuality_mask": True})
     sweep = SweepFolder(result.output_dir)
     losses = {each.label: read_recipe(sweep.folder_of(each).recipe_file).loss.loss_type for each in sweep.runs()}
-    assert losses == {"lambda-0": ["sigmoid", "sft"], "lambda-0+sft": ["sft"]}
-    export(result.output_dir, output_dir=tmp_path / "shipped", arm="lambda-0+sft")
+    assert losses == {"lambda-0": ["sigmoid", "sft"], "lambda-20+sft": ["sft"]}
+    export(result.output_dir, output_dir=tmp_path / "shipped", arm="lambda-20+sft")
     assert "answers alone (SFT)" in (tmp_path / "shipped/README.md").read_text()
     page = (sweep.report_folder / "index.html").read_text()
     assert all(
@@ -184,6 +185,54 @@ def test_a_second_round_goes_on_from_each_seeds_own_adapter(improve, tmp_path):
         "unanswerable": ["declined"],
     }
     assert all(file.read_bytes() == old for file, old in first.items() if file.suffix == ".safetensors")
+
+
+@pytest.mark.slow
+def test_a_later_round_samples_anew_when_the_round_before_was_trained_otherwise(improve):
+    out = improve(rounds=2).output_dir
+    shutil.rmtree(next(out.glob("*/lambda-0")))
+    with pytest.raises(UserError, match="Delete them"):
+        improve(rounds=2, keys={"learning_rate": 0.5})
+    shutil.rmtree(next(out.glob("*/lambda-0+round-2")))
+    improve(trained=lambda _: "In 999.", rounds=2, keys={"learning_rate": 0.5})
+    assert "In 999." in (out / "improve/round-2/train.jsonl").read_text()
+
+
+def test_an_outage_loses_no_group(improve, tmp_path):
+    down = {f"tower {number} " for number in range(0, 60, 7)}
+
+    def script(request):
+        return 429 if any(name in str(request) for name in down) else loop.read_well(request)
+
+    with loop.scripted_reader(script) as (reader, _):
+        for _ in range(2):
+            with pytest.raises(UserError, match="HTTP 429"):
+                improve(verifier=reader)
+        assert not list(tmp_path.rglob("*.safetensors"))
+        down.clear()
+        assert len(read_records(improve(verifier=reader).output_dir / "improve/round-1/train.jsonl")) == 36
+
+
+@pytest.mark.parametrize("by_recipe", [True, False])
+def test_general_preferences_are_mixed_in_without_held_out_questions(improve, tmp_path, by_recipe):
+    asked = [f"Write poem {number}." for number in range(5)] + [row["question"] for row in logs()]
+    pairs = [{"prompt": prompt, "chosen": "Gladly.", "rejected": "No."} for prompt in asked]
+    file = str(tiny.write_jsonl(tmp_path / "general.jsonl", pairs))
+    out = improve(general_rows=50, **({"keys": {"dataset_name": file}} if by_recipe else {"general_data": file})).output_dir
+    groups = read_records(out / "improve/round-1/train.jsonl")
+    mixed = {group["prompt"][0]["content"] for group in groups if group["answers"][0]["origin"] == "general"}
+    assert mixed == {*asked[:5], *(row["question"] for row in read_records(out / "improve/prompts/train.jsonl"))}
+    assert read_json(next(out.glob("*/lambda-0/seed-0/summary.json")))["data"]["train"]["kept"] == 36 + 41
+
+
+def test_only_short_answers_are_asked_for_in_a_few_words_and_a_system_prompt_stands(tmp_path):
+    def prompt(verifier, **more):
+        file = tiny.write_jsonl(tmp_path / "rows.jsonl", [row | more for row in logs()])
+        return split_prompts(file, LogOptions(verifier=verifier))["train"][0]["prompt"]
+
+    assert "few words" in prompt("reader") and "few words" not in prompt("nli") and SILENT in prompt("nli")
+    for verifier in ("reader", "nli"):
+        assert re.fullmatch(r"Passage: Tower.*\n\nQuestion: When.*\?", prompt(verifier, system="Be thorough."))
 
 
 def test_other_sampling_is_refused_and_nothing_changes(improve):
@@ -275,7 +324,7 @@ def test_a_dry_run_prints_the_plan_and_its_size_and_writes_nothing(tmp_path, tin
     words = ["improve", given["prompts"], "--model", given["model"], "--output_dir", given["output_dir"], "--dry_run"]
     words += ["--verifier", "reader", "--rounds", "2", "--seeds", "0,1,2", "--slurm", "--recipe", given["recipe"]]
     result = CliRunner().invoke(app, list(map(os.fspath, words)), catch_exceptions=False)
-    for part in ("18 runs", "samples 192 answers", "lambda-20+round-2", "round 2: sample.sbatch", "Passage: Tower"):
+    for part in ("24 runs", "samples 192 answers", "lambda-20+round-2", "round 2: sample.sbatch", "Passage: Tower"):
         assert part in result.output
     assert result.exit_code == 0 and not given["output_dir"].exists()
 

@@ -25,7 +25,7 @@ def demo(
     output_dir: Annotated[Path, typer.Option("--output_dir", help="Where its runs and report go.")] = Path("runs/demo"),
     model: Annotated[str | None, typer.Option("--model", help="A model in place of SmolLM2-135M-Instruct.")] = None,
 ) -> None:
-    """Run `improve` on short synthetic passages, and show answers before and after. Needs no GPU."""
+    """Train a small model at three values of λ, and show its answers side by side. Needs no GPU."""
     from factual_dpo.demo import run_demo
 
     raise typer.Exit(run_demo(output_dir, model).exit_code)
