@@ -17,7 +17,7 @@ from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.options import LogOptions
 from factual_dpo.answers.question import Question
 from factual_dpo.cli.app import app
-from factual_dpo.data.prompts import with_prompt
+from factual_dpo.data.prompts import OUR_TEMPLATES, with_prompt
 from factual_dpo.errors import UserError
 from factual_dpo.models.endpoint import MAX_FAILURES_IN_A_ROW
 from factual_dpo.models.replies import Reply
@@ -102,7 +102,8 @@ def test_the_judge_gets_every_source():
 def test_our_default_template_is_not_the_users_message(evidence):
     row = {"question": "Where?", "evidence": evidence, "response": "In Rome."}
     with scripted_chat(all_stated) as (url, requests):
-        judged(url, with_prompt(row, "A row"))
+        for template in OUR_TEMPLATES:
+            judged(url, with_prompt(row, "A row", template))
         assert not any("user_message" in data_of(request) for request in requests)
         judged(url, with_prompt(row, "A row", "I am a member. {evidence} {question}"))
     assert data_of(requests[-1])["user_message"].startswith("I am a member.")

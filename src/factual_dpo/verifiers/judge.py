@@ -1,6 +1,5 @@
 """A language model reads the whole answer with its sources, and gives a verdict on each sentence."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from tqdm.auto import tqdm
 from factual_dpo.console import notice_once
 from factual_dpo.data.prompts import DECLINING_ANSWER
 from factual_dpo.models.chat import ask_for_json, open_chat
+from factual_dpo.models.endpoint import is_outage
 from factual_dpo.models.replies import Prompt, Reply
 from factual_dpo.storage import cache_folder, read_json, write_json
 from factual_dpo.store import content_key
@@ -31,8 +31,6 @@ from factual_dpo.verifiers.settings import VerifierSettings
 
 _LEAST_TOKENS, _TOKENS_A_VERDICT, _TOKENS_A_SENTENCE = 1024, 128, 80
 _CHARACTERS_A_SENTENCE = 100
-# Of the causes that `Endpoint` gives, those that another try may not meet.
-_MAY_PASS = re.compile(r"HTTP (403|408|409|429|5\d\d)|timed out|connection broke|kept failing|`(abort|error)`")
 
 
 class JudgeVerifier(Verifier):
@@ -109,7 +107,8 @@ class JudgeVerifier(Verifier):
 
 def _with_replacements(answer: Answer, faults: Faults, reply: Replacements | str) -> Reply | None:
     if isinstance(reply, str):
-        return Reply(None, error=f"judge: {reply}") if _MAY_PASS.search(reply) else None
+        may_pass = is_outage(reply) or reply.endswith("kept failing")  # then the call was never made
+        return Reply(None, error=f"judge: {reply}") if may_pass else None
     given = [(each.number - 1, each.text or "") for each in reply.replacements if each.number - 1 in faults]
     if sorted(number for number, _ in given) != sorted(faults):
         return None

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, field_validator, model_validator
 
 from factual_dpo.data.cells import plain_text
-from factual_dpo.data.prompts import DEFAULT_TEMPLATE, fill_template
+from factual_dpo.data.prompts import OUR_TEMPLATES, fill_template
 from factual_dpo.models.chat import instructed
 from factual_dpo.models.json_replies import JsonReply
 from factual_dpo.models.replies import Prompt
@@ -266,8 +266,8 @@ def _message(answer: Answer) -> str:
 
 
 def _is_in_our_words(answer: Answer) -> bool:
-    """The default template is not what the user wrote, and a served answer never saw it."""
-    return _message(answer) == fill_template(DEFAULT_TEMPLATE, answer.question, answer.passages)
+    """A template of ours is not what the user wrote, and a served answer never saw it."""
+    return _message(answer) in (fill_template(each, answer.question, answer.passages) for each in OUR_TEMPLATES)
 
 
 def _numbered(texts: Sequence[str]) -> list[dict[str, Any]]:
