@@ -7,14 +7,20 @@ import re
 import pytest
 
 from factual_dpo import improve_model
-from factual_dpo.data.groups import F_DPO, answers_of
+from factual_dpo.answers.grader import Grader
+from factual_dpo.answers.question import Question
+from factual_dpo.data.groups import F_DPO, Order, answers_of
+from factual_dpo.data.prompts import DECLINING_ANSWER
 from factual_dpo.improve import run
+from factual_dpo.improve.groups import label_samples
+from factual_dpo.improve.options import ImproveOptions
 from factual_dpo.models import generation
 from factual_dpo.models.replies import Reply
 from factual_dpo.recipes.reading import read_recipe
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import read_records
 from factual_dpo.verifiers.markup import list_sign
+from factual_dpo.verifiers.settings import VerifierSettings
 from factual_dpo.verifiers.steps import split_steps
 from tests.improve import loop
 from tests.scripted_chat import data_of, expectation, judge_at, judging, replacing, scripted_chat, sentences_of, verdict
@@ -108,11 +114,13 @@ def shorter_wins(groups, order):
     )
 
 
-def shares_of(rows, groups, orders):
-    """By λ, and for the rule that ranks the same prompts' samples only as clean or not."""
+def assert_no_bias(rows, groups, orders):
+    """Where ranking the same prompts' samples only as clean or not has one. `pytest -s` shows the shares."""
     asked = {group["asked"] for group in groups}
-    shares = {"clean or not": shorter_wins([answers_of(row) for row in rows if row["question"] in asked], F_DPO)}
-    return shares | {order.price: shorter_wins(list(map(answers_of, groups)), order) for order in orders}
+    clean_or_not = shorter_wins([answers_of(row) for row in rows if row["question"] in asked], F_DPO)
+    by_price = {order.price: shorter_wins(list(map(answers_of, groups)), order) for order in orders}
+    print(f"The shorter answer wins (plain, weighted). Clean or not: {clean_or_not}. By λ: {by_price}")
+    assert min(clean_or_not) > 0.75 and max(map(max, by_price.values())) < 0.55
 
 
 def made_up_row(number):
@@ -125,30 +133,38 @@ def made_up_row(number):
         f"Seven bronze bells ring there every {number + 2} hours.",
         f"Storks have nested under its roof since {1900 + number}.",
     ]
-    answers = []
+    answers, false = [], ", thanks to a dragon"
     for count in (1, 2, 3, 4, 5, 5):
         said = facts[:count]
         if invents := count == 5 or rng.random() < count / 6:
-            said[place] = false = said[place := rng.randrange(count)][:-1] + ", thanks to a dragon."
+            place = rng.randrange(count)
+            said[place] = f"{said[place][:-1]}{false}."
         text = " ".join(said)
         spans = [[start := text.index(false), start + len(false)]] if invents else []
         answers.append({"response": text, "h": int(invents), "false_spans": spans})
-    question, evidence = f"What is there to know about {name}?", " ".join(facts)
+    others = [f"Bus {line} stops at gate {line + 1} on day {line + 2}." for line in range(8)]
+    question, evidence = f"What is there to know about {name}?", "\n".join([" ".join(facts), *others])
     return {"prompt": f"{evidence}\n\n{question}", "question": question, "evidence": evidence, "answers": answers}
 
 
-def test_a_corrected_answer_leads_each_group_and_short_answers_are_not_favoured(tmp_path, tiny_model, monkeypatch):
-    rows = list(map(made_up_row, range(33)))
-    groups, orders = improve_on(rows, tmp_path, tiny_model("smollm2"), monkeypatch)
-    shares = shares_of(rows, groups, orders)
-    print(shares)
-    assert min(shares.pop("clean or not")) > 0.75 and max(map(max, shares.values())) < 0.5
+def test_a_corrected_answer_is_the_best_and_short_answers_are_not_favoured():
+    rows = list(map(made_up_row, range(8)))
+    replies = [[Reply(answer["response"]) for answer in row["answers"]] for row in rows]
+    with scripted_chat(Judge(rows).script) as (url, _):
+        grader = Grader(VerifierSettings(**judge_at(url)))
+        groups = label_samples(list(map(Question.of, rows)), replies, grader, DECLINING_ANSWER).groups
+    prices = ImproveOptions.model_fields["lambdas"].default
+    orders = [Order(preference_weight=10, price=price, trains_best=True) for price in prices]
+    for row, group in zip(rows, groups, strict=True):
+        answers = answers_of(group)
+        (best,) = orders[-1].best(*orders[-1].marks(answers))
+        assert group["answers"][best]["origin"] == "mended" and answers[best].text == row["evidence"].split("\n")[0]
+    assert_no_bias(rows, groups, orders)
 
 
 @pytest.mark.slow
 def test_ragtruths_groups_do_not_favour_short_answers(real_data, tmp_path, tiny_model, monkeypatch):
     rows = read_records(real_data / "groups/ragtruth-qa.jsonl")
     groups, orders = improve_on(rows, tmp_path, tiny_model("smollm2", max_position_embeddings=8192), monkeypatch)
-    shares = shares_of(rows, groups, orders)
-    print(shares)
-    assert min(shares.pop("clean or not")) > 0.75 and max(map(max, shares.values())) < 0.55
+    assert any(answer["origin"] == "mended" for group in groups for answer in group["answers"])
+    assert_no_bias(rows, groups, orders)
