@@ -68,8 +68,9 @@ def _benchmark_losses(results: ModelResults, arm: Arm) -> Iterator[Reason]:
 def _worse(arm: Arm, base: Arm, section: str, metric: str, higher_is_better: bool) -> dict[str, Any] | None:
     ours, theirs = arm.beside(base, section, metric) or (0, 0)
     is_worse = (theirs - ours if higher_is_better else ours - theirs) > ROUNDING
-    change = arm.minus(base, section, metric) if is_worse else None
-    return change and {"section": section, "metric": metric, "ours": ours, "theirs": theirs, "change": change}
+    if not (is_worse and (change := arm.minus(base, section, metric))):
+        return None
+    return {"section": section, "metric": metric, "ours": ours, "theirs": theirs, "change": change}
 
 
 def opinions_on(results: ModelResults, arm: Arm, limit: float | None) -> list[Reason]:

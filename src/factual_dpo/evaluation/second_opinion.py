@@ -55,7 +55,7 @@ def _at_hand(settings: Generation, items: list[Row], labellers: Labellers) -> tu
     ]
     if any(has_gold) and len(settled) >= min(len(items) / 2, _ENOUGH_GOLD):
         return verifier_settings("reference"), settled
-    for verifier in map(verifier_settings, ({"kind": "nli", "use_gold": True}, "reader")):
+    for verifier in (VerifierSettings(kind="nli", use_gold=True), VerifierSettings(kind="reader")):
         suits = verifier.kind == "nli" or settings.max_new_tokens <= verifier.verifier_class.answer_tokens
         if suits and not _made_labels(verifier, labellers):
             return verifier, [item for item, each in zip(items, questions, strict=True) if each.evidence]

@@ -215,8 +215,9 @@ def fetch_suite_inputs(suite: Suite) -> None:
     if (suite.generation and suite.generation.vllm_url) or (judge and judge.base_url):
         require_extra("openai", "label")
     if suite.generation:
-        for verifier in filter(None, (suite.generation.verifier, suite.generation.second_verifier)):
-            verifier.fetch()
+        suite.generation.verifier.fetch()
+        if second := suite.generation.second_verifier:
+            second.fetch()
     if judge and not judge.base_url:
         ModelRef(judge.model).fetch()
 
