@@ -12,7 +12,7 @@ from factual_dpo.models.replies import Reply
 from factual_dpo.verifiers.clauses import count_clauses, openings
 from factual_dpo.verifiers.settings import verifier_settings
 
-EVIDENCE = "Refunds take 14 days. They go to your card. You need the receipt. Shipping is free."
+EVIDENCE = "Refunds take 14 days. They go to your card. You need the receipt. Shipping is free. We open at nine."
 POINTS = ("14", "card", "receipt")
 WHOLE = "It takes 14 days, the money returns to your card, and we ask for the receipt."
 

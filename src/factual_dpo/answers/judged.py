@@ -50,7 +50,7 @@ class Judged:
     key_points: list[str] = field(default_factory=list)  # that completeness is a share of, where they are listed
     factuality_score: float | None = None
     verdict: Verdict | None = None  # it replaces the verifier's
-    provisional: bool = False  # a call for some of this failed, and the next run makes it again
+    provisional: str | None = None  # why a call for some of this failed, which the next run makes again
 
     @property
     def text(self) -> str:

@@ -5,7 +5,7 @@ import re
 from factual_dpo.verifiers.steps import split_steps, words_of
 
 _RUN = 5  # words
-_NEARLY_ALL, _SEVERAL = 0.8, 3
+_NEARLY_ALL, _SEVERAL = 0.8, 5
 # One word five times in a row, or up to thirty of them three times.
 _LOOP = re.compile(r"(?<!\S)(?:([^\W\d]+ )\1{4}|(?!(?:\d+ ){2})((?:\S+ ){2,30}?)\2{2})")
 # Bytes that are no text, a chat template's own tokens, or a word that never ends.
@@ -20,8 +20,8 @@ def copied_share(text: str, evidence: str) -> float:
 
 
 def is_recital(text: str, evidence: str) -> bool:
-    """Several sentences that are copied, and that are half of the evidence or more."""
-    is_copy = copied_share(text, evidence) >= _NEARLY_ALL and copied_share(evidence, text) >= 0.5
+    """It is a copy of nearly all of the evidence, which is more than a few sentences."""
+    is_copy = copied_share(text, evidence) >= _NEARLY_ALL and copied_share(evidence, text) >= _NEARLY_ALL
     return is_copy and len(split_steps(text, "sentences")) >= _SEVERAL
 
 

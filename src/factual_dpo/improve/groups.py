@@ -50,7 +50,8 @@ def label_samples(
     answerable = list(map(_is_answerable, probes, samples, mended))
     declines = mender.declines(samples, [each is not None for each in answerable], declining_answer)
 
-    labelled = Labelled(failed_calls=mender.errors + Counter(probe.error for probe in probes if probe.error))
+    faults = filter(None, (probe.error or probe.provisional for probe in probes))
+    labelled = Labelled(failed_calls=mender.errors + Counter(faults))
     for probe, own, mend, can, decline in zip(probes, samples, mended, answerable, declines, strict=True):
         answers = _rated_samples(own, can, points, labelled)
         clean = max((answer.preference for answer in answers if not answer.h), default=0)

@@ -9,14 +9,14 @@ from factual_dpo.answers.judged import Judged
 from factual_dpo.answers.question import Question
 from factual_dpo.data.cells import plain_text
 from factual_dpo.data.prompts import DECLINING_ANSWER
-from factual_dpo.errors import UserError
+from factual_dpo.errors import UserError, require_extra
 from factual_dpo.improve.worth import Rated, is_broken
 from factual_dpo.models.replies import Reply
 from factual_dpo.verifiers.clauses import openings
-from factual_dpo.verifiers.encoder import encode
-from factual_dpo.verifiers.terms import is_latin
+from factual_dpo.verifiers.steps import words_of
 
 _MOST_CUTS = 6  # for one prompt; each is verified
+_TELLING = 4  # words
 _SHORT = 200  # characters of a decline that may serve other questions
 
 
@@ -34,26 +34,28 @@ class Mender:
         return [corrected or cut for corrected, cut in zip(found, cuts, strict=True)]
 
     def declines(self, samples: Sequence[Sequence[Judged]], wanted: Sequence[bool], given: str) -> list[str | None]:
-        """`given` serves where the user chose it, or the prompt asks for it. Else it is the judge's, or the one that
-        the model says most in that language. Ours is the last resort, and only in English."""
-        questions = [own[0].question for own in samples]
-        found = [given if given != DECLINING_ANSWER or given in plain_text(it.messages) else None for it in questions]
-        lacking = [
-            number
-            for number, own in enumerate(samples)
-            if wanted[number] and not found[number] and not any(map(_declines, own))
-        ]
-        written = [[reply] for reply in self._grader.declines([questions[number] for number in lacking])]
-        for number, own in zip(lacking, self._graded([samples[n] for n in lacking], written), strict=True):
-            found[number] = next((each.text for each in own if _declines(each)), None)
-        if lacking := [number for number in lacking if not found[number]]:
-            said = Counter(text for own in samples for text in {each.text for each in own if _declines(each)})
-            usual = [text for text, count in said.most_common() if count > 1 and len(text) <= _SHORT] + [given]
-            encoded = encode([*usual, *(questions[number].asked for number in lacking)], None)
-            language = {text: (own.is_english, is_latin(text)) for text, own in encoded.items()}
-            for number in lacking:
-                found[number] = next((it for it in usual if language[it] == language[questions[number].asked]), None)
-        return [text if is_wanted else None for text, is_wanted in zip(found, wanted, strict=True)]
+        """The user's own sentence, or ours where a prompt in English asks for it. Else, where no sample declines: the
+        judge's, or the one that the model says most in that language. Ours is the last resort."""
+        if given != DECLINING_ANSWER:
+            return [given if is_wanted else None for is_wanted in wanted]
+        found: dict[int, str] = {}
+        lacking: dict[int, str] = {}  # with its language
+        asks_ours = [given in plain_text(own[0].question.messages) for own in samples]
+        for number in (number for number, is_wanted in enumerate(wanted) if is_wanted):
+            if (language := _language_of(samples[number])) == "en" and asks_ours[number]:
+                found[number] = given
+            elif not any(map(_declines, samples[number])):
+                lacking[number] = language
+
+        written = self._grader.declines([samples[number][0].question for number in lacking])
+        judged = self._graded([samples[number] for number in lacking], [[reply] for reply in written])
+        said = Counter(text for own in samples for text in {each.text for each in own if _declines(each)})
+        usual = [text for text, count in said.most_common() if count > 1 and len(text) <= _SHORT]
+        in_language = {"en": given} | {_language(text): text for text in reversed(usual)}
+        for (number, language), own in zip(lacking.items(), judged, strict=True):
+            options = *(it.text for it in own if _declines(it)), in_language.get(language), given * asks_ours[number]
+            found[number] = next(filter(None, options), "")
+        return [found.get(number) or None for number in range(len(samples))]
 
     def _worth_mending(self, samples: Sequence[Judged]) -> list[Judged]:
         """The best first. None, where a sample is right and complete already."""
@@ -95,6 +97,19 @@ def _cuts(samples: Sequence[Judged]) -> list[Reply]:
 
     in_turn = filter(None, chain.from_iterable(zip_longest(*map(of, samples))))
     return list(map(Reply, dict.fromkeys(in_turn)))[:_MOST_CUTS]
+
+
+def _language_of(samples: Sequence[Judged]) -> str:
+    """The question's. Of a very short one, its answers show it better."""
+    asked = samples[0].question.asked
+    return _language(asked if len(words_of(asked)) >= _TELLING else " ".join([asked, *(it.text for it in samples)]))
+
+
+def _language(text: str) -> str:
+    require_extra("py3langid", "label")
+    from py3langid import classify
+
+    return str(classify(text)[0])
 
 
 def _declines(answer: Judged) -> bool:

@@ -17,7 +17,7 @@ from factual_dpo.store import content_key
 MAX_FAILURES_IN_A_ROW = 25  # each after the client's own retries: by then the endpoint is down
 MAX_REFUSALS_BEFORE_A_REPLY = 250  # by then it is a setting that the server refuses, and not the rows
 _ROW_REFUSED = (400, 413, 422)
-_OUTAGE = re.compile(r"the call failed with HTTP (?:408|429|5\d\d)|the call timed out|the connection broke")
+_OUTAGE = re.compile(r"the call failed with HTTP (?:408|429|50[234]|529)|the call timed out")
 _ENDED = (None, "", "stop", "eos", "eos_token", "end_turn", "stop_sequence")  # any other reason is a failure
 _CUT_OFF = ("length", "max_tokens", "model_length")
 _LIMITS = ("max_tokens", "max_completion_tokens")
@@ -173,7 +173,8 @@ class Endpoint(Chat):
             raise KeepsFailing(
                 f"{len(alike)} prompts in a row failed at {self._base_url}; "
                 f"the last time, {cause}. Check the server's log, then run the same command again: every reply so "
-                "far is cached, and these prompts will not stop it twice."
+                "far is cached, and these prompts will not stop it twice.",
+                cause,
             )
 
 

@@ -52,6 +52,10 @@ Deliver = Callable[[Request, Reply], str | None]  # it returns what is wrong wit
 class KeepsFailing(UserError):
     """So many calls in a row failed that no more are made."""
 
+    def __init__(self, message: str, cause: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
 
 def by_prompt(requests: Sequence[Request]) -> list[list[Request]]:
     """Prompts that open alike follow each other, so that what they share is read once."""
@@ -114,10 +118,11 @@ class Chat(ABC):
             with tqdm(total=len(places), initial=len(replies), desc=title, unit="reply", disable=not title) as progress:
                 try:
                     self._answer(list(missing.values()), sampling, deliver)
-                except KeepsFailing:
+                except KeepsFailing as fault:
                     if not optional:
                         raise
-                    replies = dict.fromkeys(missing, Reply(None, error="the endpoint kept failing")) | replies
+                    unasked = Reply(None, error=f"the endpoint kept failing: {fault.cause}")
+                    replies = dict.fromkeys(missing, unasked) | replies
         return [[replies[request.key] for request in requests] for requests in asked]
 
     @cached_property

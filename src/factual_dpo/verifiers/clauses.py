@@ -13,7 +13,7 @@ _CLAUSE_END = re.compile(r"[,;] | ?[—–] | ?—|[，；]| (?=(?:and|but|which
 _SURE_END = re.compile(r"(?!, | and )|, (?:and|but|or|so|which|wh[eo]\w*|while|with|known|\w+ing|\w+ated) ")
 _LAST_WORD = re.compile(r"(\w+)\W*?(?:[.!?](?!\w)|$)", re.MULTILINE)
 # After these, the main clause is still to come: "The Mill, a pub, is ..." and "Located in Leeds, it is ...".
-_APPOSITION = re.compile(r"(?:\S+ ){0,3}\S+, (?:an? |the |which |\w+(?:ed|ing) |known )")
+_APPOSITION = re.compile(r"(?:\S+ ){0,2}\S+, (?:an?|the|which) |(?:\S+ ){0,3}\S+, (?:\w+ed|\w+ing|known) ")
 _OPENING_PHRASE = re.compile(r"\W*(?:\w+(?:ed|ing)|Known|In|On|At|Near|With|For|As|If|When|While|Although|Despite) ")
 _UNFINISHED = re.compile(r"\b(?:an? [\w-]+|(?:both|between)(?: \S+){1,3})$|\([^)]*$|:$|\ban? [\w-]+, [\w-]+$")
 _LEAST_WORDS = 3

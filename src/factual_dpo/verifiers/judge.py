@@ -44,7 +44,7 @@ class JudgeVerifier(Verifier):
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
         expected = self._expectations(answers)
         points = [
-            answer.key_points or (each.key_points if each else [])
+            answer.key_points or (each.key_points if isinstance(each, Expectation) else [])
             for answer, each in zip(answers, expected, strict=True)
         ]
         verdicts = ask_for_json(
@@ -86,14 +86,16 @@ class JudgeVerifier(Verifier):
                 bar.update(len(chunk))
         return list(map(_with_replacements, answers, faults, replies))
 
-    def _expectations(self, answers: Sequence[Answer]) -> list[Expectation | None]:
-        """Kept by the question alone. The first to be written stands, also for jobs that ask at the same time."""
+    def _expectations(self, answers: Sequence[Answer]) -> list[Expectation | str | None]:
+        """Each, or why it failed. Kept by the question alone. The first to be written stands, for all jobs."""
         prompts = [about_question(each, self.settings.rubric) if _lacks_truth(each) else None for each in answers]
         files = [self._folder / f"{content_key(prompt.messages)}.json" if prompt else None for prompt in prompts]
         missing = {file: each for file, each in zip(files, prompts, strict=True) if file and each and not _stored(file)}
         replies = ask_for_json(self._chat, list(missing.values()), Expectation, self.settings.max_tokens, optional=True)
+        faults = {}
         for file, reply in zip(missing, replies, strict=True):
             if isinstance(reply, str):
+                faults[file] = f"judge: {reply}"
                 notice_once(
                     "warning: the judge did not list the key points of some questions, so their answers are judged "
                     "without completeness." + ("" if self._chat.is_deterministic else " The same command asks again.")
@@ -102,13 +104,12 @@ class JudgeVerifier(Verifier):
             with FileLock(self._folder.with_suffix(".lock")):
                 if not _stored(file):
                     write_json(file, reply.model_dump())
-        return [_stored(file) if file else None for file in files]
+        return [_stored(file) or faults[file] if file else None for file in files]
 
 
 def _with_replacements(answer: Answer, faults: Faults, reply: Replacements | str) -> Reply | None:
     if isinstance(reply, str):
-        may_pass = is_outage(reply) or reply.endswith("kept failing")  # then the call was never made
-        return Reply(None, error=f"judge: {reply}") if may_pass else None
+        return Reply(None, error=f"judge: {reply}") if is_outage(reply) else None
     given = [(each.number - 1, each.text or "") for each in reply.replacements if each.number - 1 in faults]
     if sorted(number for number, _ in given) != sorted(faults):
         return None
@@ -154,9 +155,9 @@ def _scored(answer: Answer, verdict: Verdict, key_points: list[str]) -> ScoredAn
     )
 
 
-def _with_expectation(scored: ScoredAnswer, answer: Answer, expectation: Expectation | None) -> ScoredAnswer:
-    if expectation is None:
-        return replace(scored, provisional=_lacks_truth(answer))
+def _with_expectation(scored: ScoredAnswer, answer: Answer, expectation: Expectation | str | None) -> ScoredAnswer:
+    if not isinstance(expectation, Expectation):
+        return replace(scored, provisional=expectation)
     if not is_grounded(answer):  # what the judge remembers does not make declining false, and is not to be trained on
         return scored
     return replace(scored, answerable=float(expectation.answerable), right_answer=expectation.right_answer)
