@@ -75,6 +75,7 @@ def run_demo(output_dir: Path, model: str | None = None) -> SweepResult:
             output_dir=output_dir,
             lambdas=_LAMBDAS,
             max_new_tokens=48,
+            second_verifier="off",  # it would take longer than all the rest
             recipe=recipe,
             sweep=sweep,
         )

@@ -156,8 +156,8 @@ def sweep_of(job: Job, folder: JobFolder, files: JobFolder | None = None) -> Swe
         where="improve",
     )
     # At λ = 0 the preference alone orders the answers, so `dpo` would repeat `lambda-0`.
-    # A helpfulness judge needs it.
-    runs = sorted((run for run in sweep.runs if run.arm != "dpo" or job.suite.get("helpfulness")), key=round_of)
+    has_dpo = not job.is_priced and job.suite.get("helpfulness")
+    runs = sorted((run for run in sweep.runs if run.arm != "dpo" or has_dpo), key=round_of)
     starts = {}
     for run in runs:
         if round_of(run) > 1 and folder.has_groups(round_of(run)):
