@@ -127,7 +127,8 @@ def test_improve_trains_by_it_and_its_folder_never_runs_it_unasked(own_folder, t
     options = loop.options(own_folder, tiny_model("smollm2"), rows, max_steps=1) | {"lambdas": [0], "verifier": MINE}
     assert improve_model(**options).exit_code == 0
     for group in read_records(Path("out/improve/round-1/train.jsonl")):
-        assert {"response": "In 1234.", "h": 1, "false_spans": [[3, 7]], "origin": "sample"} in group["answers"]
+        (sample,) = (answer for answer in group["answers"] if answer["origin"] == "sample")
+        assert (sample["response"], sample["h"], sample["false_spans"]) == ("In 1234.", 1, [[3, 7]])
     (verdict,) = json.loads(Path("out/report/verdict.json").read_text())["models"]
     assert verdict["ship"] == "lambda-0" and "Completeness" in Path("out/report/index.html").read_text()
 

@@ -76,7 +76,9 @@ def test_a_mended_answer_is_a_whole_start_of_the_sample(sample, mended):
 
 
 def test_a_cut_that_the_verifier_fails_or_that_adds_nothing_is_not_kept():
-    assert "mended" not in {it["origin"] for it in answers("Thank you for asking. It takes TEN days.", WHOLE[:16]).values()}
+    assert "mended" not in {
+        it["origin"] for it in answers("Thank you for asking. It takes TEN days.", WHOLE[:16]).values()
+    }
     assert "mended" not in {it["origin"] for it in answers("It takes 14 days. It is FUN.", WHOLE).values()}
 
 

@@ -198,6 +198,14 @@ def test_a_later_round_samples_anew_when_the_round_before_was_trained_otherwise(
     assert "In 999." in (out / "improve/round-2/train.jsonl").read_text()
 
 
+@pytest.mark.slow
+def test_with_a_lead_lambda_only_the_last_round_trains_every_arm(improve):
+    result = improve(rounds=2, lambdas=[7], lead_lambda=7, sweep=None)
+    labels = ["lambda-7", "lambda-0+round-2", "lambda-7+round-2", "lambda-20+sft.round-2"]
+    assert [each.label for each in SweepFolder(result.output_dir).runs()] == labels
+    assert verdict_of(result)["ship"] in labels and verdict_of(result)["control"] == "lambda-0+round-2"
+
+
 def test_an_outage_loses_no_group(improve, tmp_path):
     down = {f"tower {number} " for number in range(0, 60, 7)}
 
@@ -218,7 +226,9 @@ def test_general_preferences_are_mixed_in_without_held_out_questions(improve, tm
     asked = [f"Write poem {number}." for number in range(5)] + [row["question"] for row in logs()]
     pairs = [{"prompt": prompt, "chosen": "Gladly.", "rejected": "No."} for prompt in asked]
     file = str(tiny.write_jsonl(tmp_path / "general.jsonl", pairs))
-    out = improve(general_rows=50, **({"keys": {"dataset_name": file}} if by_recipe else {"general_data": file})).output_dir
+    out = improve(
+        general_rows=50, **({"keys": {"dataset_name": file}} if by_recipe else {"general_data": file})
+    ).output_dir
     groups = read_records(out / "improve/round-1/train.jsonl")
     mixed = {group["prompt"][0]["content"] for group in groups if group["answers"][0]["origin"] == "general"}
     assert mixed == {*asked[:5], *(row["question"] for row in read_records(out / "improve/prompts/train.jsonl"))}
@@ -274,6 +284,7 @@ def test_another_programs_files_are_kept(improve, tmp_path, name):
         ({"prompt_template": "Say: {question}"}, "has no {evidence}"),
         ({"declining_answer": "Paris."}, "takes `declining_answer` for a claim"),
         ({"rounds": 0}, "rounds"),
+        ({"lead_lambda": 3}, "one of `--lambdas`"),
         ({"seeds": [-1]}, "seeds"),
         ({"keys": {"learning_rat": 1}}, "learning_rate"),
     ],

@@ -122,14 +122,18 @@ class HeldOut:
         if not sources:
             raise UserError("There are no held-out prompts to answer. Name their files under `generation.prompts`.")
         prompts = {split: prompt_items(rows, as_chat) for split, rows in sources.items()}
-        column = verifier_settings(settings.verifier).verifier_class.needs
         for split, items in prompts.items():
-            if column and not any(column in item for item in items):
-                raise UserError(
-                    f"The {settings.verifier.kind} verifier needs a column `{column}`, and the {split} prompts have "
-                    "none. Add it, map yours under `columns`, name other `generation.prompts`, or use a judge."
-                )
+            require_column(settings, split, items)
         return prompts
+
+
+def require_column(settings: Generation | None, split: str, items: Sequence[Row]) -> None:
+    column = settings and verifier_settings(settings.verifier).verifier_class.needs
+    if settings and column and not any(column in item for item in items):
+        raise UserError(
+            f"The {settings.verifier.kind} verifier needs a column `{column}`, and the {split} prompts have "
+            "none. Add it, map yours under `columns`, name other `generation.prompts`, or use a judge."
+        )
 
 
 def _asking(rows: Any) -> list[Row]:

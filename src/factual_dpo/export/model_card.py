@@ -58,6 +58,11 @@ def _is_checkpoint(folder: Path) -> bool:
 def _method(recipe: Recipe) -> str:
     if recipe.loss.loss_type == ["sft"]:
         return " It was trained on the preferred answers alone (SFT), with no comparison and no margin."
+    if weight := recipe.loss.order.preference_weight:
+        return (
+            f" It was trained by DPO on answers ranked by their worth, at a preference weight of {weight:g} and a price"
+            f" of λ = {recipe.loss.factuality_lambda:g} for each false claim."
+        )
     return (
         f" It was trained by DPO with a factuality margin of λ = {recipe.loss.factuality_lambda:g}, "
         f"{'with' if recipe.loss.label_flipping else 'without'} label flipping."

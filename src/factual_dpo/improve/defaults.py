@@ -42,8 +42,11 @@ def job_of(
         sweep |= {} if "lambdas" in options.model_fields_set else {"lambdas": begun.sweep["lambdas"]}
         if not (options.sweep and "variants" in _read_sweep_keys(options.sweep)):
             sweep["variants"] = begun.sweep.get("variants", {})
+    if options.lead_lambda not in (None, 0, *sweep["lambdas"]):
+        raise UserError(f"`--lead_lambda` is {options.lead_lambda:g}. It must be one of `--lambdas`.")
     return Job(
         rounds=options.rounds,
+        lead_lambda=options.lead_lambda,
         source=source,
         prompts_key=content_key(splits),
         sampler=SamplerSettings(max_new_tokens=options.answer_tokens, **sampling),

@@ -32,6 +32,7 @@ _NO_VERDICTS = "none"
 
 class Job(Options):
     rounds: int
+    lead_lambda: float | None = None
     source: str  # the name of the prompts' file or folder
     prompts_key: str  # of their content and their splits
     sampler: SamplerSettings
@@ -155,9 +156,16 @@ def sweep_of(job: Job, folder: JobFolder, files: JobFolder | None = None) -> Swe
         },
         where="improve",
     )
-    # At λ = 0 the preference alone orders the answers, so `dpo` would repeat `lambda-0`.
-    has_dpo = not job.is_priced and job.suite.get("helpfulness")
-    runs = sorted((run for run in sweep.runs if run.arm != "dpo" or has_dpo), key=round_of)
+
+    def is_wanted(run: SweepRun) -> bool:
+        if run.arm == "dpo":  # at λ = 0 the preference alone orders the answers, so it would repeat `lambda-0`
+            return not job.is_priced and bool(job.suite.get("helpfulness"))
+        if job.lead_lambda is None or round_of(run) == job.rounds or sweep.folder.folder_of(run).path.exists():
+            return True
+        is_variant = any(name in (run.variant or "").split(".") for name in job.sweep.get("variants") or {})
+        return run.factuality_lambda == job.lead_lambda and not is_variant
+
+    runs = sorted(filter(is_wanted, sweep.runs), key=round_of)
     starts = {}
     for run in runs:
         if round_of(run) > 1 and folder.has_groups(round_of(run)):

@@ -25,6 +25,7 @@ class ImproveOptions(LogOptions):
     )
     seeds: Annotated[list[int], BeforeValidator(_listed)] = option([0], "Each λ trains once with each.")
     rounds: int = option(1, "How often the best model answers anew and trains on.", ge=1, le=MAX_ROUNDS)
+    lead_lambda: float | None = option(None, "Before the last round, train only at this λ.", ge=0)
     recipe: Path | None = option(None, "Recipe keys, over the shipped ones.")
     suite: Path | None = option(None, "Suite keys, such as another verifier.")
     sweep: Path | None = option(None, "A sweep's slurm, launch, variants or grid.")

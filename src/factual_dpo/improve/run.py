@@ -9,9 +9,10 @@ from factual_dpo.answers.review import Review
 from factual_dpo.claim import claim
 from factual_dpo.console import notice, print_table, say
 from factual_dpo.data.prompts import conversation_of
+from factual_dpo.data.splits import HELD_OUT
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.held_out import as_text
+from factual_dpo.evaluation.held_out import as_text, require_column
 from factual_dpo.evaluation.suite import check_benchmarks, fetch_suite_inputs, read_suite
 from factual_dpo.improve.cluster import round_scripts, submit_rounds
 from factual_dpo.improve.defaults import job_of, read_recipe_option
@@ -72,6 +73,8 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
         ready = [entry for entry in planned if folder.has_groups(round_of(entry.run))]
         planned_runs.refuse_changed_runs(ready, processes)
         if not begun:
+            for split in HELD_OUT:  # or a suite's verifier would refuse them only after the samples are paid for
+                require_column(read_suite(draft.suite_file).generation, split, splits[split])
             require_supported_golds([row for own in splits.values() for row in own], given)
         _print_job(job, splits, planned)
         print_plan(plan, planned, {}, in_full=dry_run)

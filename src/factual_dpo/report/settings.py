@@ -10,7 +10,7 @@ from factual_dpo.report.wording import name_of
 from factual_dpo.runs.folders import SweepFolder, SweepRun
 
 _SHOWN_KEYS = (
-    *("loss_type", "beta", "learning_rate", "num_train_epochs", "max_steps", "pairs_per_step"),
+    *("loss_type", "preference_weight", "beta", "learning_rate", "num_train_epochs", "max_steps", "pairs_per_step"),
     *("lora_r", "dtype", "load_in_4bit", "factuality_mask"),
 )
 
