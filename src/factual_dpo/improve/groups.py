@@ -48,7 +48,7 @@ def label_samples(
     mender = Mender(grader, lambda answer: rated(answer, "mended", answer.answerable, points))
     mended = mender.mended(samples)
     answerable = list(map(_is_answerable, probes, samples, mended))
-    declines = mender.declines(samples, [each is not None for each in answerable], declining_answer)
+    declines = mender.declines(samples, answerable, declining_answer)
 
     faults = filter(None, (probe.error or probe.provisional for probe in probes))
     labelled = Labelled(failed_calls=mender.errors + Counter(faults))

@@ -33,28 +33,31 @@ class Mender:
         cuts = self._best_of(faulty, [[] if it else _cuts(own) for own, it in zip(faulty, found, strict=True)])
         return [corrected or cut for corrected, cut in zip(found, cuts, strict=True)]
 
-    def declines(self, samples: Sequence[Sequence[Judged]], wanted: Sequence[bool], given: str) -> list[str | None]:
+    def declines(
+        self, samples: Sequence[Sequence[Judged]], answerable: Sequence[bool | None], given: str
+    ) -> list[str | None]:
         """The user's own sentence, or ours where a prompt in English asks for it. Else, where no sample declines: the
         judge's, or the one that the model says most in that language. Ours is the last resort."""
         if given != DECLINING_ANSWER:
-            return [given if is_wanted else None for is_wanted in wanted]
+            return [None if can is None else given for can in answerable]
         found: dict[int, str] = {}
         lacking: dict[int, str] = {}  # with its language
         asks_ours = [given in plain_text(own[0].question.messages) for own in samples]
-        for number in (number for number, is_wanted in enumerate(wanted) if is_wanted):
+        for number in (number for number, can in enumerate(answerable) if can is not None):
             if (language := _language_of(samples[number])) == "en" and asks_ours[number]:
                 found[number] = given
             elif not any(map(_declines, samples[number])):
                 lacking[number] = language
 
-        written = self._grader.declines([samples[number][0].question for number in lacking])
-        judged = self._graded([samples[number] for number in lacking], [[reply] for reply in written])
+        silent = [number for number in lacking if not answerable[number]]  # only there is a decline worth two calls
+        written = self._grader.declines([samples[number][0].question for number in silent])
+        graded = self._graded([samples[number] for number in silent], [[reply] for reply in written])
+        judges = {number: it.text for number, own in zip(silent, graded, strict=True) for it in own if _declines(it)}
         said = Counter(text for own in samples for text in {each.text for each in own if _declines(each)})
         usual = [text for text, count in said.most_common() if count > 1 and len(text) <= _SHORT]
         in_language = {"en": given} | {_language(text): text for text in reversed(usual)}
-        for (number, language), own in zip(lacking.items(), judged, strict=True):
-            options = *(it.text for it in own if _declines(it)), in_language.get(language), given * asks_ours[number]
-            found[number] = next(filter(None, options), "")
+        for number, language in lacking.items():
+            found[number] = judges.get(number) or in_language.get(language) or given * asks_ours[number]
         return [found.get(number) or None for number in range(len(samples))]
 
     def _worth_mending(self, samples: Sequence[Judged]) -> list[Judged]:
