@@ -141,8 +141,8 @@ class Tally:
 
 
 def _count_contradicts_label(answer: Answer) -> bool:
-    """A graded label contradicts no count."""
-    return answer.false_claims is not None and answer.h == (0 if answer.false_claims else 1)
+    """A label of 1 contradicts no count, since an answer that wrongly declines makes no claim."""
+    return bool(answer.false_claims) and answer.h == 0
 
 
 def audit_pairs(

@@ -56,7 +56,7 @@ class ScoredAnswer:
     right_answer: str | None = None  # the verifier's own
     completeness: float | None = None  # the share of the key points that it states
     key_points: list[str] = field(default_factory=list)
-    provisional: bool = False  # a call for some of this failed, so it is not cached
+    provisional: str | None = None  # why a call for some of this failed; it is then not cached
 
 
 class Verifier(ABC):
