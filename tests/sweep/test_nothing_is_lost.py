@@ -22,7 +22,7 @@ from tests import tiny
 from tests.evaluation.made_runs import make_run, make_sweep, write_data, write_suite
 from tests.sweep import rig
 from tests.sweep.rig import files_under, finish_with_stand_in
-from tests.synthetic_sweep import plan, start_sweep
+from tests.synthetic_sweep import plan, start_sweep, write_training
 
 pytestmark = pytest.mark.usefixtures("stand_in")
 
@@ -119,9 +119,10 @@ def test_sweep_and_eval_work_when_the_report_names_them(write, tmp_path, tiny_mo
     assert judge_sweep(sweep.path)[0].best_lambda
 
 
-@pytest.mark.parametrize("name", ["index.html", "results.csv", "hallucination_rate.png"])
+@pytest.mark.parametrize("name", ["index.html", "results.md", "trade_off.png"])
 def test_report_keeps_a_users_own_report(tmp_path, name):
     sweep = start_sweep(tmp_path, plan())
+    write_training(sweep, sweep.runs()[0])
     write_text(own := sweep.report_folder / name, "mine")
     with pytest.raises(UserError, match=f"`report` did not write .*{name}"):
         build_report(sweep.path)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from factual_dpo.decision.verdict import Verdict
-from factual_dpo.evaluation.outcome_figures import outcome_in
+from factual_dpo.evaluation.outcome_figures import completeness_in, outcome_in
 from factual_dpo.evaluation.results import BASE, ModelResults
 from factual_dpo.report.marked_text import Answer, Asked
 from factual_dpo.runs.folders import SweepFolder
@@ -78,16 +78,16 @@ def side_by_side(sweep: SweepFolder, results: ModelResults, verdict: Verdict) ->
 
 def _answer(row: dict[str, Any]) -> Answer:
     answer = Answer.of(str(row.get("response") or ""), outcome_in(row), row.get("false_spans") or [])
-    return replace(answer, completeness=row["metrics"].get("completeness"))
+    return replace(answer, completeness=completeness_in(row))
 
 
 def _group_of(*rows: dict[str, Any]) -> str:
     before, after = map(outcome_in, rows)
-    had, has = (row["metrics"].get("completeness") for row in rows)
+    had, has = map(completeness_in, rows)
     if "unscored" in (before, after):
         return _OTHER
     if after == "hallucinated":
         return _STILL_WRONG if before == after else _WORSE
-    if before == "right" and (after == "declined" or (None not in (had, has) and has < had)):
+    if before == "right" and (after == "declined" or (has is not None and has < (had or 0))):
         return _WITHHELD
     return _OTHER if before == after else _BETTER

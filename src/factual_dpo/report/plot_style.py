@@ -90,4 +90,4 @@ def size_with_legend(figure: Figure, *, width: float, height: float) -> None:
     columns = max(1, int(width * _LEGEND_CHARACTERS / (longest + 8)))
     lines = [line for column in range(columns) for line in lines[column::columns]]  # matplotlib fills by column
     figure.set_size_inches(width, height + 0.21 * -(-len(lines) // columns))
-    figure.legend(lines, [line.get_label() for line in lines], loc="outside lower center", ncols=columns)
+    figure.legend(handles=lines, loc="outside lower center", ncols=columns)

@@ -98,7 +98,7 @@ def _place(axes: Axes, labels: list[Label]) -> None:
     ]
     for text, at, colour in labels:
         look: dict[str, Any] = {"ha": "center", "va": "center", "fontsize": 10, "color": colour, "in_layout": False}
-        size = (trial := axes.text(0, 0, text, **look)).get_window_extent().size + 2 * pixels
+        size = np.array((trial := axes.text(0, 0, text, **look)).get_window_extent().padded(pixels).size)
         trial.remove()
         centre, places = axes.transData.transform(at), []
         for gap, direction in product(_GAPS, _DIRECTIONS):
