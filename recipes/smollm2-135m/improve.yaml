@@ -4,7 +4,7 @@ max_length: 2048
 
 beta: 0.1
 loss_type: [sigmoid, sft] # without `sft`, the right answers become less likely too
-loss_weights: [1, 1]
+loss_weights: [1, 4]
 sft_answers: best
 preference_weight: 10 # what a key point is worth, where λ is the price of a false claim
 
@@ -16,7 +16,7 @@ lora_alpha: 32
 lora_dropout: 0
 lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
 
-learning_rate: 5.0e-4
+learning_rate: 1.2e-3
 lr_scheduler_type: cosine
 num_train_epochs: 1
 pairs_per_step: 4 # prompts, each with all of its answers

@@ -21,7 +21,7 @@ from factual_dpo.sweep.plan import find_file
 from factual_dpo.verifiers.settings import verifier_settings
 
 _LARGE_HIDDEN_SIZE = 2048
-_ENOUGH_STEPS, _MOST_EPOCHS = 200, 3
+_ENOUGH_STEPS, _MOST_EPOCHS = 150, 3
 _SCHEDULE_KEYS = {"num_train_epochs", "max_steps", "pairs_per_step"}
 # A recipe may be one that the user also trains with. Its data is then mixed into the groups, and not trained on alone.
 _OF_ANOTHER_JOB = {"dataset_name", "dataset_config", "dataset_train_split", "dataset_columns", "output_dir"}
