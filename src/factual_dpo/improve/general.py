@@ -22,7 +22,7 @@ def general_groups(options: ImproveOptions, recipe: Row, splits: Mapping[str, li
     if not (names := keys.get("dataset_name")):
         return []
     names = names if isinstance(names, list) else [names]
-    settings = {"config": keys.get("dataset_config"), "columns": keys.get("dataset_columns")}
+    settings: Row = {"config": keys.get("dataset_config"), "columns": keys.get("dataset_columns")}
     sources = [load_pairs(name, keys.get("dataset_train_split", "train"), **settings) for name in names]
     held_out = [Question.of(row) for split in HELD_OUT for row in splits[split]]
     taken = {question_key(text) for each in held_out for text in (each.asked, asked_in({"prompt": each.messages}))}

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
 from statistics import median
 
 from factual_dpo.answers.grader import Grader
@@ -41,9 +42,9 @@ def label_samples(
     judged = iter(grader.grade([question for question, _ in asked], [reply for _, reply in asked]))
     # The verdict on a decline says whether the evidence answers, and perhaps what.
     probes, samples = [], []
-    for own in replies:
+    for count in map(len, replies):
         probes.append(next(judged))
-        samples.append([next(judged) for _ in own])
+        samples.append(list(islice(judged, count)))
     points = grader.settings.verifier_class.unlisted_points
     mender = Mender(grader, lambda answer: rated(answer, "mended", answer.answerable, points))
     mended = mender.mended(samples)

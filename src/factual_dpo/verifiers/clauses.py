@@ -23,7 +23,7 @@ _IDEOGRAPH = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 def count_clauses(text: str, spans: Sequence[Sequence[int]]) -> int:
     """Spans that lie in one clause count as one."""
     ends = [end for _, end in split_steps(text, "sentences")] + [it.start() for it in _CLAUSE_END.finditer(text)]
-    gaps = ((before[1] - 1, after[0]) for before, after in pairwise(sorted(spans)))
+    gaps = ((before[1] - 1, after[0]) for before, after in pairwise(sorted(spans, key=tuple)))
     return bool(spans) + sum(any(start <= end <= stop for end in ends) for start, stop in gaps)
 
 
