@@ -45,7 +45,7 @@ def tiny_default_nli_in(folder, monkeypatch):
     monkeypatch.chdir(folder)
 
 
-def save_nli_model(folder, labels=LABELS, window=96):
+def save_nli_model(folder, labels=LABELS, window=96, **settings):
     import torch
     from tokenizers import processors
     from transformers import DebertaV2Config, DebertaV2ForSequenceClassification
@@ -67,6 +67,7 @@ def save_nli_model(folder, labels=LABELS, window=96):
         max_position_embeddings=window,
         initializer_range=0.4,  # large enough that scores spread over (0, 1)
         id2label=dict(enumerate(labels)),
+        **settings,
     )
     torch.manual_seed(0)
     DebertaV2ForSequenceClassification(config).save_pretrained(folder)

@@ -212,3 +212,10 @@ def test_several_processes_give_one_processs_result(tmp_path, qwen3):
     pairs = load_pairs(tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.make_pairs(300))).select(range(299, 0, -1))
     one, two = (tokenize_groups(pairs, qwen3, max_length=50, cache_dir=tmp_path / str(n), num_proc=n) for n in (1, 2))
     assert (one.dataset.to_list(), one.report) == (two.dataset.to_list(), two.report)
+
+
+def test_an_answer_that_was_cut_off_is_trained_without_an_end_of_turn(qwen3):
+    answers = [{"response": "Paris is", "h": h, "cut_off": bool(h)} for h in (0, 1)]
+    (group,) = token_groups(tokenize([{"prompt": chat(PARIS)["prompt"], "answers": answers}], qwen3).dataset, [0])
+    whole, cut_off = (qwen3.decode(ids.tolist()) for ids in group.answer_ids)
+    assert "Paris is<|im_end|>" in whole and cut_off == whole.partition("<|im_end|>")[0]

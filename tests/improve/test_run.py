@@ -325,7 +325,7 @@ def test_few_prompts_train_for_more_steps_unless_the_recipe_says_how_long(tmp_pa
         keys = recipe_keys(tiny_model("smollm2"), recipe, has_gpu=False, prompts=prompts)
         return keys["num_train_epochs"], keys["pairs_per_step"]
 
-    assert [schedule(count) for count in (10, 144, 300, 500, 824)] == [(3, 2), (3, 2), (2, 2), (1, 2), (1, 4)]
+    assert [schedule(count) for count in (10, 144, 200, 300, 824)] == [(3, 2), (3, 2), (2, 2), (1, 2), (1, 4)]
     (own := tmp_path / "own.yaml").write_text("num_train_epochs: 5")
     assert schedule(144, own) == (5, 4)
 
@@ -335,7 +335,7 @@ def test_a_dry_run_prints_the_plan_and_its_size_and_writes_nothing(tmp_path, tin
     words = ["improve", given["prompts"], "--model", given["model"], "--output_dir", given["output_dir"], "--dry_run"]
     words += ["--verifier", "reader", "--rounds", "2", "--seeds", "0,1,2", "--slurm", "--recipe", given["recipe"]]
     result = CliRunner().invoke(app, list(map(os.fspath, words)), catch_exceptions=False)
-    for part in ("24 runs", "samples 192 answers", "lambda-20+round-2", "round 2: sample.sbatch", "Passage: Tower"):
+    for part in ("24 runs", "samples 192 answers", "lambda-14+round-2", "round 2: sample.sbatch", "Passage: Tower"):
         assert part in result.output
     assert result.exit_code == 0 and not given["output_dir"].exists()
 

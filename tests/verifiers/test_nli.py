@@ -160,3 +160,15 @@ def test_the_frozen_answers_get_their_outcomes():
     assert sum(wanted == found for wanted, found in outcomes) >= 0.85 * len(rows)
     false = [found for wanted, found in outcomes if wanted == "hallucinated"]
     assert false.count("hallucinated") >= 0.9 * len(false)
+
+
+@pytest.mark.parametrize("distances", [{"position_buckets": 32}, {"max_relative_positions": 64}])
+def test_leaving_out_debertas_far_distances_changes_no_score(tmp_path, distances):
+    relative = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "share_att_key": True}
+    folder = save_nli_model(tmp_path, **relative, **distances)
+    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    entailer = Entailer(ModelRef(folder), batch_size=1)
+    for premise in (FACTS[0], " ".join(FACTS * 2), FACTS[1]):  # shorter than the table, longer, and shorter again
+        plain = model(**tokenizer(premise, CLAIMS[0], return_tensors="pt")).logits.softmax(-1)[0]
+        (found,) = entailer.read([(premise, CLAIMS[0])])
+        assert found.entails == pytest.approx(plain[1].item(), abs=1e-5)
