@@ -5,7 +5,7 @@ max_length: 4096
 
 beta: 0.1
 loss_type: [sigmoid, sft] # without `sft`, the right answers become less likely too
-loss_weights: [1, 4]
+loss_weights: [1, 1]
 sft_answers: best
 preference_weight: 10 # what a key point is worth, where λ is the price of a false claim
 
