@@ -64,6 +64,15 @@ def test_study_c_trains_on_no_answer_and_no_held_out_passage(tmp_path, real_data
         assert all(gold in row["evidence"] for row in rows for gold in row.get("answer", ()))
 
 
+def test_study_d_splits_by_restaurant_and_trains_on_no_description(tmp_path, real_data, script):
+    script("records/build_prompts.py", real_data / "records" / "e2e-dev.csv", tmp_path)
+    splits = [read_rows(tmp_path / f"{split}.jsonl") for split in ("train", "validation", "test")]
+    assert list(map(len, splits)) == [96, 40, 100]
+    assert {name for row in splits[0] for name in row} == {"prompt", "question", "evidence", "key_points"}
+    names = [{row["evidence"].splitlines()[0] for row in rows} for rows in splits]
+    assert len(set.union(*names)) == sum(map(len, names))
+
+
 def in_percent(row):
     return "{:.1f} ({:.1f} to {:.1f})".format(*(100 * float(row[key]) for key in ("value", "low", "high")))
 
@@ -76,6 +85,20 @@ def test_the_manual_gives_study_cs_stored_figures():
     assert len(wanted) == 4 * 3
     for row in wanted:
         assert in_percent(row) in page
+
+
+def test_the_manual_gives_study_ds_stored_figures():
+    rows, page = (
+        read_rows(bundled("evals/studies/records/results/intervals.csv")),
+        bundled("docs/studies.md").read_text(),
+    )
+    wanted = [row for row in rows if row["metric"] != "length" and not row["against"]]
+    assert len(wanted) == 7 * 2 and all(in_percent(row) in page for row in wanted)
+    read = read_rows(bundled("evals/studies/records/results/blind-reading.csv"))
+    before, after = (
+        sum(int(row["hallucinated"]) for row in read if row["arm"] == arm) for arm in ("base", "lambda-28")
+    )
+    assert f"from {before} of 50 to {after} of 50" in page
 
 
 def test_the_manual_gives_study_as_stored_figures():

@@ -8,7 +8,7 @@ export PYTHONPATH=$here # for slots.py
 
 python "$here/build_prompts.py" "$records" "$work/prompts"
 factual-dpo improve "$work/prompts" --model HuggingFaceTB/SmolLM2-135M-Instruct --verifier judge \
-    --max_new_tokens 64 --lambdas 0,2,7,20 --seeds 0,1,2 \
+    --max_new_tokens 64 --rubric "$here/rubric.txt" --lambdas 0,7,14,28 --seeds 0,1,2 \
     --recipe "$here/recipe.yaml" --suite "$here/suite.yaml" --output_dir "$work/sweep" "${@:2}"
 
 job=$work/sweep/improve

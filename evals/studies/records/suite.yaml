@@ -1,4 +1,4 @@
-# Study D's metric. A program judges the held-out answers; the NLI model that labels the training answers has no say.
+# Study D's metric. A program judges the held-out answers; the judge that labels the training answers has no say.
 generation:
   verifier: {kind: "slots:verify"}
 tolerances:
