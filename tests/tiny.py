@@ -13,8 +13,8 @@ LLAMA3 = {
     "bos": "<|begin_of_text|>",
 }
 GEMMA = {
-    "specials": ["<pad>", "<bos>", "<start_of_turn>", "<end_of_turn>"],
-    "eos": "<end_of_turn>",
+    "specials": ["<pad>", "<bos>", "<start_of_turn>", "<end_of_turn>", "<eos>"],
+    "eos": "<eos>",  # its template ends a turn with another token
     "bos": "<bos>",
     "pad": "<pad>",
 }

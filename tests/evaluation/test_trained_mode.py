@@ -15,6 +15,8 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 
+ASKED = [{"role": "user", "content": "Rome?"}]
+
 
 @pytest.fixture
 def prompts_of(tmp_path, monkeypatch):
@@ -61,7 +63,9 @@ def test_a_run_and_its_exports_keep_the_recipes_mode(tiny_model, tmp_path, promp
     for folder in with_exports(run.path):
         assert all(prompt.endswith(ending) for prompt in prompts_of(folder))
     assert (AutoTokenizer.from_pretrained(folder).chat_template == TEMPLATE) == (ending == "<assistant>")
-    assert ("To prompt it as it was trained" in (folder / "README.md").read_text()) == (ending == "assistant\n")
+    for folder in (tmp_path / "adapter", tmp_path / "merge"):  # as a server asks, with no variables
+        served = AutoTokenizer.from_pretrained(folder)
+        assert served.apply_chat_template(ASKED, tokenize=False, add_generation_prompt=True).endswith(ending)
 
 
 @pytest.mark.parametrize("peft", ["lora", None])

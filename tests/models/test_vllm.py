@@ -6,6 +6,7 @@ import pytest
 import torch
 import yaml
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import factual_dpo
@@ -19,7 +20,7 @@ from tests.scripted_chat import replies_to, scripted_chat
 QUESTIONS = ["the river?", "old Rome is?", "king"]
 
 
-def vllm(folder, *, window=512, loads_adapters=True):
+def vllm(folder, *, window=512, loads_adapters=True, max_rank=16):
     """A script for the routes of `vllm serve FOLDER --served-model-name served --enable-lora`."""
     adapters, one_at_a_time = {}, threading.Lock()
 
@@ -28,6 +29,9 @@ def vllm(folder, *, window=512, loads_adapters=True):
         if route == "models":
             return 200, {"data": [{"id": "served", "root": str(folder), "parent": None, "max_model_len": window}]}
         if route == "load_lora_adapter":
+            if (rank := LoraConfig.from_pretrained(request["lora_path"]).r) > max_rank:
+                return 400, {"error": {"message": f"LoRA rank {rank} is greater than max_lora_rank {max_rank}."}}
+            assert load_file(f"{request['lora_path']}/adapter_model.safetensors")
             adapters[request["lora_name"]] = request["lora_path"]
             return (200, b"Success") if loads_adapters else 404
         if route == "unload_lora_adapter":
@@ -84,6 +88,7 @@ def test_one_request_brings_all_samples_from_the_whole_distribution_and_is_paid_
     assert first == again and [len({reply.text for reply in own}) for own in first] == [4] * 3
     asked = [request for request in requests if "prompt" in request]
     assert [(it["n"], it["top_k"], it["top_p"], it["repetition_penalty"]) for it in asked] == [(4, -1, 1, 1)] * 3
+    assert {it[name] for it in asked for name in ("presence_penalty", "frequency_penalty")} == {0}
 
 
 def test_a_prompt_past_the_servers_window_fails_alone(tiny_model):

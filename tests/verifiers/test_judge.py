@@ -1,13 +1,6 @@
 import json
-import os
-import socket
-import subprocess
-import sys
 import threading
-import time
 from dataclasses import replace
-from pathlib import Path
-from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from typer.testing import CliRunner
@@ -36,6 +29,7 @@ from tests.scripted_chat import (
     sentences_of,
     verdict,
 )
+from tests.servers import transformers_serve
 from tests.tiny import write_jsonl
 
 PASSAGES = ["The fair is in Rome.", "It opens in May."]
@@ -413,32 +407,9 @@ def test_a_local_models_babble_is_unscored(tiny_model):
 @pytest.mark.slow
 def test_a_real_transformers_server(tmp_path):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("transformers"), "serve", model, "--host", "127.0.0.1"]
-    command += ["--port", str(port), "--device", "cpu", "--dtype", "float32"]
-    log, url = tmp_path / "server.log", f"http://127.0.0.1:{port}"
-    with log.open("w") as stream:
-        quiet = os.environ | {"HF_HUB_DISABLE_UPDATE_CHECK": "1"}
-        server = subprocess.Popen(command, stdout=stream, stderr=stream, env=quiet)
-    try:
-        while not is_up(f"{url}/health"):
-            assert server.poll() is None, log.read_text()
-            time.sleep(0.5)
-        assert "Paris" in replies_to(open_chat(model, base_url=f"{url}/v1"), ["What is the capital of France?"], 10)[0]
+    with transformers_serve(model, tmp_path / "server.log") as url:
+        assert "Paris" in replies_to(open_chat(model, base_url=url), ["What is the capital of France?"], 10)[0]
         # The model is too small to judge: its reply must arrive, and must not be taken for a verdict.
-        result = judged(f"{url}/v1", model=model, max_tokens=4)
+        result = judged(url, model=model, max_tokens=4)
         assert result.step_scores is None and result.error.startswith("judge: the reply")
         assert "not a chat completion" not in result.error
-    finally:
-        server.kill()
-        server.wait()
-
-
-def is_up(url):
-    try:
-        with build_opener(ProxyHandler({})).open(url, timeout=5):
-            return True
-    except OSError:
-        return False

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 UNLIKE_TRL = "tokenised unlike TRL, so that only the assistant's words count, after the generation prompt"
 _PAIR_COLUMNS = ("prompt", "chosen", "rejected", "h_w", "h_l", "flipped", "tools", "chat_template_kwargs")
-_RULES_VERSION = 2  # raise it whenever the same text would get other tokens
+_RULES_VERSION = 3  # raise it whenever the same text would get other tokens
 
 
 def training_columns(dataset: "Dataset") -> list[str]:

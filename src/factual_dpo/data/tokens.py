@@ -39,6 +39,7 @@ from factual_dpo.models.chat_template import (
     encode,
     template_options,
 )
+from factual_dpo.models.turn_end import end_of_turn
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -255,9 +256,9 @@ def _with_rows_left(report: dict[str, Any], max_length: int | None) -> dict[str,
 
 
 def _warn_if_formatted(prompt: Text, tokenizer: Any) -> None:
-    if not isinstance(prompt, str) and tokenizer.eos_token and tokenizer.eos_token in text_of(prompt):
+    if not isinstance(prompt, str) and (closing := end_of_turn(tokenizer)) and closing in text_of(prompt):
         notice(
-            f"warning: the first prompt holds {tokenizer.eos_token}, so it looks formatted already. "
+            f"warning: the first prompt holds {closing}, so it looks formatted already. "
             "If it is, set `apply_chat_template: false`."
         )
 

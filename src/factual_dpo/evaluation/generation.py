@@ -10,11 +10,12 @@ from factual_dpo.answers.question import Question
 from factual_dpo.answers.sampler import Sampler, SamplerSettings
 from factual_dpo.answers.wording_measures import copied_share, is_repetitive
 from factual_dpo.data.tables import Row
+from factual_dpo.errors import UserError
 from factual_dpo.evaluation.held_out import FOR_THE_VERIFIER, as_text
 from factual_dpo.evaluation.journal import Journal
 from factual_dpo.evaluation.suite import Generation
 from factual_dpo.evaluation.targets import Policy
-from factual_dpo.models.ref import Loader
+from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.models.replies import Reply
 from factual_dpo.store import notice_reuse
 from factual_dpo.verifiers.markup import is_empty
@@ -24,6 +25,8 @@ _OF_A_REPLY = ("response", "finished", "error", "tokens")  # in the order of its
 
 def write_answers(policy: Policy, items: Sequence[Row], split: str, settings: Generation, loader: Loader) -> list[Row]:
     """The items with a greedy `response` each. They are kept apart from their scores: a new verifier reuses them."""
+    if settings.vllm_url:
+        refuse_other_weights(policy.weights)
     template_kwargs = policy.tokens.chat_template_kwargs or {}
     own = settings.model_dump(include={"max_new_tokens", "batch_size", "vllm_url"})
     own |= {"cache_dir": policy.recipe and policy.recipe.operation.cache_dir}
@@ -42,6 +45,16 @@ def write_answers(policy: Policy, items: Sequence[Row], split: str, settings: Ge
     file = policy.folder / "work" / f"answers-{split}.jsonl"
     rows = Journal(file, asked, identity, usable=lambda row: "error" not in row).fill(answer)
     return [item | {name: row.get(name) for name in _OF_A_REPLY} for item, row in zip(items, rows, strict=True)]
+
+
+def refuse_other_weights(weights: ModelRef) -> None:
+    """A vLLM server has the base as it is stored, so a verdict from there must be about that base."""
+    if weights.four_bit or weights.options:
+        key = "load_in_4bit" if weights.four_bit else "model_init_kwargs"
+        raise UserError(
+            f"With `{key}`, {weights.name} trains on other weights than a vLLM server has, so its answers would not "
+            f"be those of the exported model. Train without `{key}`, or unset `vllm_url`."
+        )
 
 
 def grade_answers(policy: Policy, answers: Sequence[Row], section: str, grader: Grader) -> None:

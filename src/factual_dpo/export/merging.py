@@ -14,6 +14,7 @@ from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.held_out import pair_items
 from factual_dpo.evaluation.pair_scores import answer_logps
+from factual_dpo.export.serving import keep_base_config
 from factual_dpo.models.files import Origin
 from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.recipes.inputs import Inputs
@@ -24,7 +25,6 @@ DTYPES = {"float32": 0.01, "bfloat16": 0.1, "float16": 0.1}
 _FLOAT32_NOISE = 1e-5  # of a log-prob itself
 _PROBE_PAIRS = 8
 _FIXED_PROBE = {"prompt": "What is the capital of France?", "chosen": " It is Paris.", "rejected": " It is Rome."}
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 class _Differs(UserError):
@@ -107,8 +107,6 @@ def _where_it_fits(work: Callable[[Loader, str], Any]) -> Any:
 
 
 def _merge(weights: ModelRef, folder: Path) -> None:
-    from transformers.utils import cached_file
-
     from factual_dpo.models.loading import attach_adapter, load_base, placement
 
     files, options = weights.files, weights.options
@@ -140,10 +138,7 @@ def _merge(weights: ModelRef, folder: Path) -> None:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     model.save_pretrained(folder)
     weights.tokenizer().save_pretrained(folder)  # reading it back needs one
-    for name in _PROCESSOR_FILES if "image" in model.input_modalities else ():
-        quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        if found := cached_file(files.base, name, revision=files.revision, **quiet):
-            shutil.copyfile(found, folder / name)
+    keep_base_config(files, folder)
 
 
 def _has_room_for_float32(half_precision_merge: Path) -> bool:

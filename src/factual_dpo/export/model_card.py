@@ -1,5 +1,6 @@
 """An export's README.md: the recipe, and what was measured."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ import yaml
 
 from factual_dpo.answers.judged import OUTCOMES
 from factual_dpo.evaluation.summary import with_interval
+from factual_dpo.export.training_prompt import training_prompt
 from factual_dpo.models.files import Origin, adapter_config, is_adapter
 from factual_dpo.models.ref import ModelRef
+from factual_dpo.models.vllm import rank_of, serve_command
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.report.paper_tables import markdown_text as _text
 from factual_dpo.report.settings import file_name
@@ -41,7 +44,8 @@ def model_card(
         + (_method(recipe) if recipe else ""),
         *([f"These are the weights of {_text(source.name)}, saved during the run."] if _is_checkpoint(source) else []),
         *_loading(weights, adapter),
-        *_trained_mode(Origin.read(folder)),
+        *_prompting(recipe, Origin.read(folder)),
+        *_serving(folder, file_name(base)),
         "## Measured results",
         *map(_text, verdict),
         *_results(results),
@@ -75,7 +79,7 @@ def _shown_recipe(recipe: Recipe) -> str:
     shown = {key: value for key, value in recipe.method_keys().items() if value is not None and key not in left_out}
     shown["model_name_or_path"] = file_name(recipe.model.model_name_or_path)
     shown["dataset_name"] = ", ".join(map(file_name, recipe.data.names))
-    return "\n".join(f"    {line}" for line in yaml.safe_dump(shown, allow_unicode=True).splitlines())
+    return _block(yaml.safe_dump(shown, allow_unicode=True))
 
 
 def _loading(weights: ModelRef, adapter: bool) -> Iterator[str]:
@@ -96,10 +100,32 @@ def _loading(weights: ModelRef, adapter: bool) -> Iterator[str]:
         yield f"Its base was loaded with {_text(str(weights.options))}."
 
 
-def _trained_mode(origin: Origin) -> Iterator[str]:
-    """The export's tokenizer has the trained template, but cannot hold that template's variables."""
+def _prompting(recipe: Recipe | None, origin: Origin) -> Iterator[str]:
+    if turns := recipe and training_prompt(recipe):
+        yield "Ask it in the words that it was trained with. Your own texts take the places in braces."
+        for turn in turns:
+            yield f"The {_text(turn['role'])} message:"
+            yield _block(turn["content"])
     if variables := origin.chat_template_kwargs:
-        yield f"To prompt it as it was trained, give `apply_chat_template` these arguments: {_text(str(variables))}."
+        yield f"Its chat template defaults to the arguments that it was trained with: {_text(str(variables))}."
+
+
+def _serving(folder: Path, base: str) -> Iterator[str]:
+    command = ["vllm", "serve", "."]
+    if is_adapter(folder):
+        config = adapter_config(folder)
+        command = serve_command(base, config.get("revision"), rank_of(config))
+        command += ["--lora-modules", "trained=.", "--tokenizer", ".", "--generation-config", "."]
+    yield "In this folder, the first command serves it with vLLM, and the second uploads it to the Hub."
+    yield _block(f"{shlex.join(command)}\nhf upload YOUR_ACCOUNT/MODEL_NAME . --private")
+    if is_adapter(folder):
+        yield "Ask the server for the model `trained`."
+    yield "It decodes greedily and without penalties, as `factual-dpo eval` does. To sample, set `top_k` too."
+
+
+def _block(text: str) -> str:
+    """Indented, so that no text in it can close it."""
+    return "\n".join(f"    {line}" for line in text.splitlines())
 
 
 def _results(summary: Mapping[str, Any] | None) -> Iterator[str]:

@@ -17,7 +17,17 @@ from factual_dpo.evaluation.stored_runs import StoredRuns, refuse_changed, run_o
 from factual_dpo.evaluation.targets import eval_folder_of
 from factual_dpo.export.merging import DTYPES, UncheckedMerge, write_merge
 from factual_dpo.export.model_card import model_card
-from factual_dpo.models.files import ADAPTER_CONFIG, Origin, adapter_config, is_adapter, locate, stored_shapes
+from factual_dpo.export.serving import keep_base_config, with_defaults, write_decoding, write_tokenizer
+from factual_dpo.models.chat_template import template_options
+from factual_dpo.models.files import (
+    ADAPTER_CONFIG,
+    ORIGIN_FILE,
+    Origin,
+    adapter_config,
+    is_adapter,
+    locate,
+    stored_shapes,
+)
 from factual_dpo.models.origin import refuse_unsaved_weights
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.recipe import Recipe
@@ -143,6 +153,8 @@ def _write(source: Path, folder: Path, merge: bool, dtype: str | None, verdict: 
             base = weights.files
             found = {"base_model_name_or_path": base.base, "revision": base.revision}
             write_text(folder / ADAPTER_CONFIG, json.dumps(adapter_config(source) | found, indent=2))
+        elif _is_at_hand(weights):
+            keep_base_config(weights.base.files, folder)
     _save_trained_mode(weights, recipe, source, folder)
     write_text(folder / "README.md", model_card(folder, weights, recipe, results, record, verdict))
     write_json(folder / "export.json", record)
@@ -157,7 +169,13 @@ def _save_trained_mode(weights: ModelRef, recipe: Recipe | None, source: Path, f
     variables = dict(keys.chat_template_kwargs or {})
     if template := variables.pop("chat_template", None):
         tokenizer.chat_template = tokenizer.get_chat_template(template)
-    tokenizer.save_pretrained(folder)
+    if tokenizer.chat_template and (recipe or (source / ORIGIN_FILE).exists()):  # else its mode is not known
+        defaults, own = template_options(variables, {}), tokenizer.chat_template
+        named = isinstance(own, dict) and {name: with_defaults(each, defaults) for name, each in own.items()}
+        tokenizer.chat_template = named or with_defaults(own, defaults)
+    base = weights.base.files if _is_at_hand(weights) else None
+    write_tokenizer(tokenizer, base, folder)
+    write_decoding(tokenizer, base, folder)
     facts: dict[str, Any] = {"max_length": keys.max_length, "chat_template_kwargs": variables or None}
     if is_adapter(folder):
         facts |= {"four_bit": weights.four_bit, "model_init_kwargs": weights.options}

@@ -37,6 +37,9 @@ def job_of(
     sampling = options.model_dump(include={"samples", "temperature"})
     recipe = recipe_keys(options.model, options.recipe, has_gpu=has_gpu, prompts=len(splits["train"]))
     sweep = _sweep_keys(options.sweep, recipe) | options.model_dump(include={"lambdas", "seeds"})
+    suite = _suite_keys(options)
+    if suite["generation"].get("vllm_url") and "load_in_4bit" not in _own_keys(options.recipe):
+        recipe["load_in_4bit"] = False  # the server has the whole weights
     if begun and not begun.is_priced:
         recipe = begun.recipe | _own_keys(options.recipe) | {key: recipe[key] for key in _ALWAYS_OURS}
         sweep |= {} if "lambdas" in options.model_fields_set else {"lambdas": begun.sweep["lambdas"]}
@@ -54,7 +57,7 @@ def job_of(
         verifier=options.verifier,
         rule=options.label_rule(),
         recipe=recipe,
-        suite=_suite_keys(options),
+        suite=suite,
         sweep=sweep,
         is_priced=begun.is_priced if begun else True,
     )

@@ -30,6 +30,7 @@ from factual_dpo.sweep.plan import Sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.queue import cluster_has_gpus, queued_jobs, require_slurm
 from factual_dpo.sweep.run import conclude, local_slots, print_memory, print_plan
+from factual_dpo.sweep.server import check_server, leave_its_gpus
 
 _WRITTEN = ("improve/[!.]*", "sweep.json")
 
@@ -66,6 +67,9 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
         plan = sweep_of(job, folder, draft)
         planned = plan_rounds(plan, job.rounds)
         planned_runs.refuse_writing_over(plan, planned, read)
+        suite = read_suite(draft.suite_file)
+        if not (slurm or dry_run):
+            leave_its_gpus(suite)
         use_cpu = not has_gpu or all(entry.recipe.model.use_cpu for entry in planned)
         resources = cluster.run_resources(plan, use_cpu=use_cpu) if slurm else None
         launch = plan.launch_config
@@ -74,12 +78,12 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
         planned_runs.refuse_changed_runs(ready, processes)
         if not begun:
             for split in HELD_OUT:  # or a suite's verifier would refuse them only after the samples are paid for
-                require_column(read_suite(draft.suite_file).generation, split, splits[split])
+                require_column(suite.generation, split, splits[split])
             require_supported_golds([row for own in splits.values() for row in own], given)
         _print_job(job, splits, planned)
         print_plan(plan, planned, {}, in_full=dry_run)
         if dry_run:
-            check_benchmarks(read_suite(draft.suite_file))
+            check_benchmarks(suite)
             print_memory(planned[:1])
             for number in range(1, job.rounds + 1) if resources else ():
                 for stage, script in round_scripts(plan, resources, planned, number).items():  # type: ignore[arg-type]
@@ -88,7 +92,8 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
         slots = [] if slurm else local_slots(planned, launch, use_cpu, "For `improve`, such keys go in its `--recipe`.")
         planned[0].recipe.model.ref().fetch()
         job.verifier.fetch()
-        fetch_suite_inputs(read_suite(draft.suite_file))
+        fetch_suite_inputs(suite)
+        check_server(suite, [it for it in planned if not it.folder.finished], plan.folder.jobs_folder, slurm=slurm)
 
     with locked(plan.folder.jobs_folder):
         if queued := queued_jobs(plan.folder.jobs_folder):

@@ -1,7 +1,6 @@
 """The one way to have a model reply, here or at an endpoint, and to ask one for its judgement."""
 
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,7 @@ from factual_dpo.models.endpoint import Endpoint
 from factual_dpo.models.json_replies import JsonReply
 from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.models.replies import Chat, Deliver, Prompt, Reply, Request, Sampling, by_prompt
-from factual_dpo.models.settings import KEY_VARIABLE, ChatSettings
+from factual_dpo.models.settings import ChatSettings, without_key
 
 _BATCHES_PER_CHUNK = 4  # enough prompts to fill batches well, and little to lose at a kill
 THINKING_TOKENS = 8192
@@ -64,6 +63,7 @@ class LocalModel(Chat):
             batch_size=self._settings.batch_size,
             seed=sampling.seed,
             stop_strings=sampling.stop,
+            template=prompts[0].options.get("chat_template"),
         )
         replies.update(zip(tokens, answers, strict=True))
         return [replies[index] for index in range(len(prompts))]
@@ -160,7 +160,6 @@ def _conclusion(text: str) -> str:
 
 
 def _start_of(text: str) -> str:
-    """It is printed and stored, and a proxy may send its own error as a reply, with the key in it."""
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    line = " ".join((text.replace(key, f"${KEY_VARIABLE}") if key else text).split())
+    """It is printed and stored, and a proxy may send its own error as a reply."""
+    line = " ".join(without_key(text).split())
     return repr(line if len(line) <= _SHOWN_CHARACTERS else f"{line[:_SHOWN_CHARACTERS]}…")

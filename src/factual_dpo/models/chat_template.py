@@ -17,6 +17,7 @@ from jinja2 import TemplateError
 from factual_dpo.errors import UserError
 from factual_dpo.models.spellings import REASONING_KEYS, Spelling, arguments_of, spellings
 from factual_dpo.models.spellings import Message as Message
+from factual_dpo.models.turn_end import end_of_turn
 
 Text = str | list[Message]
 Span = tuple[int, int]
@@ -118,6 +119,8 @@ class RenderedPrompt:
     def answer(self, answer: Text) -> RenderedAnswer:
         eos = self._tokenizer.eos_token or ""
         if isinstance(answer, str):
+            closing = end_of_turn(self._tokenizer, self._options.get("chat_template"))
+            eos = closing if closing in self.text else eos  # a prompt that holds it is formatted already
             said = answer.rstrip().removesuffix(eos) if answer.rstrip().endswith(eos) else answer
             text = self.text + (answer if said != answer else answer + eos)
             end = len(self.text) + len(said)

@@ -15,6 +15,7 @@ from factual_dpo.logprobs.forward import takes_tree
 from factual_dpo.models.batches import TOKENS_PER_ROW, batches_by_length
 from factual_dpo.models.decoders import Bundle, PaddedDecoder, TreeDecoder
 from factual_dpo.models.replies import Reply
+from factual_dpo.models.turn_end import stop_tokens
 
 _ANSWERS_PER_BUNDLE = 8  # each passes over the others' keys, which costs more than it saves for many
 _ANSWERS_PER_ROW = 16  # of `batch_size`: bounds the logits, where prompts and answers are very short
@@ -34,13 +35,15 @@ def generate(
     batch_size: int = 32,
     seed: int = 0,
     stop_strings: Sequence[str] = (),
+    template: str | None = None,
 ) -> list[list[Reply]]:
     """`samples` answers for each prompt: greedy at temperature 0, otherwise drawn from the whole distribution.
 
     A prompt's random numbers depend on `seed` and on that prompt alone, so resuming and batching change no draw.
-    No prompt is cut, and no answer goes past the model's window.
+    No prompt is cut, and no answer goes past the model's window. `template` is the prompts' chat template, if it is
+    not the tokenizer's.
     """
-    stops = _stop_tokens(model, tokenizer)
+    stops = set(stop_tokens(tokenizer, model.generation_config.eos_token_id, template))
     reach = 1 + max((len(text.encode()) for text in stop_strings), default=0)  # a token is a byte at the least
 
     def has_ended(tokens: list[int]) -> bool:
@@ -95,12 +98,6 @@ def _padded_batches(prompts: dict[int, list[int]], samples: int, new_tokens: int
         for index, sample in (wanted[place] for place in places):
             batch.setdefault(index, []).append(sample)
         yield list(batch.items())
-
-
-def _stop_tokens(model: Any, tokenizer: Any) -> set[int]:
-    configured = model.generation_config.eos_token_id
-    tokens = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
-    return {token for token in tokens if token is not None}
 
 
 def _draws(prompt: list[int], seed: int, sample: int, count: int) -> np.ndarray:

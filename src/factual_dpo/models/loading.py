@@ -16,6 +16,8 @@ from factual_dpo.models.files import ModelFiles, adapter_shapes, explained_loadi
 from factual_dpo.models.origin import plain_name, refuse_other_base
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# Of resized embeddings, PEFT saves every copy, even TRL's reference. Each gives way to the one that is stored after it.
+_SPARE_COPIES = {r"\.modules_to_save\.([^.]+\.)?(?=[^.]+$)": ".original_module."}
 
 
 def load_model(files: ModelFiles, *, trainable: bool = False, **options: Any) -> Any:
@@ -86,9 +88,15 @@ def attach_adapter(model: Any, folder: Path, *, trainable: bool = False) -> Any:
 
     _resize_embeddings(model, folder)
     device = "cpu" if model.device.type == "meta" else str(model.device)
+    renamed = getattr(model, "_checkpoint_conversion_mapping", {}) | _SPARE_COPIES
     try:
         adapted = PeftModel.from_pretrained(
-            model, str(folder), is_trainable=trainable, torch_device=device, strict_adapter_check="error"
+            model,
+            str(folder),
+            is_trainable=trainable,
+            torch_device=device,
+            strict_adapter_check="error",
+            key_mapping=renamed,
         )
     except torch.OutOfMemoryError:
         raise
@@ -102,15 +110,18 @@ def attach_adapter(model: Any, folder: Path, *, trainable: bool = False) -> Any:
     return adapted
 
 
-def refuse_unfit_adapter(files: ModelFiles, **options: Any) -> None:
-    """What `load_model` would refuse by names and shapes alone, without reading the base's weights."""
-    kind = model_class(files)
-    config = files.config(**options)
+def weightless(files: ModelFiles, **options: Any) -> Any:
+    """The base with its names and shapes alone, on the meta device."""
+    kind, config = model_class(files), files.config(**options)
     with torch.device("meta"):
         if hasattr(kind, "from_config"):
-            model = kind.from_config(config, trust_remote_code=files.trust_remote_code)
-        else:
-            model = kind(config)
+            return kind.from_config(config, trust_remote_code=files.trust_remote_code)
+        return kind(config)
+
+
+def refuse_unfit_adapter(files: ModelFiles, **options: Any) -> None:
+    """What `load_model` would refuse by names and shapes alone, without reading the base's weights."""
+    model = weightless(files, **options)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that copying to the meta device does nothing
         if files.adapter:

@@ -77,3 +77,9 @@ class ChatSettings(AtEndpoint):
     retries: int = option(4, "Further tries of a failed call.", ge=0)
     cache_dir: Path | None = option(None, "Where scores and replies are kept ($FACTUAL_DPO_CACHE).")
     cache_tag: str | None = option(None, "A new tag starts afresh, as after new weights behind an old name.")
+
+
+def without_key(text: str) -> str:
+    """A server's words may quote the key."""
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    return text.replace(key, f"${KEY_VARIABLE}") if key else text

@@ -4,7 +4,8 @@ It is sent token ids, so that the prompt is the one that training renders, whate
 """
 
 import os
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -14,14 +15,19 @@ from factual_dpo.console import notice_once
 from factual_dpo.errors import UserError
 from factual_dpo.models.chat_template import TemplateFault, prompt_token_ids
 from factual_dpo.models.endpoint import Endpoint, ending_of
+from factual_dpo.models.files import ModelFiles, adapter_config
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.models.replies import Deliver, Prompt, Reply, Request, Sampling, by_prompt
-from factual_dpo.models.settings import KEY_VARIABLE, ChatSettings
+from factual_dpo.models.settings import KEY_VARIABLE, ChatSettings, without_key
+from factual_dpo.models.turn_end import stop_tokens
 from factual_dpo.store import content_key
 
 _FULL_SPEED = {"concurrency": 64, "timeout": 600.0, "retries": 2}
 # vLLM would otherwise take these from the model's generation config.
 _WHOLE_DISTRIBUTION = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_WHOLE_DISTRIBUTION |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that `--max-lora-rank` takes
+_SHOWN_CHARACTERS = 300
 
 
 class VllmServer(Endpoint):
@@ -36,18 +42,29 @@ class VllmServer(Endpoint):
         if model.four_bit:
             notice_once("It trains on 4-bit weights. The answers come from the weights as the server loaded them.")
 
+    def check(self) -> None:
+        """That the server has the base, and takes the adapter."""
+        with self._adapter_loaded():
+            pass
+
     @cached_property
     def served_base(self) -> dict[str, Any]:
         """Its entry in the server's list of models. Another model's answers would pass for this one's."""
         served = [card for card in self._cards() if not card.get("parent")]
         for card in served:
-            if _is_same_model(str(card.get("root") or card["id"]), self._files.base):
+            if _is_same_model(card, self._files):
                 return card
         names = ", ".join(f"`{card.get('root') or card['id']}`" for card in served) or "no model"
         raise UserError(
-            f"{self._base_url} serves {names}, and the answers must come from `{self._files.base}`. Start it with: "
-            f"vllm serve {self._files.base} --enable-lora"
+            f"{self._base_url} serves {names}, and the answers must come from `{_name_of(self._files)}`. "
+            f"Start it with:\n{self._command}"
         )
+
+    @property
+    def _command(self) -> str:
+        files = self._files
+        rank = rank_of(adapter_config(files.adapter)) if files.adapter else None
+        return f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 {shlex.join(serve_command(files.base, files.revision, rank))}"
 
     def _answer(self, requests: Sequence[Request], sampling: Sampling, deliver: Deliver) -> None:
         with self._adapter_loaded():
@@ -66,6 +83,7 @@ class VllmServer(Endpoint):
         if (room := min(sampling.max_tokens, window - len(tokens))) < 1:
             return [too_long] * len(requests)
         count = sampling.samples if sampling.temperature else 1  # it refuses several greedy answers
+        stops = stop_tokens(self._tokenizer, None, requests[0].prompt.options.get("chat_template"))
         completion = await client.completions.create(
             model=self._name,
             prompt=tokens,
@@ -73,8 +91,7 @@ class VllmServer(Endpoint):
             max_tokens=room,
             temperature=sampling.temperature,
             seed=int(content_key(sampling.seed, tokens)[:7], 16),
-            extra_body=_WHOLE_DISTRIBUTION
-            | {"stop_token_ids": [self._tokenizer.eos_token_id], "return_token_ids": True},
+            extra_body=_WHOLE_DISTRIBUTION | {"stop_token_ids": stops, "return_token_ids": True},
         )
         choices = {choice.index: self._reply_in(choice) for choice in completion.choices}
         replies = [choices[request.sample % count] for request in requests]
@@ -98,12 +115,12 @@ class VllmServer(Endpoint):
             return
         self._name = f"factual-dpo-{self.identity[:16]}-{os.getpid()}"
         named = {"lora_name": self._name}
-        status = self._send("POST", "load_lora_adapter", named | {"lora_path": str(adapter.resolve())}).status_code
-        if status != 200:
+        response = self._send("POST", "load_lora_adapter", named | {"lora_path": str(adapter.resolve())})
+        if response.status_code != 200:
+            reason = without_key(" ".join(response.text.split()))[:_SHOWN_CHARACTERS]
             raise UserError(
-                f"{self._base_url} did not load the adapter {adapter} (HTTP {status}). Start the server with "
-                "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, `--enable-lora` and a `--max-lora-rank` of at least the "
-                "adapter's, where it can read that folder. Its log gives the cause."
+                f"{self._base_url} did not load the adapter {adapter} (HTTP {response.status_code}: {reason}). "
+                f"Start the server where it can read that folder, with:\n{self._command}"
             )
         try:
             yield
@@ -131,7 +148,30 @@ class VllmServer(Endpoint):
             raise UserError(f"Cannot reach {self._base_url}. Start the server, or correct `vllm_url`.") from None
 
 
-def _is_same_model(served: str, wanted: str) -> bool:
-    if Path(wanted).is_dir():
-        return Path(served).is_dir() and ModelRef(served).content == ModelRef(wanted).content
-    return served == wanted or f"models--{wanted.replace('/', '--')}" in Path(served).parts  # as it names it offline
+def rank_of(adapter: Mapping[str, Any]) -> int:
+    """The highest in an adapter's config."""
+    return int(max([adapter.get("r") or 1, *(adapter.get("rank_pattern") or {}).values()]))
+
+
+def serve_command(base: str, revision: str | None, rank: int | None) -> list[str]:
+    """A server does not list its revision, so the name says it."""
+    command = ["vllm", "serve", base]
+    if (name := _name_of(ModelFiles(base, revision))) != base:
+        command += ["--revision", str(revision), "--served-model-name", name]
+    if rank:
+        command += ["--enable-lora", "--max-lora-rank", str(next((it for it in _LORA_RANKS if it >= rank), rank))]
+    return command
+
+
+def _name_of(files: ModelFiles) -> str:
+    is_pinned = files.revision not in (None, "main") and not Path(files.base).is_dir()
+    return f"{files.base}@{files.revision}" if is_pinned else files.base
+
+
+def _is_same_model(card: Mapping[str, Any], wanted: ModelFiles) -> bool:
+    served = str(card.get("root") or card["id"])
+    if Path(wanted.base).is_dir():
+        return Path(served).is_dir() and ModelRef(served).content == ModelRef(wanted.base).content
+    parts = Path(served).parts  # offline, it names a snapshot's folder
+    is_revision = _name_of(wanted) in (wanted.base, card["id"]) or wanted.revision in parts
+    return is_revision and (served == wanted.base or f"models--{wanted.base.replace('/', '--')}" in parts)

@@ -19,6 +19,7 @@ from factual_dpo.sweep.plan import Sweep, read_sweep
 from factual_dpo.sweep.planned_runs import PlannedRun
 from factual_dpo.sweep.queue import QueuedJob, cluster_has_gpus, queued_jobs, queued_runs, require_slurm
 from factual_dpo.sweep.repeats import find_twins
+from factual_dpo.sweep.server import check_server, leave_its_gpus
 
 _NEXT_STEP = {"pending": "train", "stopped": "resume", "killed": "resume", "failed": "retry"}
 
@@ -31,6 +32,8 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
     launch = sweep.launch_config
     suite = read_suite(sweep.suite) if sweep.suite else Suite()
     planned = planned_runs.check_recipes(sweep)
+    if not (slurm or dry_run):
+        leave_its_gpus(suite)
     own_files = filter(None, [Path(sweep_file).expanduser(), sweep.suite, sweep.launch])
     planned_runs.refuse_writing_over(sweep, planned, [*own_files, *suite_files(suite)])
     use_cpu = all(entry.recipe.model.use_cpu for entry in planned)
@@ -54,6 +57,7 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
         if not dry_run:
             slots = [] if slurm else local_slots(todo, launch, use_cpu, "In a sweep, such keys go under `overrides`.")
             _fetch_inputs(suite, todo)
+            check_server(suite, todo, jobs, slurm=slurm)
         twins = find_twins(_readable(planned, dry_run), in_queue)
         print_plan(sweep, planned, in_queue, in_full=dry_run, twins=twins)
         _check_comparisons(planned, todo, suite, processes, dry_run=dry_run)

@@ -7,7 +7,7 @@ from typing import Any
 
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import TrainerCallback
+from transformers import GenerationConfig, TrainerCallback
 
 from factual_dpo.console import notice
 from factual_dpo.errors import UserError
@@ -19,6 +19,7 @@ from factual_dpo.recipes.unsupported import refuse_unsupported_set_up
 from factual_dpo.training.reference import REFERENCE_ADAPTER
 
 _TRAINED_ADAPTER = "default"  # the only name that TRL knows
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _AS_PEFT_MODEL = "Pass `PeftModel.from_pretrained(base, folder, is_trainable=True)`, or the adapter's folder."
 
 
@@ -61,7 +62,18 @@ def finish_loading(model: Any, args: Any, *, by_name: bool, copied_by_trl: bool)
                 adapter.revision = getattr(model, "loaded_revision", None)
         if args.should_save:
             facts |= describe_base(model) | {"model_init_kwargs": (by_name and args.model_init_kwargs) or {}}
+    else:
+        _make_savable(model)
     return Origin(**facts)
+
+
+def _make_savable(model: Any) -> None:
+    """transformers loads a generation config that contradicts itself, and refuses it only as the weights are saved."""
+    try:
+        model.generation_config.validate(strict=True)
+    except ValueError:
+        tokens = {name: getattr(model.generation_config, name) for name in _SPECIAL_TOKENS}
+        model.generation_config = GenerationConfig(**tokens)
 
 
 def is_restorable(model: Any) -> bool:
