@@ -34,7 +34,7 @@ def test_our_keys_and_all_refusals_are_documented():
     ours = {*OWN_KEYS, *FactualDPOConfig.__annotations__} & FIELDS.keys()
     assert {key for key in ours if f"`{key}`" not in (REPOSITORY / "docs/training.md").read_text()} == set()
     page = (REPOSITORY / "docs/from-trl.md").read_text()
-    assert {key for key in REFUSED if f"`{key}" not in page} == {"torch_compile_backend", "torch_compile_mode"}
+    assert {key for key in REFUSED if f"`{key}" not in page} == set()
 
 
 def test_the_five_lines_for_trl_users_train(tiny_model, tmp_path, monkeypatch):

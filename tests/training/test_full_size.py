@@ -1,135 +1,32 @@
 """The large recipes at full size, forward and backward, on tensors that have shapes and no values."""
 
-import weakref
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 import torch
-from datasets import Dataset
 from peft import get_peft_model
 from peft.helpers import disable_input_dtype_casting
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM
+from tracing import ELEMENTWISE, ROWS, rows_of, trace_decoding_step, trace_pack
 
 from factual_dpo.bundled import bundled
-from factual_dpo.data.tokens import Kind
-from factual_dpo.logprobs import attention
+from factual_dpo.logprobs import kernels
 from factual_dpo.logprobs.forward import enable_tree, run_pack
+from factual_dpo.logprobs.fusion import fuse_layers
 from factual_dpo.logprobs.head import LOGP
 from factual_dpo.logprobs.packer import Packer
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.recipes.reading import peft_config_of, read_recipe
 from factual_dpo.training.machine import GIB
 from factual_dpo.training.memory import recipe_workload
-from factual_dpo.training.steps import GroupTable, Step
+from factual_dpo.training.steps import Step
 from tests.training.test_memory import PUBLISHED_PARAMETERS, config_of
 
-META = torch.device("meta")
 
-
-class LiveBytes(TorchDispatchMode):
-    """The peak of all storages that are alive. It also fails on a tensor left on the CPU, as a GPU would."""
-
-    def __init__(self, held):
-        super().__init__()
-        self.now = self.peak = 0
-        self._alive = weakref.WeakSet()
-        self.count(held)
-
-    def count(self, tensors):
-        for tensor in tensors:
-            if torch.is_tensor(tensor) and tensor.is_meta and (storage := tensor.untyped_storage()) not in self._alive:
-                self._alive.add(storage)
-                self.now += storage.nbytes()
-                weakref.finalize(storage, self._free, storage.nbytes())
-        self.peak = max(self.peak, self.now)
-
-    def _free(self, size):
-        self.now -= size
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        devices = {it.device for it in tree_leaves((args, kwargs)) if torch.is_tensor(it) and it.dim()}
-        assert len(devices) <= 1, f"{operation} mixes devices"
-        result = operation(*args, **kwargs or {})
-        self.count(tree_leaves(result))
-        return result
-
-
-def quantise(model):
-    """bitsandbytes' own layers, whose operators have shape functions. Returns the scales, which are no parameters."""
-    from bitsandbytes.functional import quantize_4bit
-    from bitsandbytes.nn import Linear4bit, Params4bit
-
-    scales = []
-    for name, plain in list(model.model.named_modules()):
-        if isinstance(plain, torch.nn.Linear):
-            layer = Linear4bit(plain.in_features, plain.out_features, False, model.dtype, quant_type="nf4", device=META)
-            packed, state = quantize_4bit(plain.weight.data, quant_type="nf4")
-            layer.weight = Params4bit(packed, False, state, quant_type="nf4", bnb_quantized=True)
-            layer.bias = plain.bias
-            model.model.set_submodule(name, layer)
-            scales.append(state.absmax)
-    model.is_loaded_in_4bit = True
-    return scales
-
-
-def rows_of(count, prompt, answers, answer):
-    """Rows that share no token. An answer's last token is not computed."""
-    rows = [
-        {
-            "prompt_ids": [row] * prompt,
-            "answer_ids": [[100 + number] * (answer + 1) for number in range(answers)],
-            "kinds": [[Kind.TEXT] * (answer + 1)] * answers,
-            "h": [0.0] + [1.0] * (answers - 1),
-            "preference": [float("nan")] * answers,
-            "has_spans": [False] * answers,
-        }
-        for row in range(count)
-    ]
-    return GroupTable(Dataset.from_list(rows))
-
-
-# Each fills one pack of 4,096 tokens.
-ROWS = {"pairs": (4, 512, 2, 256), "groups": (2, 1792, 8, 32)}
-
-
-def traced_peak(recipe, config, table, monkeypatch, *, checkpointing):
-    monkeypatch.setattr(attention, "choose_kernel", lambda *_: attention.attend_in_one_call)
-    # The meta device has no autocast, so this stands in for what it does to a linear layer.
-    linear = torch.nn.functional.linear
-    monkeypatch.setattr(torch, "autocast", lambda device_type, **_: nullcontext())
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: recipe.model.bf16)
-    monkeypatch.setattr(torch, "get_autocast_dtype", lambda *_: torch.bfloat16)
-    if recipe.model.bf16:
-        halved = lambda *given: linear(*(it if it is None else it.bfloat16() for it in given))  # noqa: E731
-        monkeypatch.setattr(torch.nn.functional, "linear", halved)
-
-    with META:
-        model = AutoModelForCausalLM.from_config(config, dtype=recipe.model.dtype)
-        scales = quantise(model) if recipe.model.load_in_4bit else []
-        model = get_peft_model(model, peft_config_of(recipe)).train()
-    if checkpointing:
-        model.activation_checkpointing_enable({"use_reentrant": False})
-    enable_tree(model)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    assert {parameter.dtype for parameter in trained} == {torch.float32}
-    for parameter in trained:  # as they are from the second pack on
-        parameter.grad = torch.empty_like(parameter)
-    moments = [torch.empty_like(parameter) for parameter in trained * 2]
-    reached = []
-    trained[0].register_hook(lambda _: reached.append(True))
-
-    packer = Packer(True, recipe.operation.max_tokens_per_pack, torch.device("cpu"))
-    (placed,) = Step(table, np.arange(len(table)), packer, recipe.loss).packs
-    pack = placed.pack.to(META)
-    assert pack.computed_tokens == recipe.operation.max_tokens_per_pack
-    live = LiveBytes([*model.parameters(), *scales, *moments, *(parameter.grad for parameter in trained)])
-    with live, disable_input_dtype_casting(model) if recipe.model.bf16 else nullcontext():
-        run_pack(model, pack)[:, LOGP].sum().backward()
-    assert reached
-    return live.peak
+@pytest.mark.slow
+def test_fusion_cuts_a_packs_elementwise_traffic_and_halves_a_decoding_step():
+    recipe, config = read_recipe(bundled("recipes/qwen3-8b/fdpo.yaml"), {}), config_of("qwen3-8b")
+    assert trace_pack(recipe, config, rows_of(*ROWS["pairs"]), checkpointing=False).moved[ELEMENTWISE] < 200e9
+    plain, fused = (trace_decoding_step(recipe.with_keys(load_in_4bit=False), config, fused=it) for it in (False, True))
+    assert fused.operations.total() <= plain.operations.total() / 2
 
 
 @pytest.mark.slow
@@ -138,26 +35,27 @@ def traced_peak(recipe, config, table, monkeypatch, *, checkpointing):
     [
         *((name, {}, "pairs", checkpointing) for name in PUBLISHED_PARAMETERS for checkpointing in (False, True)),
         ("qwen3-8b", {}, "groups", False),
+        ("qwen3-8b", {"torch_compile": False}, "pairs", False),
         ("qwen3-8b", {"load_in_4bit": False, "bf16": False}, "pairs", False),  # PEFT copies inputs to float32
         ("llama3-8b", {"load_in_4bit": False, "dtype": "float32"}, "pairs", False),  # autocast copies each weight
     ],
     ids=str,
 )
-def test_the_estimate_is_near_the_traced_peak(name, changes, rows, checkpointing, monkeypatch):
+def test_the_estimate_is_near_the_traced_peak(name, changes, rows, checkpointing):
     recipe, config = read_recipe(bundled(f"recipes/{name}/fdpo.yaml"), changes), config_of(name)
     table = rows_of(*ROWS[rows])
     estimate = recipe_workload(recipe, config, table).total_bytes(checkpointing=checkpointing)
-    peak = traced_peak(recipe, config, table, monkeypatch, checkpointing=checkpointing)
+    peak = trace_pack(recipe, config, table, checkpointing=checkpointing, fused="torch_compile" not in changes).peak
     print(f"{name} {changes} {rows} {checkpointing=}: traced {peak / GIB:.1f} GiB, estimated {estimate / GIB:.1f}")
     assert estimate == pytest.approx(peak, rel=0.15)
 
 
 @pytest.mark.slow
-def test_the_estimate_counts_a_prompts_keys_for_each_answer(monkeypatch):
+def test_the_estimate_counts_a_prompts_keys_for_each_answer():
     """Where every head has keys of its own, they are a large part of all memory."""
     recipe, config = read_recipe(bundled("recipes/llama3-8b/fdpo.yaml"), {}), config_of("llama3-8b")
     config.num_key_value_heads, table = config.num_attention_heads, rows_of(*ROWS["groups"])
-    peak = traced_peak(recipe, config, table, monkeypatch, checkpointing=False)
+    peak = trace_pack(recipe, config, table, checkpointing=False).peak
     as_pairs, as_groups = (recipe_workload(recipe, config, it).total_bytes(checkpointing=False) for it in (None, table))
     print(f"traced {peak / GIB:.1f} GiB, estimated {as_groups / GIB:.1f}, and as pairs {as_pairs / GIB:.1f}")
     assert as_groups == pytest.approx(peak, rel=0.15) and as_pairs < 0.85 * peak
@@ -180,6 +78,7 @@ def test_the_estimate_is_near_the_real_peak(tmp_path, tiny_model, checkpointing,
     if checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
     enable_tree(model)
+    fuse_layers(model, kernels.compiled())
     optimizer = torch.optim.AdamW(parameter for parameter in model.parameters() if parameter.requires_grad)
     (placed,) = Step(table, np.arange(len(table)), Packer(True, 4096, model.device), recipe.loss).packs
     for _ in range(2):  # the second has gradients and Adam's state

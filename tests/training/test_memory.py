@@ -1,8 +1,6 @@
-import runpy
-from pathlib import Path
-
 import pytest
 import torch
+from architectures import config_of
 from peft import get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -14,7 +12,6 @@ from factual_dpo.recipes.reading import read_recipe
 from factual_dpo.training.memory import PackShape, Workload, describe_memory, recipe_workload
 from tests.training.trainers import lora
 
-config_of = runpy.run_path(Path(__file__).parents[2] / "benchmarks/architectures.py")["config_of"]
 PUBLISHED_PARAMETERS = {"qwen2.5-14b": 14_770_033_664, "qwen3-8b": 8_190_735_360, "llama3-8b": 8_030_261_248}
 PUBLISHED_PARAMETERS |= {"mistral-7b": 7_248_023_552, "gemma3-12b": 12_187_325_040, "qwen3-30b-a3b": 30_532_122_624}
 

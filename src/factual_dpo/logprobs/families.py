@@ -16,23 +16,26 @@ class Family:
     layers: str = "model.layers"
     logit_cap: str | None = None  # the config's key for the bound that its logits are squeezed under
     has_idle_parts: bool = False  # weights that text never reaches, which DDP must be told to look for
+    norm_offset: float = 0.0  # what its norms add to their weights
     norms: int = 2  # of the hidden state, in a layer. This and the next are for the memory estimate
     norms_heads: bool = False  # whether queries and keys have norms too
 
-    def attentions(self, lm: Any) -> list[Any]:
-        return [layer.self_attn for layer in attrgetter(self.layers)(lm)]
+    def layers_of(self, lm: Any) -> list[Any]:
+        return list(attrgetter(self.layers)(lm))
 
 
+_FINAL_CAP = "final_logit_softcapping"
+_GEMMA: dict[str, Any] = {"norms": 4, "norm_offset": 1.0}
 FAMILIES = {
     "LlamaForCausalLM": Family("llama"),
     "Qwen2ForCausalLM": Family("qwen2"),
     "Qwen3ForCausalLM": Family("qwen3", norms_heads=True),
     "Qwen3MoeForCausalLM": Family("qwen3_moe", norms_heads=True),
     "MistralForCausalLM": Family("mistral"),
-    "Gemma2ForCausalLM": Family("gemma2", logit_cap="final_logit_softcapping", norms=4),
-    "Gemma3ForCausalLM": Family("gemma3_text", logit_cap="final_logit_softcapping", norms=4, norms_heads=True),
+    "Gemma2ForCausalLM": Family("gemma2", logit_cap=_FINAL_CAP, **_GEMMA),
+    "Gemma3ForCausalLM": Family("gemma3_text", logit_cap=_FINAL_CAP, norms_heads=True, **_GEMMA),
     "Gemma3ForConditionalGeneration": Family(
-        "gemma3_text", layers="model.language_model.layers", has_idle_parts=True, norms=4, norms_heads=True
+        "gemma3_text", layers="model.language_model.layers", has_idle_parts=True, norms_heads=True, **_GEMMA
     ),
     "Olmo2ForCausalLM": Family("olmo2", norms_heads=True),
     "Olmo3ForCausalLM": Family("olmo3", norms_heads=True),

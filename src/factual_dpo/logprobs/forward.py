@@ -14,8 +14,10 @@ from factual_dpo.console import notice
 from factual_dpo.logprobs.attention import NotOnTheTree, tree_attention
 from factual_dpo.logprobs.cpu_linear import use_fast_linears
 from factual_dpo.logprobs.families import causal_lm_of, family_of, reason_against_tree
+from factual_dpo.logprobs.fusion import faults_of, fuse_layers, is_fused
 from factual_dpo.logprobs.head import LOGP, scores_from_hidden, scores_from_logits
-from factual_dpo.logprobs.lora import fuse_lora_updates
+from factual_dpo.logprobs.kernels import native
+from factual_dpo.logprobs.lora import fuse_lora_updates, narrow_adapters
 from factual_dpo.logprobs.pack import Pack, Targets
 from factual_dpo.logprobs.tree import ScoredSequence
 
@@ -45,7 +47,7 @@ def enable_tree(model: Any) -> None:
     lm.lm_head.forward_without_targets = lm.lm_head.forward
     lm.lm_head.forward = MethodType(_head_forward, lm.lm_head)
     lm.lm_head.logit_cap = getattr(lm.config, family.logit_cap) if family.logit_cap else None
-    attentions = family.attentions(lm)
+    attentions = [layer.self_attn for layer in family.layers_of(lm)]
     tree_config = copy.copy(attentions[0].config)
     tree_config._attn_implementation = _ATTENTION_NAME
     for attention in attentions:
@@ -61,7 +63,16 @@ def takes_tree(model: Any, longest: float) -> bool:
     is_first_time = not hasattr(causal_lm_of(model), "fault_of_tree")
     if (fault := fault_of_tree(model)) and is_first_time:
         notice(f"Taking the plain, padded path: {fault}.")
+    if not fault and model.device.type == "cuda":
+        shorten_decoding(model)
     return not fault
+
+
+def shorten_decoding(model: Any) -> None:
+    """For a model that takes the tree and will not train. On a GPU, a step's time is its number of operations."""
+    narrow_adapters(model)
+    if not (is_fused(model) or faults_of(model, native(), model.device, model.dtype)):
+        fuse_layers(model, native())
 
 
 def fault_of_tree(model: Any) -> str | None:

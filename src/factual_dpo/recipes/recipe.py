@@ -212,7 +212,7 @@ class StartKeys:
 _PASSED_ON_OPERATIONAL = re.compile(
     r"(hub|trackio|logging|log|save|eval|dataloader|ddp|precompute_ref)_.*|fsdp.*|.*_checkpointing_kwargs|project"
     r"|activation_offloading|torch_empty_cache_steps|disable_tqdm|per_device_eval_batch_size|push_to_hub"
-    r"|skip_memory_metrics|pad_to_multiple_of|padding_free|debug"
+    r"|skip_memory_metrics|pad_to_multiple_of|padding_free|debug|torch_compile.*|.*liger_kernel.*"
 )
 
 

@@ -25,10 +25,7 @@ REFUSED = {
     "enable_jit_checkpoint": "its ranks need not agree on the step; `factual-dpo train` saves on SIGTERM by itself",
     "bf16_full_eval": _NO_CAST,
     "fp16_full_eval": _NO_CAST,
-    "torch_compile": "a whole model would compile anew for every prefix tree",
-    "torch_compile_backend": "a whole model would compile anew for every prefix tree",
-    "torch_compile_mode": "a whole model would compile anew for every prefix tree",
-    "use_liger_kernel": "Liger's kernels are not tested on the prefix tree",
+    "torch_compile_mode": "each compiled kernel serves all layers and packs, which CUDA graphs cannot",
 }
 
 # Methods of TRL's and transformers' trainers, present and removed, that our loop never calls; by what to do instead.

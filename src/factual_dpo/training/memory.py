@@ -78,6 +78,7 @@ class Workload:
     shards: int = 1
     device_type: str = "cuda"
     copies: Copies = Copies()
+    fused: bool = False
 
     def layer_bytes_per_token(self) -> int:
         """What one decoder layer keeps for the backward pass."""
@@ -86,8 +87,9 @@ class Workload:
         head_size = getattr(config, "head_dim", None) or hidden // heads
         queries, keys = heads * head_size, (getattr(config, "num_key_value_heads", None) or heads) * head_size
         family = nearest_family(config)
-        # A norm keeps its input in float32, and the projections keep theirs.
-        norms = 4 * (family.norms * hidden + family.norms_heads * (queries + keys)) + 2 * hidden * value
+        # A norm keeps its input, in float32 unless it is fused, and the projections keep theirs.
+        normed = family.norms * hidden + family.norms_heads * (queries + keys)
+        norms = (value if self.fused else 4) * normed + 2 * hidden * value
         if self.device_type == "cuda" and (value == 4 or emulates_bf16()):
             keys = queries  # without flash attention, the key heads are repeated
         attention = value * (3 * queries + round(2 * keys * (self.pack.keys_per_token if self.packed else 2)))
@@ -98,7 +100,8 @@ class Workload:
         copied = self.copies.adapter_inputs * self.copies.adapter_input_bytes // config.num_hidden_layers
         if copied:  # they stand in for the inputs that the projections would have shared
             copied = max(copied - value * (2 * hidden + inner), 0)
-        return norms + attention + value * (4 * inner + routed * hidden) + copied  # each expert's output is kept
+        gate = (3 if self.fused and not routed else 4) * inner  # a fused one does not keep its activation
+        return norms + attention + value * (gate + routed * hidden) + copied  # each expert's output is kept
 
     def total_bytes(self, *, checkpointing: bool) -> float:
         config = self.config
@@ -153,7 +156,13 @@ def recipe_workload(recipe: Recipe, config: Any, table: GroupTable | None = None
         packed=recipe.operation.packing,
         device_type="cpu" if recipe.model.use_cpu else "cuda",
         copies=Copies.of(model, half=half and recipe.adapter.use_peft, mixed=mixed, in_4bit=recipe.model.load_in_4bit),
+        fused=_is_fused(recipe),
     )
+
+
+def _is_fused(recipe: Recipe) -> bool:
+    compiles = not recipe.model.use_cpu if (asked := recipe.passed_on["torch_compile"]) is None else asked
+    return recipe.operation.packing and bool(compiles or recipe.passed_on["use_liger_kernel"])
 
 
 def describe_memory(recipe: Recipe, config: Any, table: GroupTable | None = None) -> str:

@@ -232,6 +232,7 @@ def _summarise(
         **({"best_step": trainer.state.best_global_step} if args.load_best_model_at_end else {}),
         "pairs_per_step": args.pairs_per_step,
         "path": "packed" if trainer._packer.packed else "plain",
+        "fused_kernels": trainer._kernels,
         "activation_checkpointing": bool(args.activation_checkpointing),
         "world_size": args.world_size,
         "wrapper": type(trainer.model_wrapped).__name__,

@@ -4,17 +4,21 @@ import copy
 import logging
 import math
 import warnings
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
 from trl import DPOTrainer
 
 from factual_dpo.console import notice
+from factual_dpo.errors import require_extra
+from factual_dpo.logprobs import kernels
 from factual_dpo.logprobs.families import causal_lm_of, reason_against_tree
 from factual_dpo.logprobs.forward import enable_tree, fault_of_tree
+from factual_dpo.logprobs.fusion import faults_of, fuse_layers, is_fused
 from factual_dpo.logprobs.packer import Packer
 from factual_dpo.recipes.recipe import LossKeys
 from factual_dpo.recipes.trainer_config import FactualDPOConfig
@@ -37,6 +41,8 @@ def resolved_arguments(given: FactualDPOConfig, *, model_by_name: bool) -> Factu
         args.ddp_broadcast_buffers = False  # a collective in every forward pass, for buffers that never change
         # torch has renamed the option, and transformers offers only the old name.
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
+    # transformers would compile or patch the whole model. `choose_kernels` reads the given ones.
+    args.torch_compile, args.torch_compile_backend, args.use_liger_kernel = False, None, False
     if model_by_name and args.world_size > 1:
         # Under FSDP, TRL would leave it at "auto" and spread each rank's model over all GPUs.
         args.model_init_kwargs = {"device_map": None, **(args.model_init_kwargs or {})}
@@ -82,6 +88,30 @@ def choose_packer(model: Any, args: FactualDPOConfig, *, training: bool) -> Pack
     return Packer(reason is None, args.max_tokens_per_pack, args.device, args.process_index, args.world_size)
 
 
+def choose_kernels(model: Any, given: FactualDPOConfig, packer: Packer) -> str | None:
+    """Fuse the model's layers by the kernels that prove right on this device, and return the name of their library."""
+    is_asked, is_main = given.use_liger_kernel or given.torch_compile, given.process_index == 0
+    if not (is_asked or (given.torch_compile is None and given.device.type == "cuda")):
+        return None
+    if not packer.packed:
+        if is_asked and is_main:
+            notice("The plain path takes no fused kernels.")
+        return None
+    chosen = _liger(given) if given.use_liger_kernel else kernels.compiled(given.torch_compile_backend or "inductor")
+    dtype = torch.bfloat16 if given.bf16 else torch.float16 if given.fp16 else model.dtype
+    faults = dict(ChainMap(*gather_object([faults_of(model, chosen, given.device, dtype)])))
+    for name, fault in faults.items() if is_main else ():
+        notice(f"`{name}` is not fused, which is slower: the kernel of {chosen.name} {fault}.")
+    fuse_layers(model, chosen := chosen._replace(**dict.fromkeys(faults)))
+    return chosen.name if is_fused(model) else None
+
+
+def _liger(given: FactualDPOConfig) -> kernels.Kernels:
+    require_extra("liger_kernel", "liger")
+    unwanted = {name for name, is_on in (given.liger_kernel_config or {}).items() if not is_on}
+    return kernels.liger()._replace(**dict.fromkeys(unwanted.intersection(kernels.Kernels._fields[1:])))
+
+
 def fits_without_checkpointing(model: Any, table: GroupTable, packer: Packer, args: Any, *, sharded: bool) -> bool:
     config = causal_lm_of(model).config.get_text_config()
     if not all(hasattr(config, key) for key in ("hidden_size", "num_attention_heads", "num_hidden_layers")):
@@ -97,6 +127,7 @@ def fits_without_checkpointing(model: Any, table: GroupTable, packer: Packer, ar
         shards=packer.ranks if sharded else 1,
         device_type=packer.device.type,
         copies=Copies.of(model, half=model.dtype.itemsize == 2, mixed=bool(args.bf16 or args.fp16)),
+        fused=is_fused(model),
     )
     sharing = packer.ranks if packer.device.type == "cpu" else 1
     return workload.fits(device_capacity(packer.device) / sharing, checkpointing=False)

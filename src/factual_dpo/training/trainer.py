@@ -64,7 +64,7 @@ class FactualDPOTrainer(StepLoop):
         self._loss_sources = self._keys.source_keys  # of the code that trains, whatever becomes of its file
         self._train_rows = given["train_dataset"] = _standard(given.get("train_dataset"))  # before any weights load
 
-        args = set_up.resolved_arguments(args, model_by_name=isinstance(model, str))
+        asked, args = args, set_up.resolved_arguments(args, model_by_name=isinstance(model, str))
         precision = f"{args.mixed_precision}, tf32 {bool(args.tf32)}"
         # Before TRL shards it.
         fingerprint = reference_fingerprint(ref_model, precision=precision) if ref_model is not None else None
@@ -85,6 +85,7 @@ class FactualDPOTrainer(StepLoop):
         self.add_callback(starting_model.RefuseIdleRun())
 
         self._packer = reference_packer = set_up.choose_packer(self.model, args, training=True)
+        self._kernels = set_up.choose_kernels(self.model, asked, self._packer)
         family = family_of(self.model) if self._packer.packed else None
         if family and args.ddp_find_unused_parameters is None:
             self.accelerator.ddp_handler.find_unused_parameters = family.has_idle_parts  # a search after every pack
