@@ -1,8 +1,8 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-# Pairs or groups to time, as PATH:COUNT. By default, the public data sets in $FACTUAL_DPO_TEST_DATA, or else the demo's.
-GPU_PAIRS ?=
+# Stages and options of benchmarks/gpu_check.py. By default it runs all stages.
+GPU_CHECK ?=
 
 .PHONY: demo test lint test-slow test-browser test-slurm test-wheel test-gpu
 
@@ -30,8 +30,9 @@ test-slurm: .venv/.dev
 test-wheel: .venv/.dev
 	$(BIN)/pytest -m wheel
 
-test-gpu: .venv/.dev
-	$(BIN)/python benchmarks/gpu_check.py $(GPU_PAIRS) --output runs/gpu-check.json
+# It installs and downloads nothing, since a GPU node may have no network.
+test-gpu:
+	PYTHONPATH="src:$$PYTHONPATH" $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(GPU_CHECK)
 
 # torch goes in first, so that the tested release is the one that the other packages find.
 .venv/.runtime: pyproject.toml

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from architectures import build_model
+from architectures import build_model, quantise
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TrainerCallback
 from trl import DPOConfig, DPOTrainer
 
 from factual_dpo import FactualDPOConfig, FactualDPOTrainer
@@ -35,11 +35,21 @@ class Stopwatch:
         return time.perf_counter()
 
 
+class LastEpoch(TrainerCallback):
+    """On a GPU an epoch before it warms up, since both contestants compile their kernels at first use."""
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self.watch = Stopwatch().__enter__()
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self.watch.__exit__()
+
+
 class CountingTrl(DPOTrainer):
     """Stock TRL, with its reference pass timed and its padded tokens counted."""
 
     reference_seconds = 0.0
-    computed_tokens = 0
+    computed_tokens = scored_tokens = 0
     largest_batch = 0
 
     def _precompute_ref_logps(self, *args: Any) -> Dataset:
@@ -50,6 +60,7 @@ class CountingTrl(DPOTrainer):
 
     def training_step(self, model: Any, inputs: dict[str, Any], *args: Any) -> torch.Tensor:
         self.computed_tokens += inputs["input_ids"].numel()
+        self.scored_tokens += inputs["completion_mask"].sum()  # a tensor, so that no step waits for it
         self.largest_batch = max(self.largest_batch, inputs["input_ids"].numel())
         return super().training_step(model, inputs, *args)
 
@@ -62,15 +73,20 @@ def trl_settings(job: dict[str, Any]) -> dict[str, Any]:
         settings |= {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False}
         if not torch.cuda.is_available():  # on an H100 the padding spares cuDNN a new plan for every shape
             settings["pad_to_multiple_of"] = None
+        settings["use_liger_kernel"] = torch.cuda.is_available()
     return settings
 
 
 def run(job: dict[str, Any], scratch: str) -> dict[str, Any]:
     on_gpu = torch.cuda.is_available()
     model = build_model(job["model"], torch.bfloat16 if on_gpu else torch.float32)
-    parameters = model.num_parameters()
+    head = model.get_output_embeddings().weight
+    layers = sum(it.weight.numel() for it in model.modules() if isinstance(it, torch.nn.Linear)) - head.numel()
+    if job.get("in_4bit"):
+        quantise(model)
+    epochs = 1 + on_gpu
     shared = {"output_dir": scratch, "use_cpu": not on_gpu, "bf16": on_gpu, "max_length": job["max_length"]}
-    shared |= {"num_train_epochs": 1, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+    shared |= {"num_train_epochs": epochs, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
     inputs = {
         "train_dataset": Dataset.from_list(json.loads(Path(job["rows_file"]).read_text())),
         "processing_class": AutoTokenizer.from_pretrained(job["tokenizer"]),
@@ -89,19 +105,23 @@ def run(job: dict[str, Any], scratch: str) -> dict[str, Any]:
         with Stopwatch() as reference:
             trainer._fill_references()
         reference_seconds = reference.seconds
-        pairs = sum(len(step.comparisons.labels) for step in trainer.get_train_dataloader())
+        steps = list(trainer.get_train_dataloader())
+        pairs = sum(len(step.comparisons.labels) for step in steps)
+        trainer.scored_tokens = epochs * sum(len(it.pack.targets.places) for step in steps for it in step.packs)
 
-    with Stopwatch() as epoch:
-        trainer.train()
+    trainer.add_callback(epoch := LastEpoch())
+    trainer.train()
     logged = sum(row.get("computed_tokens", 0) for row in trainer.state.log_history)
+    computed = getattr(trainer, "computed_tokens", logged) // epochs
     return {
         "pairs": pairs,
-        "epoch_seconds": epoch.seconds,
+        "epoch_seconds": epoch.watch.seconds,
         "reference_seconds": reference_seconds,
-        "computed_tokens": getattr(trainer, "computed_tokens", logged),
+        "computed_tokens": computed,
         "token_budget": getattr(trainer, "largest_batch", job["max_tokens_per_pack"]),
         "peak_memory_gb": peak_memory_gb(trainer.args.device),
-        "parameters": parameters,
+        # With LoRA a weight costs 2 FLOPs a token forward and 2 backward. Embeddings are only looked up.
+        "flops": 4 * (layers * computed + head.numel() * int(trainer.scored_tokens) // epochs),
     }
 
 

@@ -14,12 +14,13 @@ from statistics import median
 from typing import Any
 
 import torch
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from architectures import SHAPES, build_model
+from transformers import AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
 from factual_dpo.answers.question import read_questions
 from factual_dpo.logprobs.cpu_linear import onednn_is_faster
 from factual_dpo.models.chat_template import prompt_token_ids
-from factual_dpo.models.generation import generate
+from factual_dpo.models.generation import batch_size_for, generate
 from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.storage import write_json
 from factual_dpo.training.machine import hardware_name
@@ -31,7 +32,9 @@ Prompts = list[list[int]]
 
 
 def ours(model: Any, tokenizer: Any, prompts: Prompts, samples: int, temperature: float, _: int) -> Answers:
-    answers = generate(model, tokenizer, prompts, max_new_tokens=NEW_TOKENS, temperature=temperature, samples=samples)
+    drawing: dict[str, Any] = {"temperature": temperature, "samples": samples}
+    drawing |= {"batch_size": batch_size_for(model)} if model.device.type == "cuda" else {}
+    answers = generate(model, tokenizer, prompts, max_new_tokens=NEW_TOKENS, **drawing)
     return [(answer.text or "", answer.tokens or 0) for own in answers for answer in own]
 
 
@@ -71,16 +74,23 @@ def _answer(tokenizer: Any, tokens: list[int]) -> tuple[str, int]:
 # Each with the batch sizes to try, in answers.
 CONTESTANTS: dict[str, tuple[Callable[..., Answers], tuple[int, ...]]] = {
     "ours": (ours, (0,)),
-    "`generate`": (in_batches, (32, 64)),
+    "`generate`": (in_batches, (256, 1024) if torch.cuda.is_available() else (32, 64)),
     "continuous batching": (continuous, (16, 32)),
 }
 
 
-def compete(name: str, prompts: Prompts, job: str, repeats: int) -> dict[str, Any]:
-    """Every contestant gets its model from our loader, so all have the same matrix products."""
+def load(name: str, tokenizer: str | None = None) -> tuple[Any, Any]:
+    """By our loader, so that all have the same matrix products; or one of `SHAPES`, with random weights."""
+    if name not in SHAPES:
+        return Loader().load(ModelRef.of(name))
+    torch.manual_seed(0)
+    model = build_model(name, torch.bfloat16 if torch.cuda.is_available() else torch.float32)
+    return model.eval(), AutoTokenizer.from_pretrained(tokenizer)
 
+
+def compete(name: str, prompts: Prompts, job: str, repeats: int, tokens: str | None = None) -> dict[str, Any]:
     def run(contestant: str, size: int) -> tuple[float, Answers]:
-        model, tokenizer = Loader().load(ModelRef.of(name))
+        model, tokenizer = load(name, tokens)
         torch.manual_seed(0)
         started = time.perf_counter()
         answers = CONTESTANTS[contestant][0](model, tokenizer, prompts, *JOBS[job], size)
@@ -118,18 +128,19 @@ def main() -> None:
     parser.add_argument("data", metavar="FILE:PROMPTS")
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokenizer", help="for a model that is built with random weights")
     parser.add_argument("--repeats", type=int, default=1)
     options = parser.parse_args()
 
     source, _, count = options.data.rpartition(":")
-    model, tokenizer = Loader().load(ModelRef.of(options.model))
+    model, tokenizer = load(options.model, options.tokenizer)
     questions = read_questions(source, None)[: int(count)]
     prompts = [prompt_token_ids(tokenizer, each.messages, {}) for each in questions]
     record = {"hardware": hardware_name(model.device), "onednn": onednn_is_faster(), "model": options.model}
     record |= {"data": Path(source).stem, "prompts": len(prompts), "prompt_tokens": sum(map(len, prompts))}
     record["versions"] = {name: version(name) for name in ("torch", "transformers")}
     del model
-    record["jobs"] = {job: compete(options.model, prompts, job, options.repeats) for job in JOBS}
+    record["jobs"] = {job: compete(options.model, prompts, job, options.repeats, options.tokenizer) for job in JOBS}
     write_json(options.output, record)
     print(render(record))
 

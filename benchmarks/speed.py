@@ -93,9 +93,7 @@ def matmul_peak(dtype: torch.dtype, device: str) -> float:
 def summarise(runs: list[dict[str, Any]], peak_flops: float) -> dict[str, Any]:
     figures = {key: median(result[key] for result in runs) for key in runs[0]}
     figures["pairs_per_second"] = figures["pairs"] / figures["epoch_seconds"]
-    # With LoRA a token costs 2 FLOPs a parameter forward and 2 backward.
-    flops = 4 * figures["parameters"] * figures["computed_tokens"]
-    return figures | {"utilisation": flops / figures["epoch_seconds"] / peak_flops, "runs": runs}
+    return figures | {"utilisation": figures["flops"] / figures["epoch_seconds"] / peak_flops, "runs": runs}
 
 
 def time_sweep(jobs: dict[str, Job], trl_runs: list[dict[str, Any]], scratch: Path) -> dict[str, float]:
@@ -131,7 +129,7 @@ def compete(
     files = {name: scratch / f"{name}-{options.data.index(data)}.json" for name in ("rows", "pairs")}
     files["rows"].write_text(json.dumps(rows))
     files["pairs"].write_text(json.dumps(pairs))
-    settings = {key: vars(options)[key] for key in ("pairs_per_step", "max_length")}
+    settings = {key: vars(options)[key] for key in ("pairs_per_step", "max_length", "in_4bit")}
     settings["max_tokens_per_pack"] = options.max_tokens_per_pack or (4096 if ON_GPU or has_groups else 1024)
     base = {"model": model, "tokenizer": options.tokenizer if model in SHAPES else model, **settings}
     base |= {"rows_file": str(files["rows"]), "factuality_lambda": 20}
@@ -175,6 +173,7 @@ def main() -> None:
     parser.add_argument("--pairs_per_step", type=int, default=32 if ON_GPU else 8)
     parser.add_argument("--max_length", type=int, default=2048 if ON_GPU else 1024)
     parser.add_argument("--max_tokens_per_pack", type=int, help="1024 for pairs on a CPU, else 4096")
+    parser.add_argument("--in_4bit", action="store_true", help="QLoRA, for all contestants")
     parser.add_argument("--skip_default_trl", action="store_true", help="it takes longer than all the others")
     parser.add_argument("--only_tuned_trl", action="store_true", help="also skip ours at TRL's token budget")
     parser.add_argument("--smallest_trl_batch", type=int, default=1, help="where tuning TRL starts, if it fits")

@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from architectures import SHAPES, config_of
+from architectures import SHAPES, config_of, quantise
 from datasets import Dataset
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from peft import get_peft_model
@@ -118,24 +118,6 @@ def _compiled() -> kernels.Kernels:
     return kernels.compiled(aot_autograd(fw_compiler=counted, partition_fn=min_cut_rematerialization_partition))
 
 
-def _quantise(model: Any) -> list[torch.Tensor]:
-    """bitsandbytes' own layers, whose operators have shape functions. Returns the scales, which are no parameters."""
-    from bitsandbytes.functional import quantize_4bit
-    from bitsandbytes.nn import Linear4bit, Params4bit
-
-    scales = []
-    for name, plain in list(model.model.named_modules()):
-        if isinstance(plain, torch.nn.Linear):
-            layer = Linear4bit(plain.in_features, plain.out_features, False, model.dtype, quant_type="nf4", device=META)
-            packed, state = quantize_4bit(plain.weight.data, quant_type="nf4")
-            layer.weight = Params4bit(packed, False, state, quant_type="nf4", bnb_quantized=True)
-            layer.bias = plain.bias
-            model.model.set_submodule(name, layer)
-            scales.append(state.absmax)
-    model.is_loaded_in_4bit = True
-    return scales
-
-
 def rows_of(count: int, prompt: int, answers: int, answer: int) -> GroupTable:
     """Rows that share no token. An answer's last token is not computed."""
     rows = [
@@ -177,7 +159,7 @@ def _as_on_a_gpu(*, bf16: bool, fused: bool) -> Iterator[None]:
 def _adapted(recipe: Recipe, config: Any) -> tuple[Any, list[torch.Tensor]]:
     with META:
         model = AutoModelForCausalLM.from_config(config, dtype=recipe.model.dtype)
-        scales = _quantise(model) if recipe.model.load_in_4bit else []
+        scales = quantise(model) if recipe.model.load_in_4bit else []
         model = get_peft_model(model, peft_config_of(recipe))
     forward.enable_tree(model)
     return model, scales

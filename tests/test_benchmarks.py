@@ -1,9 +1,13 @@
 import json
+import os
 import runpy
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
+import gpu_check
 import pytest
 
 from factual_dpo.storage import read_json
@@ -48,15 +52,44 @@ def test_a_batch_that_the_kernel_kills_ends_the_tuning_and_not_the_benchmark(mon
     assert [trial["batch_size"] for trial in trials] == [2, 1]
 
 
-def test_the_gpu_check_has_every_gpu_test_and_names_a_missed_target():
-    check = runpy.run_path(str(BENCHMARKS / "gpu_check.py"))
-    staged = [BENCHMARKS.parent / path for paths in check["STAGES"].values() for path in paths]
-    for file in (BENCHMARKS.parent / "tests").rglob("test_*.py"):
-        assert "mark." + "gpu" not in file.read_text() or any(map(file.is_relative_to, staged)), file
-    contestants = {"ours": {"epoch_seconds": 2, "utilisation": 0.4}, "tuned TRL": {"epoch_seconds": 3}}
-    lines = check["against_targets"]({"results": [{"data": "halueval-qa", "contestants": contestants}]})
-    assert lines[0] == "halueval-qa: 1.50× tuned TRL (MISSES 1.7×), utilisation 40% (meets 30%)"
-    assert lines[1:] == ["ragtruth-qa: not measured", "ultrafeedback: not measured"]
+def test_the_gpu_check_has_every_gpu_test_and_fails_at_a_miss_or_a_stage_that_cannot_run(tmp_path):
+    staged = {BENCHMARKS.parent / path for paths, _ in gpu_check.TESTS.values() for path in paths}
+    assert staged == {
+        file for file in BENCHMARKS.parent.glob("tests/**/test_*.py") if "mark." + "gpu" in file.read_text()
+    }
+
+    def faults(seconds, utilisation):
+        contestants = {
+            "ours": {"epoch_seconds": seconds, "utilisation": utilisation},
+            "tuned TRL": {"epoch_seconds": 6},
+        }
+        return gpu_check.against_target({"contestants": contestants}, gpu_check.JOBS["halueval"])["faults"]
+
+    assert [len(faults(*figures)) for figures in ((3, 0.45), (4, 0.5), (2, 0.4))] == [0, 1, 1]
+    assert gpu_check.Check(tmp_path, None, tmp_path, rehearsal=False).run("groups")["faults"]
+
+
+@pytest.mark.wheel  # with the others that leave the checkout
+@pytest.mark.timeout(1200)
+def test_the_gpu_check_is_rehearsed_from_a_bare_checkout_without_a_network(tmp_path):
+    checkout, data = tmp_path / "checkout", tmp_path / "data"
+    shutil.copytree(
+        BENCHMARKS.parent, checkout, ignore=shutil.ignore_patterns(".*", "runs", "*.egg-info", "__pycache__")
+    )
+    for name, job in gpu_check.JOBS.items():
+        tiny.write_jsonl(data / job.file, tiny.make_groups(2) if name == "groups" else tiny.make_pairs(2))
+    # The libraries alone, without the record of this package's installation.
+    (libraries := tmp_path / "libraries").mkdir()
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "factual_dpo" not in entry.name:
+            (libraries / entry.name).symlink_to(entry)
+    own = {"PYTHONPATH": libraries, "FACTUAL_DPO_TEST_DATA": data, "HF_HOME": tmp_path / "empty"}
+    own |= {"HF_ENDPOINT": "http://127.0.0.1:9", "PIP_NO_INDEX": 1}
+    without_network = ["unshare", "--net"] if os.geteuid() == 0 else []
+    command = [*without_network, "make", "test-gpu", f"PYTHON={Path(sys.executable).resolve()}", "GPU_CHECK=--rehearse"]
+    subprocess.run(command, cwd=checkout, env=os.environ | {name: str(it) for name, it in own.items()}, check=True)
+    stages = read_json(checkout / "runs/gpu-check.json")["stages"]
+    assert list(stages) == gpu_check.STAGES and all(it.get("summary") or it["jobs"] for it in stages.values())
 
 
 def test_the_sampler_benchmark_gives_everyone_the_same_job(tiny_model):

@@ -88,9 +88,10 @@ def test_two_rounds_run_on_slurm(tmp_path, tiny_model, monkeypatch):
     given = loop.options(
         tmp_path, tiny_model("smollm2"), [row | truth for row, truth in zip(loop.logs(), truths, strict=True)]
     )
+    given["sweep"].write_text("{variants: {}, slurm: {shards: 2}}")
     line, out = command(given, "--verifier=reference", "--lambdas=20", "--slurm"), given["output_dir"]
     with private_slurm():
-        assert subprocess.check_output(line, text=True).count("Submitted sample") == 2
+        assert subprocess.check_output(line, text=True).count("Submitted draw") == 2
         assert "Nothing was started" in subprocess.check_output(line, text=True)
         wait_for(lambda: not queued_jobs(out / "jobs"), seconds=500, pause=1)
         assert [(run.state, run.evaluated) for run in sweep_status(out)] == [("finished", True)] * 4
@@ -98,3 +99,15 @@ def test_two_rounds_run_on_slurm(tmp_path, tiny_model, monkeypatch):
     (verdict,) = read_json(out / "report/verdict.json")["models"]
     assert verdict["ship"] and not verdict["provisional"]
     assert read_json(out / "improve/round-2.json")["answered_by"] in ("lambda-0", "lambda-20")
+    for stage, before in (
+        ("sample", "Sampling"),
+        ("eval", "Answering the"),
+    ):  # the arrays had left them nothing to write
+        assert [before in log.read_text() for log in out.glob(f"jobs/slurm-*/{stage}.log")] == [False, False]
+
+    monkeypatch.setenv("FACTUAL_DPO_CACHE", str(tmp_path / "other-cache"))
+    subprocess.run(
+        command(given | {"output_dir": tmp_path / "alone"}, "--verifier=reference", "--lambdas=20"), check=True
+    )
+    assert len(files := [*out.glob("improve/round-*/*.jsonl"), *out.rglob("generation-test.jsonl")]) > 5
+    assert all(read_records(file) == read_records(tmp_path / "alone" / file.relative_to(out)) for file in files)

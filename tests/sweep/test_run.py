@@ -118,6 +118,12 @@ def test_no_sbatch_is_refused_by_name(write, tmp_path, monkeypatch):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_dry_run_counts_the_devices_that_its_launch_shards_over(write, capsys):
+    for launch, spread in (("fsdp2", "sharded over 4"), ("ddp", "unsharded")):
+        run_sweep(write(launch=f"launch/accelerate/{launch}.yaml", slurm={"gpus": 4}), dry_run=True)
+        assert f"each device, {spread}," in capsys.readouterr().out
+
+
 def test_a_dry_run_prints_plan_memory_and_scripts_and_needs_no_weights(write, tmp_path, tiny_model, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     model = shutil.copytree(tiny_model("qwen3"), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))

@@ -6,9 +6,10 @@ import torch
 from peft import get_peft_model
 from peft.helpers import disable_input_dtype_casting
 from tracing import ELEMENTWISE, ROWS, rows_of, trace_decoding_step, trace_pack
+from transformers import AutoConfig
 
 from factual_dpo.bundled import bundled
-from factual_dpo.logprobs import kernels
+from factual_dpo.logprobs import attention, kernels
 from factual_dpo.logprobs.forward import enable_tree, run_pack
 from factual_dpo.logprobs.fusion import fuse_layers
 from factual_dpo.logprobs.head import LOGP
@@ -61,13 +62,34 @@ def test_the_estimate_counts_a_prompts_keys_for_each_answer():
     assert as_groups == pytest.approx(peak, rel=0.15) and as_pairs < 0.85 * peak
 
 
+FOUR_LAYERS = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 4, "head_dim": 128}
+FOUR_LAYERS |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("in_4bit", [False, True])
+def test_the_estimate_for_the_gpus_four_layers_is_near_their_trace(checkpointing, in_4bit):
+    recipe = read_recipe(bundled("recipes/qwen3-8b/fdpo.yaml"), {"load_in_4bit": in_4bit})
+    config, table = AutoConfig.for_model("qwen3", vocab_size=384, **FOUR_LAYERS), rows_of(*ROWS["pairs"])
+    estimate = recipe_workload(recipe, config, table).total_bytes(checkpointing=checkpointing)
+    assert estimate == pytest.approx(trace_pack(recipe, config, table, checkpointing=checkpointing).peak, rel=0.15)
+
+
+@pytest.mark.slow
+def test_the_estimate_counts_the_heads_that_an_older_torch_repeats(monkeypatch):
+    recipe, config = read_recipe(bundled("recipes/qwen3-8b/fdpo.yaml"), {}), config_of("qwen3-8b")
+    monkeypatch.setattr(attention, "_takes_grouped_heads", lambda _: False)
+    estimate = recipe_workload(recipe, config, table := rows_of(*ROWS["groups"])).total_bytes(checkpointing=False)
+    assert estimate == pytest.approx(trace_pack(recipe, config, table, checkpointing=False).peak, rel=0.15)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("in_4bit", [False, True])
 def test_the_estimate_is_near_the_real_peak(tmp_path, tiny_model, checkpointing, in_4bit):
     """Four of Qwen3-8B's layers, with a small vocabulary, so that any card holds them."""
-    shape = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 4, "head_dim": 128}
-    folder = tiny_model("qwen3", **shape, num_attention_heads=32, num_key_value_heads=8, initializer_range=0.02)
+    folder = tiny_model("qwen3", **FOUR_LAYERS, initializer_range=0.02)
     recipe = read_recipe(bundled("recipes/qwen3-8b/fdpo.yaml"), {"load_in_4bit": in_4bit})
     torch.cuda.empty_cache()
     before = torch.cuda.memory_allocated()

@@ -1,17 +1,25 @@
 """A model's answers to questions: here, at an endpoint or on vLLM. Each is cached as it arrives."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
+from tqdm.auto import tqdm
+
 from factual_dpo.answers.question import Question
+from factual_dpo.answers.workers import share_out, slice_of
 from factual_dpo.models.chat import open_chat
 from factual_dpo.models.ref import Loader, ModelRef
-from factual_dpo.models.replies import Reply, Sampling
+from factual_dpo.models.replies import Prompt, Reply, Sampling
 from factual_dpo.models.settings import SPEED_ONLY, ChatSettings, Url
 from factual_dpo.models.vllm import VllmServer
 from factual_dpo.verifiers.settings import VerifierSettings
 
 MAX_SAMPLES = 1024
+_PROMPTS_PER_PART = 256  # whatever the number of devices
+_IDLE_SECONDS = 60  # after which a worker whose parent was killed gives its GPU back
+_LOADER = Loader()  # a worker's, which keeps the base from one arm's adapter to the next
 
 
 class SamplerSettings(ChatSettings):
@@ -27,6 +35,9 @@ class SamplerSettings(ChatSettings):
     chat_template_kwargs: Mapping[str, Any] | None = None  # a recipe's; a row's own go over them
 
 
+_Part = tuple[ModelRef, SamplerSettings, Sequence[Prompt]]
+
+
 class Sampler:
     """`Sampler(ModelRef.of(name), SamplerSettings(max_new_tokens=48)).draw(questions)` has each question's replies.
 
@@ -39,18 +50,72 @@ class Sampler:
     @classmethod
     def beside(cls, verifier: VerifierSettings, model: str, **settings: Any) -> "Sampler":
         """A command's flags for precision, speed and the cache hold for its model as for its verifier."""
-        shared = verifier.model_dump(include={*SPEED_ONLY, "cache_tag"})
+        shared = verifier.model_dump(include={*SPEED_ONLY, "cache_tag"}, exclude_unset=True)
         return cls(verifier.model_ref(name=model), SamplerSettings.of(shared | settings))
 
     def draw(self, questions: Sequence[Question], title: str = "Sampling") -> list[list[Reply]]:
-        settings, loader = self._settings, self._loader or Loader()
-        prompts = [question.prompt(settings.chat_template_kwargs) for question in questions]
+        if not self._loader:  # whoever holds one has several models, and spreads them all at once
+            draw_ahead([(self, questions)])
+        loader = self._loader or Loader()
+        replies = self._draw(self._prompts(questions), loader, title)
+        if loader is not self._loader:
+            loader.release()
+        return replies
+
+    def _prompts(self, questions: Sequence[Question]) -> list[Prompt]:
+        return [question.prompt(self._settings.chat_template_kwargs) for question in questions]
+
+    def _draw(self, prompts: Sequence[Prompt], loader: Loader, title: str | None) -> list[list[Reply]]:
+        settings = self._settings
         sampling = Sampling(
             settings.max_new_tokens, settings.temperature, settings.samples, settings.seed, stop=settings.stop
         )
         url = settings.vllm_url
         chat = VllmServer(url, self._model, settings) if url else open_chat(self._model, settings, loader)
-        replies = chat.sample(prompts, sampling, title=title)
-        if loader is not self._loader:
-            loader.release()
-        return replies
+        return chat.sample(prompts, sampling, title=title)
+
+
+def draw_ahead(wanted: Sequence[tuple[Sampler, Sequence[Question]]], shard: str | None = None) -> None:
+    """Fill the cache of replies on all of this machine's GPUs, or fill one `shard` of it. `draw` then finds them."""
+    if not (local := [each for each in wanted if not (each[0]._settings.vllm_url or each[0]._settings.base_url)]):
+        return
+    from factual_dpo.models.loading import visible_devices
+
+    parts = [
+        (sampler._model, sampler._settings, prompts[start : start + _PROMPTS_PER_PART])
+        for sampler, questions in local
+        for prompts in [sorted(sampler._prompts(questions), key=repr)]  # those that open alike stay together
+        for start in range(0, len(prompts), _PROMPTS_PER_PART)
+    ][slice_of(shard) if shard else slice(None)]
+    devices = visible_devices()[: len(parts)]
+    if len(devices) > 1:
+        _draw_in_processes(parts, devices)
+    elif shard:
+        for part in tqdm(parts, desc="Answering", unit="part"):
+            _draw_part(devices[0], *part)
+        _LOADER.release()
+
+
+def _draw_in_processes(parts: Sequence[_Part], devices: Sequence[str]) -> None:
+    """Decoding keeps a CPU core busy for each GPU, so threads would take turns. loky needs no guard in a script."""
+    from joblib.externals.loky import ProcessPoolExecutor
+
+    workers = [(ProcessPoolExecutor(1, timeout=_IDLE_SECONDS), device) for device in devices]
+    with tqdm(total=len(parts), desc=f"Answering on {len(devices)} devices", unit="part") as bar:
+
+        def draw(worker: tuple[Any, str], part: _Part) -> None:
+            worker[0].submit(_draw_part, worker[1], *part).result()
+            bar.update()
+
+        try:
+            share_out(parts, workers, draw)
+        finally:
+            for process, _ in workers:
+                process.shutdown(kill_workers=True)
+
+
+def _draw_part(device: str, model: ModelRef, settings: SamplerSettings, prompts: Sequence[Prompt]) -> None:
+    import torch
+
+    with torch.cuda.device(device) if device.startswith("cuda") else nullcontext():
+        Sampler(replace(model, device=device), settings)._draw(prompts, _LOADER, None)

@@ -1,12 +1,11 @@
 """Scoring that never pays twice, on every GPU. Scores are kept by content, so a rerun or a shard finds them."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import asdict, fields
-from threading import Event
 
 from tqdm.auto import tqdm
 
+from factual_dpo.answers.workers import share_out
 from factual_dpo.models.ref import free_memory
 from factual_dpo.storage import cache_folder
 from factual_dpo.store import Store, content_key, notice_reuse
@@ -53,7 +52,7 @@ class Scorer:
             if chunks := [wanted[start : start + size] for start in range(0, len(wanted), size)]:
                 for device in _devices(settings)[len(self._verifiers) : len(chunks)]:
                     self._verifiers.append(settings.verifier_class.open(settings, device))
-                _share_out(chunks, self._verifiers, score_chunk)
+                share_out(chunks, self._verifiers, score_chunk)
         return [results[key] for key in keys]
 
     def writer(self) -> Verifier | None:
@@ -101,23 +100,3 @@ def _devices(settings: VerifierSettings) -> Sequence[str | None]:
     from factual_dpo.models.loading import visible_devices
 
     return visible_devices()
-
-
-def _share_out(
-    chunks: list[list[str]], verifiers: list[Verifier], score_chunk: Callable[[Verifier, list[str]], None]
-) -> None:
-    """Each device takes the next chunk when it is free. The first works in this thread, where Ctrl-C arrives."""
-    waiting, ended = iter(chunks), Event()  # `next` on a list's iterator is atomic
-
-    def work(verifier: Verifier) -> None:
-        try:
-            while not ended.is_set() and (chunk := next(waiting, None)) is not None:
-                score_chunk(verifier, chunk)
-        finally:
-            ended.set()
-
-    with ThreadPoolExecutor(len(verifiers)) as pool:
-        others = [pool.submit(work, verifier) for verifier in verifiers[1:]]
-        work(verifiers[0])
-        for other in others:
-            other.result()

@@ -99,6 +99,9 @@ def eval_command(
     output_dir: Annotated[
         Path | None, typer.Option("--output_dir", help="Where results go. A run's go in its own eval/ by default.")
     ] = None,
+    shard: Annotated[
+        str | None, typer.Option(help="INDEX/COUNT: write one part of the answers, into the cache.")
+    ] = None,
     **flags: Any,
 ) -> None:
     """Measure held-out pairs, benchmarks and generated answers, with intervals."""
@@ -106,7 +109,16 @@ def eval_command(
 
     names = None if tasks is None else [name.strip() for name in tasks.split(",") if name.strip()]
     verifier = given_options(flags, needs_verifier=False)
-    evaluate(target, suite=suite, tasks=names, task_data=task_data, limit=limit, output_dir=output_dir, **verifier)
+    evaluate(
+        target,
+        suite=suite,
+        tasks=names,
+        task_data=task_data,
+        limit=limit,
+        output_dir=output_dir,
+        shard=shard,
+        **verifier,
+    )
 
 
 @commands.command("export")

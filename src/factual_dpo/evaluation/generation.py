@@ -1,13 +1,14 @@
 """Generation: answer held-out prompts, then have a verifier say which are right, declined or hallucinated."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.judged import OUTCOMES, Judged
 from factual_dpo.answers.question import Question
-from factual_dpo.answers.sampler import Sampler, SamplerSettings
+from factual_dpo.answers.sampler import Sampler, SamplerSettings, draw_ahead
 from factual_dpo.answers.wording_measures import copied_share, is_repetitive
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
@@ -25,13 +26,7 @@ _OF_A_REPLY = ("response", "finished", "error", "tokens")  # in the order of its
 
 def write_answers(policy: Policy, items: Sequence[Row], split: str, settings: Generation, loader: Loader) -> list[Row]:
     """The items with a greedy `response` each. They are kept apart from their scores: a new verifier reuses them."""
-    if settings.vllm_url:
-        refuse_other_weights(policy.weights)
-    template_kwargs = policy.tokens.chat_template_kwargs or {}
-    own = settings.model_dump(include={"max_new_tokens", "batch_size", "vllm_url"})
-    own |= {"cache_dir": policy.recipe and policy.recipe.operation.cache_dir}
-    own |= {"cache_tag": settings.verifier.cache_tag, "chat_template_kwargs": template_kwargs}
-    sampler = Sampler(policy.weights, SamplerSettings.of(own), loader)
+    template_kwargs, sampler = policy.tokens.chat_template_kwargs or {}, _sampler(policy, settings, loader)
 
     def answer(missing: list[Row]) -> list[Row]:
         return [
@@ -42,9 +37,32 @@ def write_answers(policy: Policy, items: Sequence[Row], split: str, settings: Ge
 
     asked = [{name: value for name, value in item.items() if name not in FOR_THE_VERIFIER} for item in items]
     identity = policy.weights.key, *settings.writing, template_kwargs
-    file = policy.folder / "work" / f"answers-{split}.jsonl"
+    file = _answers_file(policy, split)
     rows = Journal(file, asked, identity, usable=lambda row: "error" not in row).fill(answer)
     return [item | {name: row.get(name) for name in _OF_A_REPLY} for item, row in zip(items, rows, strict=True)]
+
+
+def answer_ahead(
+    family: Sequence[Policy], prompts: Mapping[str, Sequence[Row]], settings: Generation, shard: str | None = None
+) -> None:
+    """Spread over devices, or over an array's tasks, the arms that have not answered yet."""
+    questions = [_question(item) for items in prompts.values() for item in items]
+    new = [policy for policy in family if not all(_answers_file(policy, split).exists() for split in prompts)]
+    draw_ahead([(_sampler(policy, settings, None), questions) for policy in new], shard)
+
+
+def _answers_file(policy: Policy, split: str) -> Path:
+    return policy.folder / "work" / f"answers-{split}.jsonl"
+
+
+def _sampler(policy: Policy, settings: Generation, loader: Loader | None) -> Sampler:
+    if settings.vllm_url:
+        refuse_other_weights(policy.weights)
+    own = settings.model_dump(include={"batch_size"}, exclude_unset=True)
+    own |= settings.model_dump(include={"max_new_tokens", "vllm_url"})
+    own |= {"cache_dir": policy.recipe and policy.recipe.operation.cache_dir, "cache_tag": settings.verifier.cache_tag}
+    own |= {"chat_template_kwargs": policy.tokens.chat_template_kwargs or {}}
+    return Sampler(policy.weights, SamplerSettings.of(own), loader)
 
 
 def refuse_other_weights(weights: ModelRef) -> None:

@@ -10,7 +10,7 @@ from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.benchmarks import score_benchmarks
 from factual_dpo.evaluation.eval_set import EvalSet
-from factual_dpo.evaluation.generation import grade_answers, write_answers
+from factual_dpo.evaluation.generation import answer_ahead, grade_answers, write_answers
 from factual_dpo.evaluation.helpfulness import judge_helpfulness
 from factual_dpo.evaluation.outcome_figures import SECOND_OPINION
 from factual_dpo.evaluation.pair_scores import score_pairs
@@ -37,13 +37,15 @@ def evaluate(
     limit: int | None = None,
     verifier: VerifierChoice | None = None,
     output_dir: str | Path | None = None,
+    shard: str | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Measure a sweep, a run or a model, and return each measured model's summary by its name.
 
     Without a `suite`, a sweep takes its own, a run its held-out pairs, and a model TruthfulQA. `tasks`, `task_data`,
     `limit` and `verifier` override the suite's. Items that already have a result are not computed again. One run of a
     sweep that is measured otherwise than the other arms gets a folder apart, and so does a `limit` below what the
-    sweep has. The sweep's report then stays as it is.
+    sweep has. The sweep's report then stays as it is. With `shard="0/4"`, a quarter of the answers is written into
+    the cache, and nothing else is done.
 
         evaluate("runs/lambda", suite="evals/grounded.yaml")["Qwen3-8B/lambda-20/seed-0"]["sections"]
     """
@@ -70,6 +72,11 @@ def evaluate(
     eval_sets = [
         EvalSet(family, settings, loaded_tasks, found.cache_dir, is_sweep or is_in_sweep) for family in families
     ]
+    if settings.generation:
+        for family, eval_set in zip(families, eval_sets, strict=True):
+            answer_ahead(family, eval_set.prompts, settings.generation, shard)
+    if shard:
+        return {}
     if is_in_sweep and not fits_the_sweep(eval_sets[0], families[0][0], with_limit=bool(limit)):
         families = [set_apart(families[0])]
         folder = families[0][-1].folder

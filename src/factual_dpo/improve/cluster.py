@@ -20,7 +20,8 @@ def round_scripts(sweep: Sweep, resources: Resources, planned: Sequence[PlannedR
     job_file = JobFolder.within(sweep.folder.path).job_file
     command = [sys.executable, "-m", "factual_dpo.improve.rounds", str(job_file), str(number)]
     sample = cluster.stage_script(sweep, "sample", min(resources.gpus, 1), command)
-    return {"sample": sample} | cluster.batch_scripts(sweep, resources, list(references.values()), todo)
+    draw = cluster.shard_script(sweep, "draw", resources, command)
+    return draw | {"sample": sample} | cluster.batch_scripts(sweep, resources, list(references.values()), todo)
 
 
 def submit_rounds(sweep: Sweep, resources: Resources, planned: Sequence[PlannedRun], rounds: int) -> dict[str, str]:
@@ -31,10 +32,11 @@ def submit_rounds(sweep: Sweep, resources: Resources, planned: Sequence[PlannedR
         for number in range(1, rounds + 1):
             chain = all_or_none.enter_context(submission(sweep.folder.jobs_folder))
             scripts = round_scripts(sweep, resources, planned, number)
-            before = sampled = [chain.add("sample", scripts["sample"], needs=before)]
+            drawn = [chain.add("draw", scripts["draw"], needs=before)] if "draw" in scripts else []
+            before = sampled = [chain.add("sample", scripts["sample"], after=drawn, needs=before)]
             if todo := _todo(planned, number):
                 cluster.announce_runs(chain, todo)
-            for stage in (stage for stage in ("prepare", "train", "eval") if stage in scripts):
+            for stage in (stage for stage in ("prepare", "train", "answer", "eval") if stage in scripts):
                 before = [chain.add(stage, scripts[stage], after=before, needs=sampled)]
             if number == rounds:
                 cluster.add_report(chain, sweep, resources, after=before)

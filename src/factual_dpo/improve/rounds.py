@@ -1,18 +1,20 @@
 """The start of a round: a model answers the training prompts, and its runs are planned.
 
-A batch script does this with `python -m factual_dpo.improve.rounds JOB_FILE NUMBER`.
+A batch script does this with `python -m factual_dpo.improve.rounds JOB_FILE NUMBER`. With `--shard INDEX/COUNT`
+after that, it only draws a part of the samples.
 """
 
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from factual_dpo.answers.judged import describe_counts
 from factual_dpo.answers.question import Question
 from factual_dpo.answers.review import HOW_TO_MARK, ReviewedGrader, write_sample
-from factual_dpo.answers.sampler import Sampler
+from factual_dpo.answers.sampler import Sampler, draw_ahead
 from factual_dpo.console import notice, plain_errors, say
 from factual_dpo.data.prompts import DECLINING_ANSWER
 from factual_dpo.decision.ranking import unfairness, usefulness_of
@@ -75,19 +77,34 @@ def _one_by_one(
     return asked, [reply for own in replies for reply in own]
 
 
+def draw_shard(folder: JobFolder, number: int, shard: str) -> None:
+    if not folder.has_groups(number):
+        sweep = sweep_of(job := folder.read(), folder)
+        sampler = _sampler(job, plan_rounds(sweep, 1)[0].recipe, _who_answers(sweep, number)[1], number)
+        draw_ahead([(sampler, list(chain(*_questions(folder))))], shard)
+
+
+def _who_answers(sweep: Sweep, number: int) -> tuple[str | None, Path | None]:
+    """The arm, and its first seed's folder. In the first round it is the untrained model."""
+    if number == 1:
+        return None, None
+    arm = _best_so_far(sweep, number)
+    first = min((run for run in sweep.runs if run.label == arm), key=lambda run: run.seed)
+    return arm, sweep.folder.folder_of(first).path
+
+
+def _questions(folder: JobFolder) -> tuple[list[Question], list[Question]]:
+    train, validation = (read_records(folder.prompts_file(split)) for split in ("train", "validation"))
+    return list(map(Question.of, train)), list(map(Question.of, validation[:VALIDATION_GROUPS]))
+
+
 def _make_groups(job: Job, folder: JobFolder, number: int) -> None:
     sweep = sweep_of(job, folder)
     _refuse_stale_runs(sweep, folder, number)
-    recipe = plan_rounds(sweep, 1)[0].recipe
-    trained, arm = None, None
-    if number > 1:
-        arm = _best_so_far(sweep, number)
-        first = min((run for run in sweep.runs if run.label == arm), key=lambda run: run.seed)
-        trained = sweep.folder.folder_of(first).path
+    recipe, (arm, trained) = plan_rounds(sweep, 1)[0].recipe, _who_answers(sweep, number)
     say(f"\nRound {number} of {job.rounds}: {arm or 'the untrained model'} answers the training prompts.")
 
-    train = list(map(Question.of, read_records(folder.prompts_file("train"))))
-    validation = list(map(Question.of, read_records(folder.prompts_file("validation"))[:VALIDATION_GROUPS]))
+    train, validation = _questions(folder)
     grader = ReviewedGrader(job.verifier, job.rule, folder.review_file if job.marks else None)
     if job.declining_answer != DECLINING_ANSWER:
         require_declining(train[0], grader, job.declining_answer)
@@ -172,4 +189,8 @@ def _best_so_far(sweep: Sweep, number: int) -> str:
 
 if __name__ == "__main__":
     with plain_errors():
-        start_round(JobFolder(Path(sys.argv[1]).parent), int(sys.argv[2]))
+        which = JobFolder(Path(sys.argv[1]).parent), int(sys.argv[2])
+        if "--shard" in sys.argv:
+            draw_shard(*which, sys.argv[-1])
+        else:
+            start_round(*which)

@@ -84,7 +84,7 @@ def improve_model(prompts: str | Path, **options: Any) -> SweepResult:
         print_plan(plan, planned, {}, in_full=dry_run)
         if dry_run:
             check_benchmarks(suite)
-            print_memory(planned[:1])
+            print_memory(planned[:1], launch, processes)
             for number in range(1, job.rounds + 1) if resources else ():
                 for stage, script in round_scripts(plan, resources, planned, number).items():  # type: ignore[arg-type]
                     say(f"\n===== round {number}: {stage}.sbatch =====\n{script}")

@@ -1,6 +1,5 @@
 """`factual-dpo score`: a score for each step of each answer."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.judged import Judged, count_errors, describe_counts
 from factual_dpo.answers.question import read_served
 from factual_dpo.answers.suitability import require_suitable
+from factual_dpo.answers.workers import slice_of
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.labelling.output import Output
@@ -34,7 +34,7 @@ def score_file(
     a quarter is scored into the cache and nothing is written; a last call without `shard` collects them all.
     """
     job = ScoreJob(source, output, verifier_settings(verifier), columns)
-    part = slice(None) if shard is None else _slice_of(shard)
+    part = slice(None) if shard is None else slice_of(shard)
     judged = Grader(job.settings).grade(job.questions[part], job.replies[part])
     errors = count_errors(judged)
     if shard is None:
@@ -83,10 +83,3 @@ def _scored_row(answer: Judged, settings: VerifierSettings) -> Row:
         "score_verifier": settings.kind,
         "score_model": settings.model,
     }
-
-
-def _slice_of(shard: str) -> slice:
-    match = re.fullmatch(r"(\d+)/(\d+)", shard)
-    if not match or int(match[1]) >= int(match[2]):
-        raise UserError(f"`shard` is `{shard}`. Write INDEX/COUNT and count from 0, as in 0/4 to 3/4.")
-    return slice(int(match[1]), None, int(match[2]))

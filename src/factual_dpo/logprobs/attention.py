@@ -161,7 +161,7 @@ def attend_in_one_call(query: Tensor, key: Tensor, value: Tensor, segments: Segm
 
     # The kernel counts the keys before a query, and a model's window counts the query too.
     options: dict[str, Any] = {"scale": scoring.scale, "window_size": ((scoring.window or 0) - 1, 0)}
-    if _takes_grouped_heads(varlen.varlen_attn):
+    if one_call_takes_grouped_heads():
         options["enable_gqa"] = True
     else:
         key, value = _one_head_for_each(query, key, value)
@@ -175,6 +175,13 @@ def attend_in_one_call(query: Tensor, key: Tensor, value: Tensor, segments: Segm
 
 def _one_head_for_each(query: Tensor, *grouped: Tensor) -> list[Tensor]:
     return [states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in grouped]
+
+
+def one_call_takes_grouped_heads() -> bool:
+    """Not in torch 2.11."""
+    from torch.nn.attention import varlen
+
+    return _takes_grouped_heads(varlen.varlen_attn)
 
 
 @functools.cache

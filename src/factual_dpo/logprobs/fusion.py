@@ -87,7 +87,7 @@ def _trials(model: Any, kernels: Kernels, device: torch.device, dtype: torch.dty
         rotated = int(size * config.rope_parameters.get("partial_rotary_factor", 1))
         angles = random(1, _PROBE_TOKENS, rotated // 2).repeat(1, 1, 2)
         inputs = [random(1, _PROBE_TOKENS, count, size).transpose(1, 2) for count in heads]
-        both = rope, _own_forward(type(layer.self_attn)).__globals__[_ROTATE]
+        both = rope, inspect.unwrap(type(layer.self_attn).forward).__globals__[_ROTATE]
         fused, plain = (lambda query, key, it=it: it(query, key, angles.cos(), angles.sin()) for it in both)
         yield "rope", (fused, plain, inputs)
 
@@ -147,18 +147,14 @@ def _mlp_forward(mlp: Any, states: Tensor) -> Any:
 
 def _attention_forward(attention: Any, *args: Any, **kwargs: Any) -> Any:
     rope = attention.fusion.is_on_tree and attention.fusion.kernels.rope
-    forward = _rotating_by(type(attention), rope) if rope else type(attention).forward
-    return forward(attention, *args, **kwargs)
-
-
-def _own_forward(kind: Any) -> Any:
-    return inspect.unwrap(kind.forward)
+    own = type(attention).forward
+    return (_rotating_by(own, rope) if rope else own)(attention, *args, **kwargs)
 
 
 @cache
-def _rotating_by(kind: Any, rope: Callable[..., Any]) -> Callable[..., Any]:
+def _rotating_by(forward: Any, rope: Callable[..., Any]) -> Callable[..., Any]:
     """The class's own code with another rotation. To patch its module would change every model in the process."""
-    own = _own_forward(kind)
+    own = inspect.unwrap(forward)
     return FunctionType(
         own.__code__, own.__globals__ | {_ROTATE: rope}, own.__name__, own.__defaults__, own.__closure__
     )

@@ -3,7 +3,7 @@
 They take tensors and no modules, so adapters, 4-bit weights, FSDP's hooks and checkpointing all stay outside them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -23,6 +23,9 @@ class Kernels(NamedTuple):
     geglu: Callable[[Tensor, Tensor], Tensor] | None = None
     rope: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
 
+    def without(self, parts: Collection[str]) -> "Kernels":
+        return Kernels(self.name, *(None if part in parts else getattr(self, part) for part in self._fields[1:]))
+
 
 @cache
 def compiled(backend: Any = "inductor") -> Kernels:
@@ -40,7 +43,8 @@ def compiled(backend: Any = "inductor") -> Kernels:
 
         return run
 
-    return Kernels("torch.compile", *map(for_any_pack, (_rms_norm, _swiglu, _geglu, _rope)))
+    parts: list[Any] = [_rms_norm, _swiglu, _geglu, _rope]
+    return Kernels("torch.compile", *map(for_any_pack, parts))
 
 
 def liger() -> Kernels:

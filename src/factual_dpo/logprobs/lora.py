@@ -12,7 +12,7 @@ _ORDINARY = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Lin
 def fuse_lora_updates(model: torch.nn.Module) -> None:
     for module in model.modules():
         if (type(module).__module__, type(module).__name__) in _ORDINARY and "forward" not in vars(module):
-            module.forward = MethodType(_forward, module)  # type: ignore[method-assign]
+            module.forward = MethodType(_forward, module)
 
 
 def narrow_adapters(model: Any) -> None:

@@ -34,15 +34,21 @@ class LocalModel(Chat):
         self._ref, self._loader = model, loader
 
     def _answer(self, requests: Sequence[Request], sampling: Sampling, deliver: Deliver) -> None:
+        from factual_dpo.models.generation import batch_size_for
+
         groups = by_prompt(requests)
-        size = max(_BATCHES_PER_CHUNK * self._settings.batch_size // max(sampling.samples // 2, 1), 1)
+        model, batch_size = self._loader.load(self._ref)[0], self._settings.batch_size
+        if model.device.type == "cuda" and "batch_size" not in self._settings.model_fields_set:
+            batch_size = batch_size_for(model)
+        size = max(_BATCHES_PER_CHUNK * batch_size // max(sampling.samples // 2, 1), 1)
         for start in range(0, len(groups), size):
             chunk = groups[start : start + size]
-            for group, replies in zip(chunk, self._replies([own[0].prompt for own in chunk], sampling), strict=True):
+            written = self._replies([own[0].prompt for own in chunk], sampling, batch_size)
+            for group, replies in zip(chunk, written, strict=True):
                 for request in group:
                     deliver(request, replies[request.sample])
 
-    def _replies(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Reply]]:
+    def _replies(self, prompts: Sequence[Prompt], sampling: Sampling, batch_size: int) -> list[list[Reply]]:
         """Each prompt's. A prompt that this model cannot take fails alone."""
         from factual_dpo.models.generation import generate
 
@@ -60,7 +66,7 @@ class LocalModel(Chat):
             max_new_tokens=sampling.max_tokens,
             temperature=sampling.temperature,
             samples=sampling.samples,
-            batch_size=self._settings.batch_size,
+            batch_size=batch_size,
             seed=sampling.seed,
             stop_strings=sampling.stop,
             template=prompts[0].options.get("chat_template"),

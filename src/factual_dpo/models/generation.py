@@ -19,6 +19,7 @@ from factual_dpo.models.turn_end import stop_tokens
 
 _ANSWERS_PER_BUNDLE = 8  # each passes over the others' keys, which costs more than it saves for many
 _ANSWERS_PER_ROW = 16  # of `batch_size`: bounds the logits, where prompts and answers are very short
+_MOST_ROWS = 256
 _BROKEN = -1  # in place of a token, where the logits were NaN
 
 Batch = list[tuple[int, Sequence[int]]]  # each prompt's index, with the numbers of its samples
@@ -71,6 +72,18 @@ def generate(
                 text = tokenizer.decode(body, skip_special_tokens=True)
                 answers[index][sample] = Reply(text, finished, tokens=len(body))
     return answers
+
+
+def batch_size_for(model: Any) -> int:
+    """The most that half of a GPU's free memory holds. A power of two, so that it seldom differs between two runs."""
+    config, device = model.config.get_text_config(), model.device
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    key = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    logits = 3 * 4 * config.vocab_size  # in float32, with their probabilities and the running sum of those
+    rows = free // 2 // (TOKENS_PER_ROW * key * model.dtype.itemsize + _ANSWERS_PER_ROW * logits)
+    return 1 << (min(max(int(rows), 1), _MOST_ROWS).bit_length() - 1)
 
 
 def _tree_batches(prompts: dict[int, list[int]], samples: int, new_tokens: int, batch_size: int) -> Iterator[Batch]:

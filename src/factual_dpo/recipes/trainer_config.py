@@ -36,7 +36,7 @@ class FactualDPOConfig(DPOConfig):
     preference_weight: float | None = option(
         None, "w: rank answers by w · preference − λ · false claims, so that λ is a false claim's price. Unset: F-DPO."
     )
-    torch_compile: bool | None = option(  # type: ignore[assignment]
+    torch_compile: bool | None = option(
         None, "Compile each layer's norms, rotation and gate. Unset: on a GPU, unless `use_liger_kernel` fuses them."
     )
 

@@ -1,10 +1,12 @@
 """A sweep on Slurm: a preparing job, an array of runs, evaluation, and the report."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from factual_dpo.bundled import bundled
 from factual_dpo.console import notice, say
 from factual_dpo.errors import UserError
+from factual_dpo.evaluation.suite import read_suite
 from factual_dpo.storage import write_json
 from factual_dpo.sweep import commands
 from factual_dpo.sweep.attempts import begin_attempt
@@ -49,6 +51,8 @@ def batch_scripts(
         scripts["train"] = render(
             "train", "train", jobs, slurm, resources, tasks=len(runs), runs=runs, train=commands.TRAIN, **places
         )
+    if sweep.suite and read_suite(sweep.suite).generation:
+        scripts |= shard_script(sweep, "answer", resources, commands.stage_command("eval", sweep))
     scripts["eval"] = stage_script(sweep, "eval", gpus=min(resources.gpus, 1))
     scripts["report"] = stage_script(sweep, "report", gpus=0)
     return scripts
@@ -58,6 +62,17 @@ def stage_script(sweep: Sweep, stage: str, gpus: int, command: list[str] | None 
     command = command or commands.stage_command(stage, sweep)
     jobs = sweep.folder.jobs_folder
     return render("command", stage, jobs, sweep.settings.slurm, Resources(gpus=gpus), command=command, shards=None)
+
+
+def shard_script(sweep: Sweep, stage: str, resources: Resources, command: list[str]) -> dict[str, str]:
+    """An array that only fills the cache of replies, so the job after it makes up for any task that fails."""
+    slurm, one_gpu = sweep.settings.slurm, Resources(gpus=min(resources.gpus, 1))
+    values: dict[str, Any] = {"tasks": slurm.shards, "shards": slurm.shards, "command": command}
+    return (
+        {stage: render("command", stage, sweep.folder.jobs_folder, slurm, one_gpu, **values)}
+        if slurm.shards > 1
+        else {}
+    )
 
 
 def submit_sweep(
@@ -76,7 +91,7 @@ def submit_sweep(
         return {}
 
     # A waiting evaluation would miss the new runs, so a new one takes its place.
-    outdated = [job for job in queued if job.stage in ("eval", "report") and job.state == "PENDING"]
+    outdated = [job for job in queued if job.stage in ("answer", "eval", "report") and job.state == "PENDING"]
     ahead = [job for job in queued if job not in outdated]
 
     def ids(*stages: str) -> list[str]:
@@ -90,7 +105,9 @@ def submit_sweep(
         if todo:
             announce_runs(chain, todo)
             chain.add("train", scripts["train"], after=ids("prepare"))
-        chain.add("eval", scripts["eval"], after=ids("train", "eval"))
+        if "answer" in scripts:
+            chain.add("answer", scripts["answer"], after=ids("train", "answer", "eval"))
+        chain.add("eval", scripts["eval"], after=ids("train", "answer", "eval"))
         add_report(chain, sweep, resources, after=ids("eval", "report"))
     if outdated:  # the report first, or it would start
         call("scancel", *(job.id for job in sorted(outdated, key=lambda job: job.stage != "report")))

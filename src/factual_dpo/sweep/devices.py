@@ -20,6 +20,7 @@ class Launch:
     distributed: bool
     processes: int | None  # None: as many as there are GPUs
     same_network: bool
+    is_sharded: bool = False
 
     @classmethod
     def read(cls, file: Path) -> "Launch":
@@ -32,7 +33,7 @@ class Launch:
             processes = None
         if processes is not None and (not isinstance(processes, int) or processes < 1):
             raise UserError(f"`launch`: `num_processes` in {file} must be 1 or more, or `auto`.")
-        return cls(file, distributed, processes, bool(values.get("same_network")))
+        return cls(file, distributed, processes, bool(values.get("same_network")), values["distributed_type"] == "FSDP")
 
     def command(self, processes: int, nodes: int = 1) -> list[str]:
         """The launcher, to which the caller adds where its ranks meet."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from factual_dpo.errors import UserError
 from factual_dpo.storage import read_json
 
-STAGES = ("sample", "prepare", "train", "eval", "report", "shards", "merge")
+STAGES = ("draw", "sample", "prepare", "train", "answer", "eval", "report", "shards", "merge")
 _PATIENCE_SECONDS = 120.0
 _SINFO_SECONDS = 10.0
 

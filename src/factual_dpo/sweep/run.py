@@ -66,7 +66,7 @@ def run_sweep(sweep_file: str | Path, *, slurm: bool = False, dry_run: bool = Fa
 
         if dry_run:
             check_benchmarks(suite)
-            print_memory(planned)
+            print_memory(planned, launch, processes)
             if resources:
                 for stage, script in cluster.batch_scripts(sweep, resources, references, todo).items():
                     say(f"\n===== {stage}.sbatch =====\n{script}")
@@ -166,14 +166,15 @@ def print_plan(
                 )
 
 
-def print_memory(planned: Sequence[PlannedRun]) -> None:
+def print_memory(planned: Sequence[PlannedRun], launch: Launch | None, processes: int) -> None:
     from factual_dpo.training.memory import describe_memory
 
+    shards = processes if launch and launch.is_sharded else 1
     # λ and the seed change no run's memory; a variant may.
     firsts = {(entry.run.model, entry.run.variant): entry for entry in reversed(planned)}
     for (model, variant), entry in reversed(firsts.items()):
         try:
-            estimate = describe_memory(entry.recipe, entry.inputs.model_config)
+            estimate = describe_memory(entry.recipe, entry.inputs.model_config, shards=shards)
         except UserError as error:  # the plan and the scripts are still worth seeing without a network or a login
             estimate = f"no estimate of the memory. {error}"
         say(f"\n{model}{f', variant {variant}' if variant else ''}: {estimate}")

@@ -115,6 +115,7 @@ class SlurmSettings(Options):
     gpus: Gpus | None = None  # on each node: "2", or "a100:2"
     nodes: Count = 1
     array_limit: Count | None = None
+    shards: Count = 1  # tasks that write sampled and held-out answers side by side
     setup: list[Annotated[str, AfterValidator(_no_secret)]] = Field(default=[])
     options: list[Annotated[Line, AfterValidator(_own_option), AfterValidator(_no_secret)]] = Field(default=[])
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from factual_dpo.logprobs.attention import one_call_takes_grouped_heads
 from factual_dpo.logprobs.families import nearest_family
 from factual_dpo.logprobs.head import LOGITS_PER_TILE
 from factual_dpo.logprobs.packer import Packer
@@ -19,12 +20,12 @@ USABLE_SHARE = 0.85  # the rest is for the CUDA context, fragmentation and the e
 _SAMPLED_STEPS = 8
 
 
-def memory_advice(recipe: Recipe) -> str:
+def memory_advice(recipe: Recipe, *, is_sharded: bool = False) -> str:
     """Only what this recipe can take, and apart from it what a started run cannot."""
     anew = ["lower `max_length`"]
     if not recipe.model.load_in_4bit:  # 4-bit weights are never sharded
         anew += ["set `load_in_4bit: true`"] if recipe.adapter.use_peft else []
-        anew.append(f"shard over several GPUs with {FSDP_LAUNCH}")
+        anew.append("shard over more GPUs" if is_sharded else f"shard over several GPUs with {FSDP_LAUNCH}")
     return (
         "Lower `max_tokens_per_pack` or set `activation_checkpointing: true`; neither changes the result. "
         f"Or, as a new run in another `output_dir`: {', or '.join(anew)}."
@@ -90,8 +91,9 @@ class Workload:
         # A norm keeps its input, in float32 unless it is fused, and the projections keep theirs.
         normed = family.norms * hidden + family.norms_heads * (queries + keys)
         norms = (value if self.fused else 4) * normed + 2 * hidden * value
-        if self.device_type == "cuda" and (value == 4 or emulates_bf16()):
-            keys = queries  # without flash attention, the key heads are repeated
+        repeats_heads = value == 4 or emulates_bf16() or (self.packed and not one_call_takes_grouped_heads())
+        if self.device_type == "cuda" and repeats_heads:  # only a recent flash attention takes them grouped
+            keys = queries
         attention = value * (3 * queries + round(2 * keys * (self.pack.keys_per_token if self.packed else 2)))
         inner = getattr(config, "intermediate_size", None) or 4 * hidden
         routed = getattr(config, "num_experts_per_tok", 0)
@@ -114,11 +116,11 @@ class Workload:
             tile = LOGITS_PER_TILE["cpu" if self.device_type == "cpu" else "accelerator"]
             logits = min(logits * self.pack.scored_share, tile)
         head, layer = logits * (12 + self.value_bytes), self.pack.tokens * self.layer_bytes_per_token()
+        passing = max(head, layer / 3)  # the head's logits are gone before a layer has its gradients
         if not checkpointing:
-            return weights + 2 * self.copies.weights + config.num_hidden_layers * layer + head
+            return weights + 2 * self.copies.weights + config.num_hidden_layers * layer + passing
         inputs = self.pack.tokens * config.num_hidden_layers * config.hidden_size * self.value_bytes
-        # The layer that runs again has gradients as large as itself, and by then the head's logits are gone.
-        return weights + inputs + layer + max(layer, head)
+        return weights + inputs + layer + passing
 
     def fits(self, capacity: float, *, checkpointing: bool) -> bool:
         return self.total_bytes(checkpointing=checkpointing) <= USABLE_SHARE * capacity
@@ -165,8 +167,10 @@ def _is_fused(recipe: Recipe) -> bool:
     return recipe.operation.packing and bool(compiles or recipe.passed_on["use_liger_kernel"])
 
 
-def describe_memory(recipe: Recipe, config: Any, table: GroupTable | None = None) -> str:
-    workload = recipe_workload(recipe, config, table)
+def describe_memory(recipe: Recipe, config: Any, table: GroupTable | None = None, shards: int = 1) -> str:
+    """`shards` is the number of devices under FSDP2, which leaves 4-bit weights whole."""
+    shards = 1 if recipe.model.load_in_4bit else shards
+    workload = replace(recipe_workload(recipe, config, table), shards=shards)
     asked = [
         key
         for key in (recipe.operation.activation_checkpointing, recipe.operation.gradient_checkpointing)
@@ -175,17 +179,20 @@ def describe_memory(recipe: Recipe, config: Any, table: GroupTable | None = None
     modes = asked[:1] or [False, True]
     names = {False: "without activation checkpointing", True: "with activation checkpointing"}
     sizes = ", ".join(f"{workload.total_bytes(checkpointing=mode) / GIB:.1f} GiB {names[mode]}" for mode in modes)
-    lines = [f"Estimated memory for each device, unsharded, at {workload.pack.tokens:,} tokens a pack: {sizes}."]
+    spread = f"sharded over {shards}" if shards > 1 else "unsharded"
+    lines = [f"Estimated memory for each device, {spread}, at {workload.pack.tokens:,} tokens a pack: {sizes}."]
 
     if recipe.model.use_cpu or torch.cuda.is_available():
         capacity = device_capacity(torch.device(workload.device_type))
         devices = {f"this machine's {capacity / GIB:.0f} GiB": capacity}
     else:
         devices = {f"{size} GB": size * GIB for size in CARD_SIZES}
+    advice = memory_advice(recipe, is_sharded=shards > 1)
     for name, capacity in devices.items():
         fitting = [mode for mode in modes if workload.fits(capacity, checkpointing=mode)]
-        verdict = f"fits {names[fitting[0]]}." if fitting else f"will not fit. {memory_advice(recipe)}"
-        sharded = (n for n in (2, 4, 8) if replace(workload, shards=n).fits(capacity, checkpointing=modes[-1]))
+        verdict = f"fits {names[fitting[0]]}." if fitting else f"will not fit. {advice}"
+        more = (n for n in (2, 4, 8) if n > shards)
+        sharded = (n for n in more if replace(workload, shards=n).fits(capacity, checkpointing=modes[-1]))
         if not fitting and not recipe.model.load_in_4bit and (devices_needed := next(sharded, None)):
             verdict += f" Sharded, it fits on {devices_needed}."
         lines.append(f"  On {name}: {verdict}")

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -245,6 +245,13 @@ def _summarise(
             "peak_memory_gb": peak_memory_gb(args.device),
         },
         "validation": dict(validation),
-        "versions": {library: version(library) for library in _LIBRARIES},
+        "versions": {library: _version(library) for library in _LIBRARIES},
         "hardware": hardware_name(args.device),
     }
+
+
+def _version(library: str) -> str | None:
+    try:
+        return version(library)
+    except PackageNotFoundError:  # a checkout on the path, which was never installed
+        return None

@@ -102,14 +102,13 @@ def choose_kernels(model: Any, given: FactualDPOConfig, packer: Packer) -> str |
     faults = dict(ChainMap(*gather_object([faults_of(model, chosen, given.device, dtype)])))
     for name, fault in faults.items() if is_main else ():
         notice(f"`{name}` is not fused, which is slower: the kernel of {chosen.name} {fault}.")
-    fuse_layers(model, chosen := chosen._replace(**dict.fromkeys(faults)))
+    fuse_layers(model, chosen.without(faults))
     return chosen.name if is_fused(model) else None
 
 
 def _liger(given: FactualDPOConfig) -> kernels.Kernels:
     require_extra("liger_kernel", "liger")
-    unwanted = {name for name, is_on in (given.liger_kernel_config or {}).items() if not is_on}
-    return kernels.liger()._replace(**dict.fromkeys(unwanted.intersection(kernels.Kernels._fields[1:])))
+    return kernels.liger().without([name for name, is_on in (given.liger_kernel_config or {}).items() if not is_on])
 
 
 def fits_without_checkpointing(model: Any, table: GroupTable, packer: Packer, args: Any, *, sharded: bool) -> bool:

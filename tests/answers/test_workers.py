@@ -1,0 +1,105 @@
+"""Several devices, or an array's tasks, give the answers of one."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+from architectures import config_of
+
+from factual_dpo import evaluate
+from factual_dpo.answers import sampler
+from factual_dpo.answers.question import Question
+from factual_dpo.answers.sampler import Sampler, SamplerSettings
+from factual_dpo.models import generation, loading
+from factual_dpo.models.ref import ModelRef
+from factual_dpo.storage import read_records
+from tests import tiny
+from tests.evaluation.made_runs import make_run, make_sweep, write_data, write_suite
+
+QUESTIONS = [Question.of({"prompt": row["prompt"]}) for row in tiny.make_pairs(9)]
+
+
+@pytest.fixture
+def elsewhere(monkeypatch, tmp_path):
+    """From then on there are two devices and an empty cache, and this process cannot write an answer."""
+
+    def switch():
+        monkeypatch.setenv("FACTUAL_DPO_CACHE", str(tmp_path / "other-cache"))
+        monkeypatch.setattr(loading, "visible_devices", lambda: ["cpu", "cpu"])
+        monkeypatch.setattr(sampler, "_PROMPTS_PER_PART", 4)
+        monkeypatch.delattr(generation, "generate")
+
+    return switch
+
+
+@pytest.fixture
+def measure(tmp_path, tiny_model):
+    sweep = make_sweep(tmp_path / "sweep", tiny_model(), write_data(tmp_path / "data", answer="Rome"))
+    asked = {"verifier": {"kind": "reference", "match": "exact"}, "max_new_tokens": 6}
+    suite = write_suite(tmp_path / "suite.yaml", pairs=False, generation=asked)
+
+    def measure(name, **options):
+        evaluate(sweep.path, suite=suite, output_dir=tmp_path / name, **options)
+        return [read_records(file) for file in sorted((tmp_path / name).rglob("generation-*.jsonl"))]
+
+    return measure
+
+
+@pytest.mark.slow
+def test_two_workers_give_ones_samples_and_evaluation(tiny_model, measure, elsewhere):
+    def samples():
+        settings = SamplerSettings(max_new_tokens=6, temperature=1.0, samples=3)
+        return Sampler(ModelRef.of(tiny_model()), settings).draw(QUESTIONS)
+
+    alone = samples(), measure("one")
+    elsewhere()
+    assert (samples(), measure("two")) == alone and len(alone[1]) == 8
+
+
+def test_shards_write_nothing_and_leave_no_answer_to_the_evaluation(measure, tmp_path, monkeypatch):
+    alone = measure("one")
+    monkeypatch.setenv("FACTUAL_DPO_CACHE", str(tmp_path / "other-cache"))
+    assert measure("two", shard="0/2") == measure("two", shard="1/2") == []
+    monkeypatch.delattr(generation, "generate")
+    assert measure("two") == alone
+
+
+def test_an_adapter_is_loaded_once_for_many_batches(tiny_model, tmp_path, monkeypatch):
+    run, loads, attach = (
+        make_run(tmp_path / "run", tiny_model(), write_data(tmp_path / "data")),
+        [],
+        loading.attach_adapter,
+    )
+    monkeypatch.setattr(loading, "attach_adapter", lambda *given, **more: loads.append(1) or attach(*given, **more))
+    for weights in (ModelRef.of(str(run.path)), ModelRef(tiny_model(), trained=run.path)):
+        Sampler(weights, SamplerSettings(max_new_tokens=2, batch_size=1)).draw(QUESTIONS)
+    assert len(loads) == 2
+
+
+def test_models_load_one_at_a_time(tiny_model, monkeypatch):
+    loading_now = threading.Lock()
+
+    def load_model(*_, **__):
+        assert loading_now.acquire(blocking=False)
+        time.sleep(0.05)
+        loading_now.release()
+        return torch.nn.Identity()
+
+    weights = ModelRef(tiny_model())
+    monkeypatch.setattr(loading, "load_model", load_model)
+    with ThreadPoolExecutor(3) as pool:
+        assert len(list(pool.map(lambda _: weights.load(), range(3)))) == 3
+
+
+def test_a_batch_follows_the_free_memory(monkeypatch):
+    """On a stand-in for a card that holds Qwen3-8B, whose keys take 144 KiB a token."""
+    model, sizes = SimpleNamespace(config=config_of("qwen3-8b"), device="cuda", dtype=torch.bfloat16), []
+    for name in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda _: 0)
+    for free in (0, 7, 60, 1000):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free * 2**30, None))
+        sizes.append(generation.batch_size_for(model))
+    assert sizes == [1, 16, 128, 256]
