@@ -73,9 +73,10 @@ def test_the_gpu_check_has_every_gpu_test_and_fails_at_a_miss_or_a_stage_that_ca
 @pytest.mark.timeout(1200)
 def test_the_gpu_check_is_rehearsed_from_a_bare_checkout_without_a_network(tmp_path):
     checkout, data = tmp_path / "checkout", tmp_path / "data"
-    shutil.copytree(
-        BENCHMARKS.parent, checkout, ignore=shutil.ignore_patterns(".*", "runs", "*.egg-info", "__pycache__")
-    )
+    for name in ("src", "tests", "benchmarks", "recipes", "launch", "evals", "examples"):
+        shutil.copytree(BENCHMARKS.parent / name, checkout / name, ignore=shutil.ignore_patterns("*.egg-info"))
+    for name in ("Makefile", "pyproject.toml"):
+        shutil.copy(BENCHMARKS.parent / name, checkout)
     for name, job in gpu_check.JOBS.items():
         tiny.write_jsonl(data / job.file, tiny.make_groups(2) if name == "groups" else tiny.make_pairs(2))
     # The libraries alone, without the record of this package's installation.
