@@ -1,7 +1,6 @@
 """The one way to have a model reply, here or at an endpoint, and to ask one for its judgement."""
 
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,7 @@ from factual_dpo.models.endpoint import Endpoint
 from factual_dpo.models.json_replies import JsonReply
 from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.models.replies import Chat, Deliver, Prompt, Reply, Request, Sampling, by_prompt
-from factual_dpo.models.settings import KEY_VARIABLE, ChatSettings
+from factual_dpo.models.settings import ChatSettings, without_key
 
 _BATCHES_PER_CHUNK = 4  # enough prompts to fill batches well, and little to lose at a kill
 THINKING_TOKENS = 8192
@@ -35,15 +34,21 @@ class LocalModel(Chat):
         self._ref, self._loader = model, loader
 
     def _answer(self, requests: Sequence[Request], sampling: Sampling, deliver: Deliver) -> None:
+        from factual_dpo.models.generation import batch_size_for
+
         groups = by_prompt(requests)
-        size = max(_BATCHES_PER_CHUNK * self._settings.batch_size // max(sampling.samples // 2, 1), 1)
+        model, batch_size = self._loader.load(self._ref)[0], self._settings.batch_size
+        if model.device.type == "cuda" and "batch_size" not in self._settings.model_fields_set:
+            batch_size = batch_size_for(model)
+        size = max(_BATCHES_PER_CHUNK * batch_size // max(sampling.samples // 2, 1), 1)
         for start in range(0, len(groups), size):
             chunk = groups[start : start + size]
-            for group, replies in zip(chunk, self._replies([own[0].prompt for own in chunk], sampling), strict=True):
+            written = self._replies([own[0].prompt for own in chunk], sampling, batch_size)
+            for group, replies in zip(chunk, written, strict=True):
                 for request in group:
                     deliver(request, replies[request.sample])
 
-    def _replies(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Reply]]:
+    def _replies(self, prompts: Sequence[Prompt], sampling: Sampling, batch_size: int) -> list[list[Reply]]:
         """Each prompt's. A prompt that this model cannot take fails alone."""
         from factual_dpo.models.generation import generate
 
@@ -61,9 +66,10 @@ class LocalModel(Chat):
             max_new_tokens=sampling.max_tokens,
             temperature=sampling.temperature,
             samples=sampling.samples,
-            batch_size=self._settings.batch_size,
+            batch_size=batch_size,
             seed=sampling.seed,
             stop_strings=sampling.stop,
+            template=prompts[0].options.get("chat_template"),
         )
         replies.update(zip(tokens, answers, strict=True))
         return [replies[index] for index in range(len(prompts))]
@@ -160,7 +166,6 @@ def _conclusion(text: str) -> str:
 
 
 def _start_of(text: str) -> str:
-    """It is printed and stored, and a proxy may send its own error as a reply, with the key in it."""
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    line = " ".join((text.replace(key, f"${KEY_VARIABLE}") if key else text).split())
+    """It is printed and stored, and a proxy may send its own error as a reply."""
+    line = " ".join(without_key(text).split())
     return repr(line if len(line) <= _SHOWN_CHARACTERS else f"{line[:_SHOWN_CHARACTERS]}…")

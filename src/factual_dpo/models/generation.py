@@ -15,9 +15,11 @@ from factual_dpo.logprobs.forward import takes_tree
 from factual_dpo.models.batches import TOKENS_PER_ROW, batches_by_length
 from factual_dpo.models.decoders import Bundle, PaddedDecoder, TreeDecoder
 from factual_dpo.models.replies import Reply
+from factual_dpo.models.turn_end import stop_tokens
 
 _ANSWERS_PER_BUNDLE = 8  # each passes over the others' keys, which costs more than it saves for many
 _ANSWERS_PER_ROW = 16  # of `batch_size`: bounds the logits, where prompts and answers are very short
+_MOST_ROWS = 256
 _BROKEN = -1  # in place of a token, where the logits were NaN
 
 Batch = list[tuple[int, Sequence[int]]]  # each prompt's index, with the numbers of its samples
@@ -34,13 +36,15 @@ def generate(
     batch_size: int = 32,
     seed: int = 0,
     stop_strings: Sequence[str] = (),
+    template: str | None = None,
 ) -> list[list[Reply]]:
     """`samples` answers for each prompt: greedy at temperature 0, otherwise drawn from the whole distribution.
 
     A prompt's random numbers depend on `seed` and on that prompt alone, so resuming and batching change no draw.
-    No prompt is cut, and no answer goes past the model's window.
+    No prompt is cut, and no answer goes past the model's window. `template` is the prompts' chat template, if it is
+    not the tokenizer's.
     """
-    stops = _stop_tokens(model, tokenizer)
+    stops = set(stop_tokens(tokenizer, model.generation_config.eos_token_id, template))
     reach = 1 + max((len(text.encode()) for text in stop_strings), default=0)  # a token is a byte at the least
 
     def has_ended(tokens: list[int]) -> bool:
@@ -70,6 +74,18 @@ def generate(
     return answers
 
 
+def batch_size_for(model: Any) -> int:
+    """The most that half of a GPU's free memory holds. A power of two, so that it seldom differs between two runs."""
+    config, device = model.config.get_text_config(), model.device
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    key = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    logits = 3 * 4 * config.vocab_size  # in float32, with their probabilities and the running sum of those
+    rows = free // 2 // (TOKENS_PER_ROW * key * model.dtype.itemsize + _ANSWERS_PER_ROW * logits)
+    return 1 << (min(max(int(rows), 1), _MOST_ROWS).bit_length() - 1)
+
+
 def _tree_batches(prompts: dict[int, list[int]], samples: int, new_tokens: int, batch_size: int) -> Iterator[Batch]:
     """Prompts that open alike go together, and a batch keeps at most `batch_size` × 1,024 keys in each layer."""
     most_keys = batch_size * TOKENS_PER_ROW
@@ -95,12 +111,6 @@ def _padded_batches(prompts: dict[int, list[int]], samples: int, new_tokens: int
         for index, sample in (wanted[place] for place in places):
             batch.setdefault(index, []).append(sample)
         yield list(batch.items())
-
-
-def _stop_tokens(model: Any, tokenizer: Any) -> set[int]:
-    configured = model.generation_config.eos_token_id
-    tokens = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
-    return {token for token in tokens if token is not None}
 
 
 def _draws(prompt: list[int], seed: int, sample: int, count: int) -> np.ndarray:

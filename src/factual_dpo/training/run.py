@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -232,6 +232,7 @@ def _summarise(
         **({"best_step": trainer.state.best_global_step} if args.load_best_model_at_end else {}),
         "pairs_per_step": args.pairs_per_step,
         "path": "packed" if trainer._packer.packed else "plain",
+        "fused_kernels": trainer._kernels,
         "activation_checkpointing": bool(args.activation_checkpointing),
         "world_size": args.world_size,
         "wrapper": type(trainer.model_wrapped).__name__,
@@ -244,6 +245,13 @@ def _summarise(
             "peak_memory_gb": peak_memory_gb(args.device),
         },
         "validation": dict(validation),
-        "versions": {library: version(library) for library in _LIBRARIES},
+        "versions": {library: _version(library) for library in _LIBRARIES},
         "hardware": hardware_name(args.device),
     }
+
+
+def _version(library: str) -> str | None:
+    try:
+        return version(library)
+    except PackageNotFoundError:  # a checkout on the path, which was never installed
+        return None
