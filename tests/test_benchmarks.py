@@ -79,8 +79,8 @@ def test_the_gpu_check_is_rehearsed_from_a_bare_checkout_without_a_network(tmp_p
         shutil.copy(BENCHMARKS.parent / name, checkout)
     for name, job in gpu_check.JOBS.items():
         tiny.write_jsonl(data / job.file, tiny.make_groups(2) if name == "groups" else tiny.make_pairs(2))
-    # The libraries alone, without the record of this package's installation.
-    (libraries := tmp_path / "libraries").mkdir()
+    # The libraries alone, without the record of this package's installation. dill knows them by the folder's name.
+    (libraries := tmp_path / "site-packages").mkdir()
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if "factual_dpo" not in entry.name:
             (libraries / entry.name).symlink_to(entry)

@@ -21,11 +21,9 @@ def test_the_demo_ends_with_answers_before_and_after_and_repeats_no_work(tiny_mo
     command = ("demo", "--model", tiny_model("smollm2"), "--output_dir", tmp_path / "demo")
     output = invoke(*command)
     sweep = SweepFolder(tmp_path / "demo")
-    assert [sweep.folder_of(each).summary()["reference"]["computed"] > 0 for each in sweep.runs()] == [
-        True,
-        False,
-        False,
-    ]
+    references = [sweep.folder_of(each).summary()["reference"] for each in sweep.runs()]
+    # λ = 0 leaves out the groups that differ only in false claims, so the next arm computes those.
+    assert sum(each["computed"] for each in references) == references[-1]["cached"] > 0
     assert all((sweep.report_folder / name).exists() for name in ("trade_off.png", "reward_margin.png"))
     ending = output[output.index("before and after") :]
     again = invoke(*command)

@@ -73,7 +73,9 @@ def test_killed_in_each_stage_it_ends_with_the_same_weights_and_pays_for_nothing
             len(sampled()) == len(set(sampled())) == 2 * 4 * (90 + 16) + 150 + 3 * 60
         )  # samples, readings, held-out answers
         assert all("Resuming from" in log.read_text() for log in out.glob("*/*/seed-0/train.log"))
-        scores = Counter(row["key"] for file in cache.glob("scores/*/*.jsonl") for row in read_records(file))
+        scores = Counter(
+            (file.parent, row["key"]) for file in cache.glob("scores/*/*.jsonl") for row in read_records(file)
+        )
         assert set(scores.values()) == {1}
 
         monkeypatch.setenv("FACTUAL_DPO_CACHE", str(tmp_path / "other-cache"))

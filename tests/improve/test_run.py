@@ -191,7 +191,7 @@ def test_a_second_round_goes_on_from_each_seeds_own_adapter(improve, tmp_path):
 def test_a_later_round_samples_anew_when_the_round_before_was_trained_otherwise(improve):
     out = improve(rounds=2).output_dir
     shutil.rmtree(next(out.glob("*/lambda-0")))
-    with pytest.raises(UserError, match="Delete them"):
+    with pytest.raises(UserError, match=r"lambda-0\+round-2/seed-0"):
         improve(rounds=2, keys={"learning_rate": 0.5})
     shutil.rmtree(next(out.glob("*/lambda-0+round-2")))
     improve(trained=lambda _: "In 999.", rounds=2, keys={"learning_rate": 0.5})
@@ -335,7 +335,7 @@ def test_a_dry_run_prints_the_plan_and_its_size_and_writes_nothing(tmp_path, tin
     words = ["improve", given["prompts"], "--model", given["model"], "--output_dir", given["output_dir"], "--dry_run"]
     words += ["--verifier", "reader", "--rounds", "2", "--seeds", "0,1,2", "--slurm", "--recipe", given["recipe"]]
     result = CliRunner().invoke(app, list(map(os.fspath, words)), catch_exceptions=False)
-    for part in ("24 runs", "samples 192 answers", "lambda-14+round-2", "round 2: sample.sbatch", "Passage: Tower"):
+    for part in ("24 runs", "samples 192 answers", "lambda-20+round-2", "round 2: sample.sbatch", "Passage: Tower"):
         assert part in result.output
     assert result.exit_code == 0 and not given["output_dir"].exists()
 

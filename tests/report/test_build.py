@@ -16,7 +16,7 @@ from factual_dpo.decision.verdict import judge_sweep
 from factual_dpo.errors import UserError
 from factual_dpo.report import build
 from factual_dpo.report.build import build_report
-from factual_dpo.report.wording import words
+from factual_dpo.report.wording import card_words, words
 from factual_dpo.runs.folders import Progress
 from factual_dpo.storage import read_json
 from tests.synthetic_sweep import answers, on_both_splits, plan, start_sweep, write_arms, write_study, write_training
@@ -63,7 +63,10 @@ def test_the_command_prints_the_arms_and_the_verdict_without_importing_torch(stu
     assert not imported & {"torch", "transformers", "datasets", "wandb"}
     for verdict in judge_sweep(sweep.path):
         decision, margin = words(verdict.ship_reasons), words(verdict.margin_reasons)
-        assert f"Verdict for {verdict.model}: {decision}\nDid the margin help? {margin}" in process.stdout
+        assert (
+            f"Verdict for {verdict.model}: {decision}\n{card_words(verdict)}\nDid the margin help? {margin}"
+            in process.stdout
+        )
     assert all(f" {arm} " in process.stdout for arm in ("base", "dpo", "lambda-0", "lambda-100+sft"))
 
 

@@ -24,6 +24,7 @@ def judge_margin(verdict: MarginVerdict, results: ModelResults, criterion: Crite
     ranked = [arm for arm in ranking.arms if arm.factuality_lambda is not None and not arm.is_sft]
     verdict.best_lambda = ranked[0].label if ranked else None
     if margins := [arm for arm in ranked if arm.has_margin]:
+        margins.sort(key=lambda arm: not results.control_for(arm, "lambda-0"))  # a leading λ's rounds have none
         tied = [arm.label for arm in ranking.tied_with(ranked[0]) if arm.has_margin]
         zero = because("zero_ties" if tied else "zero_wins", arm=ranked[0].label, others=tied)
         return ([] if ranked[0].has_margin else [zero]) + _against_control(verdict, results, criterion, margins)

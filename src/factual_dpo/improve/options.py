@@ -21,7 +21,7 @@ class ImproveOptions(LogOptions):
     model: str = option(..., "The model to improve: a Hub id or a folder.")
     output_dir: Path = option(..., "Where its runs and report go.")
     lambdas: Annotated[list[float], BeforeValidator(_listed)] = option(
-        [0, 14, 28], "The prices of a false claim to try, with commas between them; 0 is always among them."
+        [0, 7, 20], "The prices of a false claim to try, with commas between them; 0 is always among them."
     )
     seeds: Annotated[list[int], BeforeValidator(_listed)] = option([0], "Each λ trains once with each.")
     rounds: int = option(1, "How often the best model answers anew and trains on.", ge=1, le=MAX_ROUNDS)

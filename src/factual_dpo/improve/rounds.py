@@ -57,7 +57,8 @@ def start_round(folder: JobFolder, number: int) -> list[PlannedRun]:
         sweep = sweep_of(job, folder)
         planned = plan_rounds(sweep, number)
         if not all(entry.folder.finished for entry in planned):
-            check_comparison(planned, read_suite(folder.suite_file), processes=1)
+            # A model that has stopped inventing can still learn to say more.
+            check_comparison(planned, read_suite(folder.suite_file), processes=1, needs_false_claims=False)
         planned_runs.write_plan(sweep, planned)
     return planned
 

@@ -135,8 +135,9 @@ def _fused_norm(norm: Any, fusion: _Fusion, states: Tensor) -> Tensor:
 
 
 def _norm_forward(norm: Any, states: Tensor) -> Any:
-    is_fused = norm.fusion.is_on_tree and norm.fusion.kernels.rms_norm
-    return _fused_norm(norm, norm.fusion, states) if is_fused else type(norm).forward(norm, states)
+    if norm.fusion.is_on_tree and norm.fusion.kernels.rms_norm:
+        return _fused_norm(norm, norm.fusion, states)
+    return type(norm).forward(norm, states)
 
 
 def _mlp_forward(mlp: Any, states: Tensor) -> Any:

@@ -11,14 +11,14 @@ from factual_dpo.sweep.planned_runs import PlannedRun, one_for_each_input
 from factual_dpo.sweep.repeats import warn_of_one_margin
 
 
-def _refuse_idle(entry: PlannedRun) -> None:
+def _refuse_idle(entry: PlannedRun, *, needs_false_claims: bool) -> None:
     order, rows = entry.recipe.loss.order, entry.inputs.splits["train"]
     none = f"{entry.run.name}: no training row of {', '.join(entry.recipe.data.names)} has"
 
     def any_row(holds: Callable[[list[float], list[float]], object]) -> bool:
         return any(holds(*order.marks(answers_of(row))) for row in rows)
 
-    if entry.run.factuality_lambda and not any_row(lambda h, _: max(h) > min(h)):
+    if needs_false_claims and entry.run.factuality_lambda and not any_row(lambda h, _: max(h) > min(h)):
         raise UserError(
             f"{none} labels that differ, so λ could change nothing. "
             "Label the data with `factual-dpo label`, or set `lambdas: [0]`."
@@ -32,11 +32,18 @@ def _refuse_idle(entry: PlannedRun) -> None:
         )
 
 
-def check_comparison(planned: Sequence[PlannedRun], suite: Suite, processes: int, *, dry_run: bool = False) -> None:
+def check_comparison(
+    planned: Sequence[PlannedRun],
+    suite: Suite,
+    processes: int,
+    *,
+    dry_run: bool = False,
+    needs_false_claims: bool = True,
+) -> None:
     """`planned` holds one model's runs, a plain one first."""
     plain = planned[0]
     for entry in {(it.inputs, it.recipe.loss.order, it.run.factuality_lambda > 0): it for it in planned}.values():
-        _refuse_idle(entry)
+        _refuse_idle(entry, needs_false_claims=needs_false_claims)
     warn_of_one_margin(planned)
     trained_on = TrainingData.of(plain.inputs.splits["train"]).prompts
     held_out = HeldOut(suite, plain.inputs, lambda: plain.recipe.data.apply_chat_template, trained_on)
