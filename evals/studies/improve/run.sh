@@ -7,5 +7,5 @@ work=runs/studies/improve
 
 python "$here/build_prompts.py" "$squad" "$work/prompts"
 exec factual-dpo improve "$work/prompts" --model HuggingFaceTB/SmolLM2-135M-Instruct --verifier reader \
-    --samples 2 --max_new_tokens 12 --seeds 0,1,2 \
+    --samples 2 --max_new_tokens 12 --lambdas 0,20 --seeds 0,1,2 \
     --suite "$here/suite.yaml" --output_dir "$work/sweep" "${@:2}"
