@@ -17,7 +17,7 @@ from factual_dpo.storage import read_records, write_records, write_text
 from factual_dpo.sweep.local import SweepResult
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_LAMBDAS = [0, 7, 50]
+_LAMBDAS = [0, 7, 20]
 _PROMPTS, _SHOWN = 120, 3
 _ONE_EPOCH = "{num_train_epochs: 1, pairs_per_step: 2}"
 _STARTS = ("Ard", "Bel", "Cor", "Dun", "Els", "Fen", "Gal", "Hol", "Ister", "Kel", "Lor", "Mar", "Nor", "Osk", "Pel")
@@ -31,6 +31,9 @@ _FACTS = {
 _HARMLESS = re.compile(
     r"an?|the|this|its?|s|is|was|has|have|being|and|in|of|for|as|with|which|that|also|there|year|name[ds]?|called"
     r"|located|situated|established|known|home|to|main|primary|export(?:s|ed|ing)|features|featuring"
+    r"|on|by|at|city|village|nestled|produc(?:tion|ing|es)|polish|austrian|spanish|irish|norwegian|portuguese"
+    # Nearly every answer opens with such a word, and could then not be cut off before its first false claim.
+    r"|small|medieval|historic|picturesque|charming|quaint|renowned|famous"
 )
 
 
@@ -48,7 +51,7 @@ def demo_prompts() -> list[Row]:
 
 
 def verify(question: str, evidence: list[str], response: str) -> dict[str, Any]:
-    """Any word that is not in the record is false. It reads no relations, so it serves for a demo alone."""
+    """A word that is not in the record is false, unless it is harmless. It reads no relations: it is only a demo."""
     facts = dict(line.split(": ") for line in evidence[0].casefold().splitlines())
     words = list(re.finditer(r"\w+", response))
     known, said = {*facts, *facts.values()}, {word[0].casefold() for word in words}

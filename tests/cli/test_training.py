@@ -27,7 +27,7 @@ def test_the_demo_ends_with_answers_before_and_after_and_repeats_no_work(tiny_mo
     assert all((sweep.report_folder / name).exists() for name in ("trade_off.png", "reward_margin.png"))
     ending = output[output.index("before and after") :]
     again = invoke(*command)
-    assert "lambda-50" in ending and again.endswith(ending) and "Finished" not in again
+    assert "lambda-20" in ending and again.endswith(ending) and "Finished" not in again
 
 
 def test_init_never_overwrites_an_edit(tmp_path):
