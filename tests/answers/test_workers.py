@@ -13,11 +13,13 @@ from factual_dpo import evaluate
 from factual_dpo.answers import sampler
 from factual_dpo.answers.question import Question
 from factual_dpo.answers.sampler import Sampler, SamplerSettings
+from factual_dpo.evaluation import benchmarks, pair_scores
 from factual_dpo.models import generation, loading
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.storage import read_records
 from tests import tiny
 from tests.evaluation.made_runs import make_run, make_sweep, write_data, write_suite
+from tests.evaluation.test_benchmarks import sentences, write_truthfulqa
 
 QUESTIONS = [Question.of({"prompt": row["prompt"]}) for row in tiny.make_pairs(9)]
 
@@ -57,6 +59,24 @@ def test_two_workers_give_ones_samples_and_evaluation(tiny_model, measure, elsew
     alone = samples(), measure("one")
     elsewhere()
     assert (samples(), measure("two")) == alone and len(alone[1]) == 8
+
+
+@pytest.mark.slow
+def test_two_workers_give_ones_pair_scores_and_benchmarks(tiny_model, tmp_path, monkeypatch):
+    sweep = make_sweep(tmp_path / "sweep", tiny_model(), write_data(tmp_path / "data"))
+    asked = {"tasks": ["truthfulqa_mc1"], "task_data": str(write_truthfulqa(tmp_path / "mc.json", sentences(5)))}
+    suite = write_suite(tmp_path / "suite.yaml", benchmarks=asked)
+    monkeypatch.setattr(pair_scores, "_PAIRS_PER_CHUNK", 2)
+    monkeypatch.setattr(benchmarks, "_QUESTIONS_PER_CHUNK", 2)
+
+    def measure(name):
+        evaluate(sweep.path, suite=suite, output_dir=tmp_path / name)
+        return [read_records(file) for file in sorted((tmp_path / name).rglob("eval/*.jsonl"))]
+
+    alone = measure("one")
+    monkeypatch.setattr(loading, "visible_devices", lambda: ["cpu", "cpu"])
+    monkeypatch.delattr(loading, "load_model")
+    assert measure("two") == alone and len(alone) == 12 and min(map(len, alone)) > 2
 
 
 def test_shards_write_nothing_and_leave_no_answer_to_the_evaluation(measure, tmp_path, monkeypatch):

@@ -3,12 +3,14 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub.errors import IncompleteSnapshotError, LocalEntryNotFoundError
 from peft import get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
@@ -67,6 +69,25 @@ def test_a_merge_is_its_bases_folder_but_for_what_training_changed(tmp_path, dat
     changed["rope_scaling"] = {"rope_type": "linear", "factor": 2.0}
     assert json.loads((out / "config.json").read_text()) == old_style | changed
     assert AutoConfig.from_pretrained(out).rope_parameters == rope
+
+
+@pytest.mark.parametrize("cached", ["nothing", "what training read"])
+def test_an_adapter_exports_where_the_hub_is_out_of_reach(tmp_path, tiny_model, data, monkeypatch, cached):
+    def out_of_reach(*_, **__):
+        raise (
+            IncompleteSnapshotError("LICENSE", tiny_model()) if cached != "nothing" else LocalEntryNotFoundError(cached)
+        )
+
+    run = make_run(tmp_path / "run", tiny_model(), data).path
+    (adapter := tmp_path / "adapter").mkdir()
+    for file in [*run.glob("adapter_*"), *run.glob("tokenizer*"), run / "chat_template.jinja"]:
+        shutil.copy(file, adapter)
+    edit(adapter / "adapter_config.json", base_model_name_or_path="lab/tiny")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", out_of_reach)
+    export(adapter, output_dir=tmp_path / "out")
+    ours, trained = (AutoTokenizer.from_pretrained(folder) for folder in (tmp_path / "out", run))
+    assert ours.apply_chat_template(ASKED) == trained.apply_chat_template(ASKED)
+    assert ours.eos_token_id in GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id
 
 
 def test_the_export_decodes_as_eval_does_whatever_its_base_prefers(tmp_path, data):

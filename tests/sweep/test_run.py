@@ -38,6 +38,15 @@ def test_a_real_sweep_trains_evaluates_and_reports_on_one_reference_pass(write, 
     assert "2 to skip (finished)" in CliRunner().invoke(app, ["sweep", str(file), "--dry_run"]).output
 
 
+def test_the_flag_for_data_goes_over_the_file_and_the_recipe(write, tmp_path, stand_in):
+    file = write(lambdas=[0], overrides={"dataset_name": "missing.jsonl", "beta": 0.3})
+    mine = tiny.write_jsonl(tmp_path / "mine.jsonl", tiny.make_pairs(40, seed=1))
+    CliRunner().invoke(app, ["sweep", str(file), "--dataset_name", str(mine)], catch_exceptions=False)
+    sweep = read_sweep(file)
+    recipes = [read_yaml(sweep.folder.planned_recipe_file(run)) for run in sweep.runs]
+    assert [(recipe["dataset_name"], recipe["beta"]) for recipe in recipes] == [(str(mine), 0.3)] * 2
+
+
 def test_a_new_lambda_or_seed_runs_only_the_new_ones(write, tmp_path, stand_in):
     finish_with_stand_in(write(lambdas=[0]))
     assert finish_with_stand_in(write(lambdas=[0, 5], seeds=[0, 1])).exit_code == 0

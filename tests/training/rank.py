@@ -2,9 +2,11 @@
 
 import json
 import os
+import runpy
 import signal
 import sys
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -64,7 +66,10 @@ if __name__ == "__main__":
     if os.environ.get("ACCELERATE_USE_FSDP") == "true":
         allow_fsdp_on_the_cpu()
         copy_as_cuda_does()
-    for job in json.loads(sys.argv[1]):
+    jobs = json.loads(sys.argv[1])
+    if any(job.get("use_liger_kernel") for job in jobs):
+        runpy.run_path(str(Path(__file__).parents[1] / "logprobs/interpreted_liger.py"))
+    for job in jobs:
         with ExitStack() as stack, suppress(StoppedOnRequest):
             if fault := job.pop("fault", None):
                 stack.enter_context(signal_after(*fault))

@@ -21,6 +21,7 @@ from tests.training.trainers import assert_same
 
 WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDP"}
 FUSED = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
+LIGER = {"use_liger_kernel": True}
 # Uses nothing of ours.
 FRESH_PROCESS = """
 import json, sys, torch
@@ -53,6 +54,8 @@ def test_two_ranks_end_with_one_processs_weights(tiny_model, tmp_path, config):
         "4-bit": (tiny_model("qwen2"), {"load_in_4bit": True}),
         "fused": (tiny_model("qwen3"), FUSED | {"activation_checkpointing": True}),
         "fused-4-bit": (tiny_model("qwen2"), FUSED | {"load_in_4bit": True}),
+        "liger": (tiny_model("qwen3"), LIGER | {"activation_checkpointing": True, "max_steps": 1}),
+        "liger-4-bit": (tiny_model("qwen2"), LIGER | {"load_in_4bit": True, "max_steps": 1}),
         "bf16": (tiny_model("qwen3"), {"dtype": "bfloat16", "bf16": True, "max_steps": 1}),
     }
     jobs = [job(model, tmp_path, name, **changes) for name, (model, changes) in cases.items()]
@@ -62,12 +65,12 @@ def test_two_ranks_end_with_one_processs_weights(tiny_model, tmp_path, config):
     for name, (model, changes) in cases.items():
         AcceleratorState._reset_state(reset_partial_state=True)
         alone = train_recipe(
-            **job(model, tmp_path, f"{name}-alone", **{key: it for key, it in changes.items() if key not in FUSED})
+            **job(model, tmp_path, f"{name}-alone", **{key: it for key, it in changes.items() if key not in FUSED | LIGER})
         )
         summary = RunFolder(tmp_path / name).summary()
         assert summary["world_size"] == 2
         assert summary["wrapper"].startswith(WRAPPERS["ddp" if "4-bit" in name else config])
-        assert summary["fused_kernels"] == ("torch.compile" if "fused" in name else None)
+        assert summary["fused_kernels"] == {"fused": "torch.compile", "liger": "Liger"}.get(name.partition("-")[0])
         assert summary["path"] == ("plain" if name == "plain" else "packed")
         assert summary["reference"]["computed"] == 12
         if name == "full":

@@ -1,14 +1,12 @@
 """A model's answers to questions: here, at an endpoint or on vLLM. Each is cached as it arrives."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from factual_dpo.answers.question import Question
-from factual_dpo.answers.workers import share_out, slice_of
+from factual_dpo.answers.workers import Devices, slice_of
 from factual_dpo.models.chat import open_chat
 from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.models.replies import Prompt, Reply, Sampling
@@ -18,8 +16,6 @@ from factual_dpo.verifiers.settings import VerifierSettings
 
 MAX_SAMPLES = 1024
 _PROMPTS_PER_PART = 256  # whatever the number of devices
-_IDLE_SECONDS = 60  # after which a worker whose parent was killed gives its GPU back
-_LOADER = Loader()  # a worker's, which keeps the base from one arm's adapter to the next
 
 
 class SamplerSettings(ChatSettings):
@@ -77,45 +73,21 @@ class Sampler:
 
 def draw_ahead(wanted: Sequence[tuple[Sampler, Sequence[Question]]], shard: str | None = None) -> None:
     """Fill the cache of replies on all of this machine's GPUs, or fill one `shard` of it. `draw` then finds them."""
-    if not (local := [each for each in wanted if not (each[0]._settings.vllm_url or each[0]._settings.base_url)]):
+    local = [each for each in wanted if not (each[0]._settings.vllm_url or each[0]._settings.base_url)]
+    if not local or not (shard or len(Devices.names()) > 1):
         return
-    from factual_dpo.models.loading import visible_devices
-
     parts = [
         (sampler._model, sampler._settings, prompts[start : start + _PROMPTS_PER_PART])
         for sampler, questions in local
         for prompts in [sorted(sampler._prompts(questions), key=repr)]  # those that open alike stay together
         for start in range(0, len(prompts), _PROMPTS_PER_PART)
     ][slice_of(shard) if shard else slice(None)]
-    devices = visible_devices()[: len(parts)]
-    if len(devices) > 1:
-        _draw_in_processes(parts, devices)
-    elif shard:
-        for part in tqdm(parts, desc="Answering", unit="part"):
-            _draw_part(devices[0], *part)
-        _LOADER.release()
+    if shard or len(parts) > 1:
+        with Devices(loader := Loader()) as devices:
+            list(tqdm(devices.map(_draw_part, parts), "Answering", len(parts), unit="part"))
+        loader.release()
 
 
-def _draw_in_processes(parts: Sequence[_Part], devices: Sequence[str]) -> None:
-    """Decoding keeps a CPU core busy for each GPU, so threads would take turns. loky needs no guard in a script."""
-    from joblib.externals.loky import ProcessPoolExecutor
-
-    workers = [(ProcessPoolExecutor(1, timeout=_IDLE_SECONDS), device) for device in devices]
-    with tqdm(total=len(parts), desc=f"Answering on {len(devices)} devices", unit="part") as bar:
-
-        def draw(worker: tuple[Any, str], part: _Part) -> None:
-            worker[0].submit(_draw_part, worker[1], *part).result()
-            bar.update()
-
-        try:
-            share_out(parts, workers, draw)
-        finally:
-            for process, _ in workers:
-                process.shutdown(kill_workers=True)
-
-
-def _draw_part(device: str, model: ModelRef, settings: SamplerSettings, prompts: Sequence[Prompt]) -> None:
-    import torch
-
-    with torch.cuda.device(device) if device.startswith("cuda") else nullcontext():
-        Sampler(replace(model, device=device), settings)._draw(prompts, _LOADER, None)
+def _draw_part(loader: Loader, part: _Part) -> None:
+    model, settings, prompts = part
+    Sampler(model, settings)._draw(prompts, loader, None)

@@ -20,6 +20,9 @@ Limit = Annotated[
 @commands.command()
 def sweep(
     sweep_file: Annotated[Path, typer.Argument(metavar="SWEEP.yaml", help="Recipes, lambdas, seeds and output_dir.")],
+    dataset_name: Annotated[
+        str | None, typer.Option("--dataset_name", help="The data to train on, in place of the file's or the recipes'.")
+    ] = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit to Slurm in place of running here.")] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry_run", help="Check every recipe; print the plan, the memory and the batch scripts.")
@@ -28,7 +31,7 @@ def sweep(
     """Train, evaluate and report a whole λ study. Run it again to resume, retry or extend it."""
     from factual_dpo.sweep.run import run_sweep
 
-    raise typer.Exit(run_sweep(sweep_file, slurm=slurm, dry_run=dry_run).exit_code)
+    raise typer.Exit(run_sweep(sweep_file, dataset_name=dataset_name, slurm=slurm, dry_run=dry_run).exit_code)
 
 
 @commands.command()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ import numpy as np
 
 from factual_dpo.answers.question import Question
 from factual_dpo.answers.sampler import Sampler, SamplerSettings
+from factual_dpo.answers.workers import Devices
 from factual_dpo.data.keys import question_key
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.journal import Journal, in_chunks
+from factual_dpo.evaluation.journal import Journal, in_chunks, with_progress
 from factual_dpo.evaluation.statistics import aggregate_with_interval, mean_with_interval
 from factual_dpo.evaluation.targets import Policy
 from factual_dpo.evaluation.tasks import ANY_REPLY, GENERATES, build_requests, score
@@ -116,7 +118,7 @@ def build_benchmark(
     return Benchmark(name, task, items[:limit], requests[:limit])
 
 
-def score_benchmarks(benchmarks: Sequence[Benchmark], policy: Policy, loader: Loader, trained_on: set[str]) -> None:
+def score_benchmarks(benchmarks: Sequence[Benchmark], policy: Policy, devices: Devices, trained_on: set[str]) -> None:
     """Fill every task's journal. The tasks go together, so that a question which two of them ask is computed once."""
     journals = []
     for benchmark in benchmarks:
@@ -126,15 +128,15 @@ def score_benchmarks(benchmarks: Sequence[Benchmark], policy: Policy, loader: Lo
         file = policy.folder / f"{benchmark.section}.jsonl"
         journals.append(Journal(file, items, settings, usable=lambda row: "error" not in row))
     missing = [set(journal.missing) for journal in journals]
-    for chunk in in_chunks(sorted(set().union(*missing)), _QUESTIONS_PER_CHUNK, f"{policy.name}: benchmarks"):
-        wanted = [[index for index in chunk if index in indices] for indices in missing]
-        asked = [
-            request
-            for benchmark, indices in zip(benchmarks, wanted, strict=True)
-            for index in indices
-            for request in benchmark.requests[index]
-        ]
-        responses = _respond(policy, loader, asked)
+    chunks = in_chunks(sorted(set().union(*missing)), _QUESTIONS_PER_CHUNK)
+    plan = [[[index for index in chunk if index in indices] for indices in missing] for chunk in chunks]
+    requests = [
+        [it for task, own in zip(benchmarks, wanted, strict=True) for index in own for it in task.requests[index]]
+        for wanted in plan
+    ]
+    replies = devices.map(partial(_respond, policy), requests)
+    for wanted, asked, found in zip(with_progress(plan, f"{policy.name}: benchmarks"), requests, replies, strict=True):
+        responses = dict(zip(map(id, asked), found, strict=True))
         for benchmark, journal, indices in zip(benchmarks, journals, wanted, strict=True):
             results = [
                 row | {"seen_in_training": benchmark.items[index]["prompt_id"] in trained_on}
@@ -143,7 +145,7 @@ def score_benchmarks(benchmarks: Sequence[Benchmark], policy: Policy, loader: Lo
             journal.add(indices, results)
 
 
-def _respond(policy: Policy, loader: Loader, requests: Sequence[Any]) -> Mapping[int, Any]:
+def _respond(policy: Policy, loader: Loader, requests: Sequence[Any]) -> list[Any]:
     from factual_dpo.evaluation.tree_lm import TreeLM
 
     kinds: dict[tuple[str, str], list[Any]] = {}
@@ -157,7 +159,7 @@ def _respond(policy: Policy, loader: Loader, requests: Sequence[Any]) -> Mapping
         else:
             found = getattr(TreeLM(*loader.load(policy.weights)), kind)(alike, disable_tqdm=True)
         responses.update(zip(map(id, alike), found, strict=True))
-    return responses
+    return [responses[id(request)] for request in requests]
 
 
 def _replies(policy: Policy, loader: Loader, requests: Sequence[Any]) -> Iterator[Reply]:

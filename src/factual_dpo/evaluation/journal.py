@@ -1,6 +1,6 @@
 """Each item's result, kept as it arrives, so that a killed evaluation goes on where it stopped."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,18 +43,27 @@ class Journal:
         )
 
     def fill(
-        self, compute: Callable[[list[Any]], Iterable[Mapping[str, Any]]], size: int | None = None, title: str = ""
+        self,
+        compute: Callable[..., Iterable[Mapping[str, Any]]],
+        size: int | None = None,
+        title: str = "",
+        spread: Callable[..., Iterable[Any]] = map,
     ) -> list[Row]:
         """Compute what is missing, and return every item's row. Work that keeps no cache goes `size` at a time."""
         missing = self.missing
-        for indices in in_chunks(missing, size, title) if size else filter(None, [missing]):
-            self.add(indices, compute([self._items[index] for index in indices]))
+        chunks = in_chunks(missing, size or len(missing) or 1)
+        results = spread(compute, [[self._items[index] for index in indices] for indices in chunks])
+        for indices, own in zip(with_progress(chunks, title) if size else chunks, results, strict=True):
+            self.add(indices, own)
         return [self._store.records[key] for key in self._keys]
 
 
-def in_chunks(values: Sequence[Any], size: int, title: str) -> Iterator[Sequence[Any]]:
-    for start in tqdm(range(0, len(values), size), printable(title), leave=False, disable=None if values else True):
-        yield values[start : start + size]
+def in_chunks(values: Sequence[int], size: int) -> list[Sequence[int]]:
+    return [values[start : start + size] for start in range(0, len(values), size)]
+
+
+def with_progress(chunks: Sequence[Any], title: str) -> Iterable[Any]:
+    return tqdm(chunks, printable(title), leave=False, disable=None if chunks else True)
 
 
 def set_aside(path: Path) -> None:

@@ -1,7 +1,7 @@
 """Held-out pairs: is the factual answer the likelier one, and how far has each answer drifted?"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import starmap
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from factual_dpo.answers.workers import Devices
 from factual_dpo.data.tables import Row
 from factual_dpo.evaluation.journal import Journal
 from factual_dpo.evaluation.targets import Policy
@@ -17,26 +18,19 @@ from factual_dpo.models.ref import Loader, ModelRef
 _PAIRS_PER_CHUNK = 256
 
 
-def score_pairs(policy: Policy, items: Sequence[Row], split: str, loader: Loader, base_folder: Path) -> None:
+def score_pairs(policy: Policy, items: Sequence[Row], split: str, devices: Devices, base_folder: Path) -> None:
     """Fill the policy's journal. The base model's log-probs are kept in `base_folder`, for all of its runs."""
     base = policy.weights.base
     title = f"{policy.name}: {split} pairs"
     stored = Journal(base_folder / "work" / f"reference-{base.key}-{split}.jsonl", items, base.key)
-    references = {row["id"]: row["logps"] for row in stored.fill(_scorer(loader, base), _PAIRS_PER_CHUNK, title)}
+    rows = stored.fill(partial(_logps, base), _PAIRS_PER_CHUNK, title, devices.map)
+    references = {row["id"]: row["logps"] for row in rows}
     beta = policy.recipe.loss.beta if policy.recipe else None
-
-    def measure(chunk: list[Row]) -> list[Row]:
-        if policy.weights == base:
-            logps = [references[item["id"]] for item in chunk]
-        else:
-            logps = [row["logps"] for row in _scorer(loader, policy.weights)(chunk)]
-        return [
-            {"metrics": _metrics(item, own, references[item["id"]], beta)}
-            for item, own in zip(chunk, logps, strict=True)
-        ]
-
     journal = Journal(policy.folder / f"pairs-{split}.jsonl", items, [policy.weights.key, beta])
-    journal.fill(measure, _PAIRS_PER_CHUNK, title)
+    if policy.weights == base:
+        journal.fill(lambda own: [_result(it, references[it["id"]], references[it["id"]], beta) for it in own])
+    else:
+        journal.fill(partial(_measured, policy.weights, references, beta), _PAIRS_PER_CHUNK, title, devices.map)
 
 
 def answer_logps(model: Any, items: Sequence[Row]) -> Any:
@@ -56,12 +50,16 @@ def answer_logps(model: Any, items: Sequence[Row]) -> Any:
     return np.reshape(own, (-1, 2))
 
 
-def _scorer(loader: Loader, weights: ModelRef) -> Callable[[list[Row]], list[Row]]:
-    load = partial(loader.load, weights)
-    return lambda chunk: [{"logps": logps} for logps in answer_logps(load()[0], chunk).tolist()]
+def _logps(weights: ModelRef, loader: Loader, items: list[Row]) -> list[Row]:
+    return [{"logps": logps} for logps in answer_logps(loader.load(weights)[0], items).tolist()]
 
 
-def _metrics(item: Row, own: list[float], reference: list[float], beta: float | None) -> dict[str, float | None]:
+def _measured(weights: ModelRef, references: Row, beta: float | None, loader: Loader, items: list[Row]) -> list[Row]:
+    scored = zip(items, _logps(weights, loader, items), strict=True)
+    return [_result(item, row["logps"], references[item["id"]], beta) for item, row in scored]
+
+
+def _result(item: Row, own: list[float], reference: list[float], beta: float | None) -> Row:
     factual, hallucinated = own
     per_token = [
         logp / (len(item[f"{side}_ids"]) - len(item.get(f"{side}_others", ())))
@@ -75,4 +73,4 @@ def _metrics(item: Row, own: list[float], reference: list[float], beta: float | 
             "factual_logratio": ratios[0],
             "hallucinated_logratio": ratios[1],
         }
-    return dict(metrics) if all(map(math.isfinite, own + reference)) else dict.fromkeys(metrics)
+    return {"metrics": metrics if all(map(math.isfinite, own + reference)) else dict.fromkeys(metrics)}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from factual_dpo.answers.workers import Devices
 from factual_dpo.console import notice, say
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
@@ -72,10 +73,10 @@ def evaluate(
     eval_sets = [
         EvalSet(family, settings, loaded_tasks, found.cache_dir, is_sweep or is_in_sweep) for family in families
     ]
-    if settings.generation:
-        for family, eval_set in zip(families, eval_sets, strict=True):
-            answer_ahead(family, eval_set.prompts, settings.generation, shard)
     if shard:
+        for family, eval_set in zip(families, eval_sets, strict=True):
+            if settings.generation:
+                answer_ahead(family, eval_set.prompts, settings.generation, shard)
         return {}
     if is_in_sweep and not fits_the_sweep(eval_sets[0], families[0][0], with_limit=bool(limit)):
         families = [set_apart(families[0])]
@@ -106,21 +107,24 @@ def _evaluate_family(family: Sequence[Policy], eval_set: EvalSet, cache_dir: str
     summaries = []
     answers: Answers = {}
     loader = Loader()
-    for number, policy in enumerate(family, 1):
-        notice(f"Evaluating {policy.name} ({number} of {len(family)})")
-        claim_results(policy.folder, _sections(policy, eval_set), ())
-        _take_over_results(policy, family, _sections(policy, eval_set))
-        for split, items in eval_set.pairs(policy).items():
-            score_pairs(policy, items, split, loader, family[0].folder)
-        if eval_set.benchmarks:
-            score_benchmarks(eval_set.benchmarks, policy, loader, eval_set.training_data(policy).questions)
-        if generation := eval_set.suite.generation:
+    with Devices(loader) as devices:
+        for number, policy in enumerate(family, 1):
+            notice(f"Evaluating {policy.name} ({number} of {len(family)})")
+            claim_results(policy.folder, _sections(policy, eval_set), ())
+            _take_over_results(policy, family, _sections(policy, eval_set))
+            for split, items in eval_set.pairs(policy).items():
+                score_pairs(policy, items, split, devices, family[0].folder)
+            if eval_set.benchmarks:
+                score_benchmarks(eval_set.benchmarks, policy, devices, eval_set.training_data(policy).questions)
+            if not eval_set.suite.generation:  # it is whole already, whatever becomes of the next
+                summaries.append(write_summary(policy, eval_set, _sections(policy, eval_set)))
+    if generation := eval_set.suite.generation:
+        answer_ahead(family, eval_set.prompts, generation)
+        for policy in family:
             answers[policy] = {
                 split: write_answers(policy, items, split, generation, loader)
                 for split, items in eval_set.prompts.items()
             }
-        else:
-            summaries.append(write_summary(policy, eval_set, _sections(policy, eval_set)))
     loader.release()  # a local verifier or judge needs the room
     if grader := eval_set.grader:
         for policy, splits in answers.items():

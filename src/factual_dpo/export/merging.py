@@ -14,7 +14,7 @@ from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.held_out import pair_items
 from factual_dpo.evaluation.pair_scores import answer_logps
-from factual_dpo.export.serving import keep_base_config
+from factual_dpo.export.serving import keep_base_config, on_disk
 from factual_dpo.models.files import Origin
 from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.recipes.inputs import Inputs
@@ -138,7 +138,8 @@ def _merge(weights: ModelRef, folder: Path) -> None:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     model.save_pretrained(folder)
     weights.tokenizer().save_pretrained(folder)  # reading it back needs one
-    keep_base_config(files, folder)
+    if base := on_disk(files):
+        keep_base_config(base, folder)
 
 
 def _has_room_for_float32(half_precision_merge: Path) -> bool:

@@ -17,11 +17,12 @@ from factual_dpo.evaluation.stored_runs import StoredRuns, refuse_changed, run_o
 from factual_dpo.evaluation.targets import eval_folder_of
 from factual_dpo.export.merging import DTYPES, UncheckedMerge, write_merge
 from factual_dpo.export.model_card import model_card
-from factual_dpo.export.serving import keep_base_config, with_defaults, write_decoding, write_tokenizer
+from factual_dpo.export.serving import files_in, keep_base_config, on_disk, with_defaults, write_decoding, write_tokenizer
 from factual_dpo.models.chat_template import template_options
 from factual_dpo.models.files import (
     ADAPTER_CONFIG,
     ORIGIN_FILE,
+    ModelFiles,
     Origin,
     adapter_config,
     is_adapter,
@@ -141,29 +142,29 @@ def _losses_of_run(source: Path) -> list[str]:
 def _write(source: Path, folder: Path, merge: bool, dtype: str | None, verdict: list[str]) -> dict[str, Any]:
     weights, recipe, results = _checked(source, needs_base=merge and is_adapter(source))
     folder.mkdir(parents=True)
+    base = on_disk(weights.base.files) if _is_at_hand(weights) else None
     record: dict[str, Any] = {"kind": "adapter" if is_adapter(source) else "full", "merge": None}
     if merge and is_adapter(source):
         record = {"kind": "merge", "merge": write_merge(weights, recipe, folder, dtype)}
     else:
         if merge:
             notice("This run trained all of its weights, so there is nothing to merge: they are copied as they are.")
-        for file in _files(source, *_WEIGHT_FILES, *_OTHER_FILES):
+        for file in files_in(source, *_WEIGHT_FILES, *_OTHER_FILES):
             shutil.copyfile(file, folder / file.name)
         if is_adapter(source) and _is_at_hand(weights):  # the base may have moved, and a Hub model may move on
-            base = weights.files
-            found = {"base_model_name_or_path": base.base, "revision": base.revision}
+            found = {"base_model_name_or_path": weights.files.base, "revision": weights.files.revision}
             write_text(folder / ADAPTER_CONFIG, json.dumps(adapter_config(source) | found, indent=2))
-        elif _is_at_hand(weights):
-            keep_base_config(weights.base.files, folder)
-    _save_trained_mode(weights, recipe, source, folder)
+        elif base:
+            keep_base_config(base, folder)
+    _save_trained_mode(weights, base, recipe, source, folder)
     write_text(folder / "README.md", model_card(folder, weights, recipe, results, record, verdict))
     write_json(folder / "export.json", record)
-    for file in _files(folder, *_WEIGHT_FILES):  # safetensors ignores the umask, and a server may be another user
+    for file in files_in(folder, *_WEIGHT_FILES):  # safetensors ignores the umask, and a server may be another user
         shutil.copymode(folder / "export.json", file)
     return record
 
 
-def _save_trained_mode(weights: ModelRef, recipe: Recipe | None, source: Path, folder: Path) -> None:
+def _save_trained_mode(weights: ModelRef, base: ModelFiles | None, recipe: Recipe | None, source: Path, folder: Path) -> None:
     """The recipe stays behind, so the tokenizer and the origin must say how to prompt and to load the export."""
     keys, tokenizer = token_keys(recipe, source), weights.tokenizer()
     variables = dict(keys.chat_template_kwargs or {})
@@ -173,7 +174,6 @@ def _save_trained_mode(weights: ModelRef, recipe: Recipe | None, source: Path, f
         defaults, own = template_options(variables, {}), tokenizer.chat_template
         named = isinstance(own, dict) and {name: with_defaults(each, defaults) for name, each in own.items()}
         tokenizer.chat_template = named or with_defaults(own, defaults)
-    base = weights.base.files if _is_at_hand(weights) else None
     write_tokenizer(tokenizer, base, folder)
     write_decoding(tokenizer, base, folder)
     facts: dict[str, Any] = {"max_length": keys.max_length, "chat_template_kwargs": variables or None}
@@ -197,7 +197,7 @@ def _checked(source: Path, *, needs_base: bool) -> tuple[ModelRef, Recipe | None
         weights = replace(
             ModelRef.of(str(source)), name=files.base, revision=files.revision, trained=source, as_saved=False
         )
-    if not [stored_shapes(file) for file in _files(source, *_WEIGHT_FILES)]:
+    if not [stored_shapes(file) for file in files_in(source, *_WEIGHT_FILES)]:
         raise UserError(f"{source} holds no weights. Copy the whole folder of the run, or train it again.")
     if is_adapter(source):
         refuse_unsaved_weights(source)
@@ -215,7 +215,3 @@ def _checked(source: Path, *, needs_base: bool) -> tuple[ModelRef, Recipe | None
 
 def _is_at_hand(weights: ModelRef) -> bool:
     return Path(weights.name).exists() or not Path(weights.name).is_absolute()
-
-
-def _files(folder: Path, *patterns: str) -> set[Path]:
-    return {file for pattern in patterns for file in folder.glob(pattern)}

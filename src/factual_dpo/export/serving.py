@@ -7,10 +7,12 @@ version 4, which many servers and converters use.
 import json
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from factual_dpo.models.files import ModelFiles, explained_loading
+from factual_dpo.console import notice
+from factual_dpo.models.files import ModelFiles
 from factual_dpo.models.turn_end import stop_tokens
 from factual_dpo.storage import write_text
 
@@ -26,10 +28,28 @@ _NOT_OF_THE_MODEL = ("_name_or_path", "transformers_version", "use_cache")
 _GREEDY = {"do_sample": True, "top_k": 1}
 
 
+def on_disk(base: ModelFiles) -> ModelFiles | None:
+    """The base as a folder, which the other functions here take. None if it is neither here nor within reach."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import IncompleteSnapshotError
+
+    if Path(base.base).is_dir():
+        return base
+    wanted = ["*config.json", *_TOKENIZER_FILES, *_MODEL_FILES]
+    try:
+        folder = snapshot_download(base.base, revision=base.revision, allow_patterns=wanted, ignore_patterns="*/*")
+    except IncompleteSnapshotError as error:  # training downloads only what it reads
+        notice(f"The Hub is out of reach, so files of {base.base} that were never downloaded are not copied.")
+        folder = error.snapshot_path
+    except (OSError, ValueError):
+        return None
+    return replace(base, base=str(folder), revision=None)
+
+
 def keep_base_config(base: ModelFiles, folder: Path) -> None:
     """In place of the config that transformers saved beside whole weights in `folder`."""
-    source = _folder_of(base)
-    for file in _files(source, *_MODEL_FILES):
+    source = Path(base.base)
+    for file in files_in(source, *_MODEL_FILES):
         shutil.copyfile(file, folder / file.name)
     was, now = base.config(), ModelFiles(str(folder), trust_remote_code=base.trust_remote_code).config()
     if was.model_type == now.model_type:  # else it is the text part alone, which has no config of the base's
@@ -37,17 +57,17 @@ def keep_base_config(base: ModelFiles, folder: Path) -> None:
 
 
 def write_tokenizer(tokenizer: Any, base: ModelFiles | None, folder: Path) -> None:
-    for file in _files(folder, *_TOKENIZER_FILES):
+    for file in files_in(folder, *_TOKENIZER_FILES):
         file.unlink()
     template = tokenizer.chat_template
     if not base or isinstance(template, dict) or not _reads_like(tokenizer, base):
         tokenizer.save_pretrained(folder)
         return
-    for file in _files(_folder_of(base), *_TOKENIZER_FILES):
+    for file in files_in(Path(base.base), *_TOKENIZER_FILES):
         shutil.copyfile(file, folder / file.name)
     if template:
         write_text(folder / TEMPLATE_FILE, template)
-        for file in _files(folder, *_HOLD_A_TEMPLATE):
+        for file in files_in(folder, *_HOLD_A_TEMPLATE):
             if (stored := _read(file)).get("chat_template", template) != template:
                 _write(file, stored | {"chat_template": template})
 
@@ -64,7 +84,7 @@ def with_defaults(template: str, variables: Mapping[str, Any]) -> str:
 
 def write_decoding(tokenizer: Any, base: ModelFiles | None, folder: Path) -> None:
     """A base's repetition penalty, which servers apply, would punish quoting the passage."""
-    sources = [folder, *([_folder_of(base)] if base else [])]
+    sources = [folder, *([Path(base.base)] if base else [])]
     files = (source / name for name in ("generation_config.json", "config.json") for source in sources)
     configured = next((_read(file) for file in files if file.exists()), {})
     tokens = {name: configured[name] for name in ("bos_token_id", "pad_token_id") if configured.get(name) is not None}
@@ -93,22 +113,12 @@ def _reads_like(tokenizer: Any, base: ModelFiles) -> bool:
         text = " ".join([" Café 東京 1,234\n\n", *it.get_added_vocab()])
         return it.get_vocab(), it.bos_token, it.eos_token, it(text, verbose=False)["input_ids"]
 
-    if not (source := _folder_of(base)).joinpath("tokenizer_config.json").exists():
+    if not (source := Path(base.base)).joinpath("tokenizer_config.json").exists():
         return False
     return traits(tokenizer) == traits(AutoTokenizer.from_pretrained(source, trust_remote_code=base.trust_remote_code))
 
 
-def _folder_of(base: ModelFiles) -> Path:
-    from huggingface_hub import snapshot_download
-
-    if Path(base.base).is_dir():
-        return Path(base.base)
-    wanted = ["*config.json", *_TOKENIZER_FILES, *_MODEL_FILES]
-    with explained_loading(base.base):
-        return Path(snapshot_download(base.base, revision=base.revision, allow_patterns=wanted, ignore_patterns="*/*"))
-
-
-def _files(folder: Path, *patterns: str) -> set[Path]:
+def files_in(folder: Path, *patterns: str) -> set[Path]:
     return {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
 
 

@@ -19,9 +19,10 @@ def round_scripts(sweep: Sweep, resources: Resources, planned: Sequence[PlannedR
     references = {(entry.inputs, number > 1 and entry.run.seed): entry for entry in reversed(todo)}
     job_file = JobFolder.within(sweep.folder.path).job_file
     command = [sys.executable, "-m", "factual_dpo.improve.rounds", str(job_file), str(number)]
-    sample = cluster.stage_script(sweep, "sample", min(resources.gpus, 1), command)
-    draw = cluster.shard_script(sweep, "draw", resources, command)
-    return draw | {"sample": sample} | cluster.batch_scripts(sweep, resources, list(references.values()), todo)
+    gpus, shards = min(resources.gpus, 1), sweep.settings.slurm.shards
+    scripts = {"draw": cluster.stage_script(sweep, "draw", gpus, command, shards)} if shards > 1 else {}
+    scripts["sample"] = cluster.stage_script(sweep, "sample", gpus, command)
+    return scripts | cluster.batch_scripts(sweep, resources, list(references.values()), todo)
 
 
 def submit_rounds(sweep: Sweep, resources: Resources, planned: Sequence[PlannedRun], rounds: int) -> dict[str, str]:

@@ -94,5 +94,12 @@ def reason_against_rotations(config: Any, longest: float) -> str | None:
     return None
 
 
+def attention_widths(config: Any) -> tuple[int, int]:
+    """The values in one token's queries, and in its keys."""
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return heads * head_size, (getattr(config, "num_key_value_heads", None) or heads) * head_size
+
+
 def _architecture(lm: Any) -> type:
     return next(kind for kind in type(lm).__mro__ if not kind.__name__.startswith("FSDP"))

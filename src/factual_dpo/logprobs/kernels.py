@@ -3,7 +3,7 @@
 They take tensors and no modules, so adapters, 4-bit weights, FSDP's hooks and checkpointing all stay outside them.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -25,6 +25,11 @@ class Kernels(NamedTuple):
 
     def without(self, parts: Collection[str]) -> "Kernels":
         return Kernels(self.name, *(None if part in parts else getattr(self, part) for part in self._fields[1:]))
+
+
+def is_wanted(keys: Mapping[str, Any], *, on_gpu: bool) -> bool:
+    """Whether a run with these keys fuses its layers. Unset, `torch_compile` follows the device."""
+    return bool(keys["use_liger_kernel"] or (on_gpu if keys["torch_compile"] is None else keys["torch_compile"]))
 
 
 @cache

@@ -11,7 +11,7 @@ from factual_dpo.models.endpoint import Endpoint
 from factual_dpo.models.json_replies import JsonReply
 from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.models.replies import Chat, Deliver, Prompt, Reply, Request, Sampling, by_prompt
-from factual_dpo.models.settings import ChatSettings, without_key
+from factual_dpo.models.settings import ChatSettings, quoted
 
 _BATCHES_PER_CHUNK = 4  # enough prompts to fill batches well, and little to lose at a kill
 THINKING_TOKENS = 8192
@@ -105,7 +105,7 @@ def ask_judge(
         try:
             return read(index, text := _conclusion(reply.text))
         except ValueError as error:
-            return f"the reply is no verdict ({error}): {_start_of(text or reply.text)}"
+            return f"the reply is no verdict ({error}): {quoted(text or reply.text, _SHOWN_CHARACTERS)}"
 
     def needs_room(reply: Reply) -> bool:
         """Hidden thoughts may also have left too little for the object that it began."""
@@ -163,9 +163,3 @@ def _conclusion(text: str) -> str:
     if text.lstrip().startswith(("{", "```")):
         return text
     return text.rpartition("</think>")[2].partition("<think>")[0]
-
-
-def _start_of(text: str) -> str:
-    """It is printed and stored, and a proxy may send its own error as a reply."""
-    line = " ".join(without_key(text).split())
-    return repr(line if len(line) <= _SHOWN_CHARACTERS else f"{line[:_SHOWN_CHARACTERS]}…")

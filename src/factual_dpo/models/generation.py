@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from factual_dpo.logprobs.families import attention_widths
 from factual_dpo.logprobs.forward import takes_tree
 from factual_dpo.models.batches import TOKENS_PER_ROW, batches_by_length
 from factual_dpo.models.decoders import Bundle, PaddedDecoder, TreeDecoder
@@ -78,9 +79,7 @@ def batch_size_for(model: Any) -> int:
     """The most that half of a GPU's free memory holds. A power of two, so that it seldom differs between two runs."""
     config, device = model.config.get_text_config(), model.device
     free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    heads = config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    key = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    key = 2 * config.num_hidden_layers * attention_widths(config)[1]
     logits = 3 * 4 * config.vocab_size  # in float32, with their probabilities and the running sum of those
     rows = free // 2 // (TOKENS_PER_ROW * key * model.dtype.itemsize + _ANSWERS_PER_ROW * logits)
     return 1 << (min(max(int(rows), 1), _MOST_ROWS).bit_length() - 1)

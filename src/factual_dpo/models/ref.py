@@ -129,7 +129,8 @@ class ModelRef:
 class Loader:
     """Holds one causal LM at a time. From one adapter to the next, their base stays loaded."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str | None = None) -> None:
+        self._device = device
         self._loaded: ModelRef | None = None  # what was read from disk in full
         self._current: ModelRef | None = None  # that, or an adapter on top of it
         self._model: Any = None
@@ -137,6 +138,7 @@ class Loader:
 
     def load(self, ref: ModelRef) -> tuple[Any, Any]:
         """The model and its tokenizer."""
+        ref = replace(ref, device=self._device) if self._device else ref
         if ref != self._current:
             from factual_dpo.models.loading import attach_adapter
 

@@ -79,7 +79,8 @@ class ChatSettings(AtEndpoint):
     cache_tag: str | None = option(None, "A new tag starts afresh, as after new weights behind an old name.")
 
 
-def without_key(text: str) -> str:
-    """A server's words may quote the key."""
+def quoted(text: str, most: int) -> str:
+    """The start of a server's words, for a message that is printed and stored. They may hold the key."""
     key = os.environ.get(KEY_VARIABLE, "").strip()
-    return text.replace(key, f"${KEY_VARIABLE}") if key else text
+    line = " ".join((text.replace(key, f"${KEY_VARIABLE}") if key else text).split())
+    return repr(line if len(line) <= most else f"{line[:most]}…")

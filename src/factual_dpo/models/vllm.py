@@ -18,7 +18,7 @@ from factual_dpo.models.endpoint import Endpoint, ending_of
 from factual_dpo.models.files import ModelFiles, adapter_config
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.models.replies import Deliver, Prompt, Reply, Request, Sampling, by_prompt
-from factual_dpo.models.settings import KEY_VARIABLE, ChatSettings, without_key
+from factual_dpo.models.settings import KEY_VARIABLE, ChatSettings, quoted
 from factual_dpo.models.turn_end import stop_tokens
 from factual_dpo.store import content_key
 
@@ -117,7 +117,7 @@ class VllmServer(Endpoint):
         named = {"lora_name": self._name}
         response = self._send("POST", "load_lora_adapter", named | {"lora_path": str(adapter.resolve())})
         if response.status_code != 200:
-            reason = without_key(" ".join(response.text.split()))[:_SHOWN_CHARACTERS]
+            reason = quoted(response.text, _SHOWN_CHARACTERS)
             raise UserError(
                 f"{self._base_url} did not load the adapter {adapter} (HTTP {response.status_code}: {reason}). "
                 f"Start the server where it can read that folder, with:\n{self._command}"

@@ -1,7 +1,6 @@
 """A sweep on Slurm: a preparing job, an array of runs, evaluation, and the report."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from factual_dpo.bundled import bundled
 from factual_dpo.console import notice, say
@@ -51,28 +50,19 @@ def batch_scripts(
         scripts["train"] = render(
             "train", "train", jobs, slurm, resources, tasks=len(runs), runs=runs, train=commands.TRAIN, **places
         )
-    if sweep.suite and read_suite(sweep.suite).generation:
-        scripts |= shard_script(sweep, "answer", resources, commands.stage_command("eval", sweep))
-    scripts["eval"] = stage_script(sweep, "eval", gpus=min(resources.gpus, 1))
+    gpus = min(resources.gpus, 1)
+    if slurm.shards > 1 and sweep.suite and read_suite(sweep.suite).generation:
+        scripts["answer"] = stage_script(sweep, "answer", gpus, commands.stage_command("eval", sweep), slurm.shards)
+    scripts["eval"] = stage_script(sweep, "eval", gpus)
     scripts["report"] = stage_script(sweep, "report", gpus=0)
     return scripts
 
 
-def stage_script(sweep: Sweep, stage: str, gpus: int, command: list[str] | None = None) -> str:
+def stage_script(sweep: Sweep, stage: str, gpus: int, command: list[str] | None = None, shards: int | None = None) -> str:
+    """An array of `shards` only fills the cache of replies, so the job after it makes up for any task that fails."""
     command = command or commands.stage_command(stage, sweep)
-    jobs = sweep.folder.jobs_folder
-    return render("command", stage, jobs, sweep.settings.slurm, Resources(gpus=gpus), command=command, shards=None)
-
-
-def shard_script(sweep: Sweep, stage: str, resources: Resources, command: list[str]) -> dict[str, str]:
-    """An array that only fills the cache of replies, so the job after it makes up for any task that fails."""
-    slurm, one_gpu = sweep.settings.slurm, Resources(gpus=min(resources.gpus, 1))
-    values: dict[str, Any] = {"tasks": slurm.shards, "shards": slurm.shards, "command": command}
-    return (
-        {stage: render("command", stage, sweep.folder.jobs_folder, slurm, one_gpu, **values)}
-        if slurm.shards > 1
-        else {}
-    )
+    jobs, slurm = sweep.folder.jobs_folder, sweep.settings.slurm
+    return render("command", stage, jobs, slurm, Resources(gpus=gpus), tasks=shards, command=command, shards=shards)
 
 
 def submit_sweep(

@@ -63,9 +63,12 @@ class Sweep:
         }
 
 
-def read_sweep(path: str | Path) -> Sweep:
+def read_sweep(path: str | Path, dataset_name: str | Path | None = None) -> Sweep:
     file = find_file(str(path), Path(), "the sweep file")
-    return plan_sweep(read_yaml(file), beside=file.parent, where=str(path))
+    values = read_yaml(file)
+    if dataset_name and isinstance(overrides := values.get("overrides") or {}, Mapping):  # else it is refused below
+        values["overrides"] = {**overrides, "dataset_name": str(dataset_name)}
+    return plan_sweep(values, beside=file.parent, where=str(path))
 
 
 def plan_sweep(values: Mapping[str, Any], *, beside: Path = Path(), where: str = "the sweep") -> Sweep:

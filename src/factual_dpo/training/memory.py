@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from factual_dpo.logprobs.attention import one_call_takes_grouped_heads
-from factual_dpo.logprobs.families import nearest_family
+from factual_dpo.logprobs.families import attention_widths, nearest_family
 from factual_dpo.logprobs.head import LOGITS_PER_TILE
+from factual_dpo.logprobs.kernels import is_wanted
 from factual_dpo.logprobs.packer import Packer
 from factual_dpo.recipes.reading import peft_config_of
 from factual_dpo.recipes.recipe import LossKeys, Recipe
@@ -84,9 +85,7 @@ class Workload:
     def layer_bytes_per_token(self) -> int:
         """What one decoder layer keeps for the backward pass."""
         config, value = self.config, self.value_bytes
-        hidden, heads = config.hidden_size, config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or hidden // heads
-        queries, keys = heads * head_size, (getattr(config, "num_key_value_heads", None) or heads) * head_size
+        hidden, (queries, keys) = config.hidden_size, attention_widths(config)
         family = nearest_family(config)
         # A norm keeps its input, in float32 unless it is fused, and the projections keep theirs.
         normed = family.norms * hidden + family.norms_heads * (queries + keys)
@@ -158,13 +157,8 @@ def recipe_workload(recipe: Recipe, config: Any, table: GroupTable | None = None
         packed=recipe.operation.packing,
         device_type="cpu" if recipe.model.use_cpu else "cuda",
         copies=Copies.of(model, half=half and recipe.adapter.use_peft, mixed=mixed, in_4bit=recipe.model.load_in_4bit),
-        fused=_is_fused(recipe),
+        fused=recipe.operation.packing and is_wanted(recipe.passed_on, on_gpu=not recipe.model.use_cpu),
     )
-
-
-def _is_fused(recipe: Recipe) -> bool:
-    compiles = not recipe.model.use_cpu if (asked := recipe.passed_on["torch_compile"]) is None else asked
-    return recipe.operation.packing and bool(compiles or recipe.passed_on["use_liger_kernel"])
 
 
 def describe_memory(recipe: Recipe, config: Any, table: GroupTable | None = None, shards: int = 1) -> str:

@@ -91,7 +91,7 @@ def choose_packer(model: Any, args: FactualDPOConfig, *, training: bool) -> Pack
 def choose_kernels(model: Any, given: FactualDPOConfig, packer: Packer) -> str | None:
     """Fuse the model's layers by the kernels that prove right on this device, and return the name of their library."""
     is_asked, is_main = given.use_liger_kernel or given.torch_compile, given.process_index == 0
-    if not (is_asked or (given.torch_compile is None and given.device.type == "cuda")):
+    if not kernels.is_wanted(vars(given), on_gpu=given.device.type == "cuda"):
         return None
     if not packer.packed:
         if is_asked and is_main:
