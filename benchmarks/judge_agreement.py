@@ -1,4 +1,4 @@
-"""How well a judge agrees with people's labels on RAGTruth, where no endpoint serves it: for docs/measurements.md.
+"""How well a judge agrees with people's labels on RAGTruth, where no endpoint serves it.
 
     python benchmarks/judge_agreement.py requests DATA_FOLDER requests.jsonl
     python benchmarks/judge_agreement.py score DATA_FOLDER replies.jsonl --output benchmarks/results/judge.json

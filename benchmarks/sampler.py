@@ -2,7 +2,7 @@
 
     python benchmarks/sampler.py halueval-qa.jsonl:64 --output result.json
 
-The file holds prompts, or questions with passages. docs/performance.md explains the figures.
+The file holds prompts, or questions with passages. README.md in this folder explains the figures.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from architectures import SHAPES, build_model
+from tables import samplers
 from transformers import AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
 from factual_dpo.answers.question import read_questions
@@ -74,7 +75,7 @@ def _answer(tokenizer: Any, tokens: list[int]) -> tuple[str, int]:
 # Each with the batch sizes to try, in answers.
 CONTESTANTS: dict[str, tuple[Callable[..., Answers], tuple[int, ...]]] = {
     "ours": (ours, (0,)),
-    "`generate`": (in_batches, (256, 1024) if torch.cuda.is_available() else (32, 64)),
+    "`generate`": (in_batches, (256, 1024) if torch.cuda.is_available() else (16, 32, 64)),
     "continuous batching": (continuous, (16, 32)),
 }
 
@@ -112,17 +113,6 @@ def compete(name: str, prompts: Prompts, job: str, repeats: int, tokens: str | N
     return results
 
 
-def render(record: dict[str, Any]) -> str:
-    lines = [["job", "sampler", "seconds", "tokens written", "ours is faster by", "answers equal to ours"], ["---"] * 6]
-    for job, results in record["jobs"].items():
-        for name, own in results.items():
-            ratio = f"{own['seconds'] / results['ours']['seconds']:.1f}×"
-            same = f"{own['same_as_ours']} of {record['prompts']}" if "same_as_ours" in own else ""
-            compared = ["", ""] if name == "ours" else [ratio, same]
-            lines.append([job, name, f"{own['seconds']:.1f}", f"{own['tokens']:,}", *compared])
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", metavar="FILE:PROMPTS")
@@ -142,7 +132,7 @@ def main() -> None:
     del model
     record["jobs"] = {job: compete(options.model, prompts, job, options.repeats, options.tokenizer) for job in JOBS}
     write_json(options.output, record)
-    print(render(record))
+    print(samplers(record))
 
 
 if __name__ == "__main__":

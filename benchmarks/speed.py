@@ -3,7 +3,7 @@
     python benchmarks/speed.py halueval-qa.jsonl:32 ultrafeedback.jsonl:8 ragtruth-qa.jsonl:8 --output result.json
 
 Each argument is a file of pairs or groups, and how many rows to take. TRL gets each group's comparisons as pairs.
-docs/performance.md explains the figures.
+README.md in this folder explains the figures.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 from architectures import SHAPES
-from speed_table import render
+from tables import speed_details, speed_ratios
 
 from factual_dpo import load_pairs
 from factual_dpo.data.groups import answers_of, comparisons, is_pair, marks_of
@@ -200,7 +200,7 @@ def main() -> None:
                 result, jobs = contests[0]
                 result["sweep_seconds"] = time_sweep(jobs, result["contestants"]["tuned TRL"]["runs"], Path(scratch))
                 write_json(options.output, record)
-    print(render(record))
+    print(speed_ratios(record), speed_details(record), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -11,10 +11,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import tables
 import torch
 from architectures import SHAPES, config_of, quantise
 from datasets import Dataset
@@ -37,9 +39,12 @@ from factual_dpo.logprobs.packer import Packer
 from factual_dpo.models.decoders import Bundle, TreeDecoder
 from factual_dpo.recipes.reading import peft_config_of, read_recipe
 from factual_dpo.recipes.recipe import Recipe
+from factual_dpo.storage import write_json
 from factual_dpo.training.machine import GIB
+from factual_dpo.training.memory import recipe_workload
 from factual_dpo.training.steps import GroupTable, Step
 
+LARGE_RECIPES = [name for name in SHAPES if bundled("recipes").joinpath(name).is_dir()]
 META = torch.device("meta")
 ROWS = {"pairs": (4, 512, 2, 256), "groups": (2, 1792, 8, 32)}  # each fills one pack of 4,096 tokens
 ELEMENTWISE = "elementwise"
@@ -215,21 +220,33 @@ def _in_one_kernel(trace: Trace, function: Callable[..., Any]) -> Callable[..., 
     return lambda *inputs, **options: trace.as_one_kernel(lambda *given: function(*given, **options), inputs)
 
 
+def _shipped(name: str) -> tuple[Recipe, Any]:
+    return read_recipe(bundled(f"recipes/{name}/fdpo.yaml"), {}), config_of(name)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=[name for name in SHAPES if bundled("recipes").joinpath(name).is_dir()])
+    parser.add_argument("model", choices=LARGE_RECIPES)
     parser.add_argument("--rows", choices=ROWS, default="pairs")
     parser.add_argument("--checkpointing", action="store_true")
+    parser.add_argument("--output", type=Path, help="also write the figures, and each large recipe's estimate")
     options = parser.parse_args()
-    recipe, config = read_recipe(bundled(f"recipes/{options.model}/fdpo.yaml"), {}), config_of(options.model)
-    table = rows_of(*ROWS[options.rows])
-    for name, fused in (("Unfused", False), ("Fused", True)):
+    recipe, config = _shipped(options.model)
+    table, record = rows_of(*ROWS[options.rows]), {"model": options.model}
+    for name, fused in (("unfused", False), ("fused", True)):
         trace = trace_pack(recipe, config, table, checkpointing=options.checkpointing, fused=fused)
-        rows = [[kind, f"{count:,}", f"{trace.moved[kind] / 1e9:.0f}"] for kind, count in trace.operations.items()]
-        rows.append(["all", f"{trace.operations.total():,}", f"{trace.moved.total() / 1e9:.0f}"])
-        print_table(f"{name}: a pack, with a peak of {trace.peak / GIB:.1f} GiB", ["work", "operations", "GB"], rows)
         step = trace_decoding_step(recipe.with_keys(load_in_4bit=False), config, fused=fused)
-        print(f"A decoding step with the adapter, in bf16: {step.operations.total():,} operations")
+        record[name] = {"operations": trace.operations, "bytes": trace.moved, "peak_gib": trace.peak / GIB}
+        record[name]["decoding_operations"] = step.operations.total()
+        rows = [[kind, f"{count:,}", f"{trace.moved[kind] / 1e9:.0f}"] for kind, count in trace.operations.items()]
+        print_table(f"A pack, {name}", ["work", "operations", "GB"], rows)
+    print(tables.trace(record))
+    if options.output:
+        workloads = {name: recipe_workload(*_shipped(name)) for name in LARGE_RECIPES}
+        record["estimates_gib"] = {
+            name: [own.total_bytes(checkpointing=it) / GIB for it in (False, True)] for name, own in workloads.items()
+        }
+        write_json(options.output, record)
 
 
 if __name__ == "__main__":

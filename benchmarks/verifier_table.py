@@ -1,4 +1,4 @@
-"""How well each verifier tells right answers from false ones, beside length alone: for docs/measurements.md.
+"""How well each verifier tells right answers from false ones, beside length alone.
 
     python benchmarks/verifier_table.py DATA_FOLDER --output benchmarks/results/verifiers.json
 
@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tables import verifiers
 
 from factual_dpo.answers.grader import Grader
 from factual_dpo.answers.question import Question
@@ -35,7 +36,6 @@ from factual_dpo.verifiers.settings import verifier_settings
 
 Row = dict[str, Any]
 VERIFIERS = {"`reader`": "reader", "`nli`": "nli"}
-BASELINES = ("unseen words", "length alone")
 SHORT_ANSWERS, LONG_ANSWERS = 200, 100
 
 
@@ -117,18 +117,6 @@ def fresh_outcomes() -> dict[str, int]:
     return dict(Counter(f"{row['want']}: {each.outcome}" for row, each in zip(rows, judged, strict=True)))
 
 
-def render(record: dict[str, Any]) -> str:
-    results = record["results"]
-    lines = [["verifier", *(f"{name}, {result['answers']} answers" for name, result in results.items())]]
-    lines.append(["---"] * len(lines[0]))
-    for name in (*VERIFIERS, *BASELINES):
-        figures = (result["auroc"].get(name) for result in results.values())
-        lines.append(
-            [name, *("{:.2f} ({:.2f} to {:.2f})".format(it[0], *it[1]) if it else "refused" for it in figures)]
-        )
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
@@ -138,7 +126,7 @@ def main() -> None:
     results = {name: compare(rows) for name, rows in sets.items()}
     record = {"hardware": hardware_name(torch.device("cpu")), "results": results, "fresh": fresh_outcomes()}
     write_json(options.output, record)
-    print(render(json.loads(options.output.read_bytes())))
+    print(verifiers(record))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python examples/make_support_logs.py examples/support-logs.jsonl
 
-The shop and its products are invented. Every third question asks for something that its article leaves out.
+The shop and its products are invented. Each product gets two open questions, and one that asks for two of its facts.
 """
 
 import random
@@ -16,31 +16,17 @@ from factual_dpo.data.tables import write_rows
 from factual_dpo.models.ref import ModelRef
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BRANDS = ("Alder", "Birch", "Cedar", "Delta", "Ember", "Fjord", "Grove", "Harbor")
+SYSTEM = "You are a shop's assistant. Answer the customer in two or three sentences."
+BRANDS = ("Alder", "Birch", "Ember", "Fjord", "Harbor")
 THINGS = ("kettle", "lamp", "blender", "speaker", "heater", "toaster", "fan", "camera", "printer", "scale")
-FACTS = [  # a sentence, two ways to ask for it, and the values to draw from
-    ("It costs {} euros.", ("How much does the {} cost?", "What is the price of the {}?"), range(19, 240)),
-    (
-        "The warranty lasts {} months.",
-        ("How long is the warranty on the {}?", "How long is the {} under warranty?"),
-        (6, 12, 18, 24, 36),
-    ),
-    (
-        "It can be returned within {} days.",
-        ("How long do I have to return the {}?", "Within how many days can I return the {}?"),
-        (14, 21, 30, 60),
-    ),
-    (
-        "It is made in {}.",
-        ("Where is the {} made?", "Which country is the {} made in?"),
-        ("Portugal", "Poland", "Japan", "Canada", "Vietnam"),
-    ),
-    (
-        "Its colour is {}.",
-        ("What colour is the {}?", "Which colour does the {} come in?"),
-        ("black", "white", "green", "silver", "red"),
-    ),
-    ("It weighs {} grams.", ("How heavy is the {}?", "How much does the {} weigh?"), range(300, 3000, 50)),
+OPEN_QUESTIONS = ("Tell me about the {}.", "What should I know before I buy the {}?", "Why should I buy the {}?")
+FACTS = [  # what is said of a product, how to ask for it, and the values to draw from
+    ("costs {} euros", "how much does {} cost", range(19, 240)),
+    ("has a warranty of {} months", "what warranty does {} have", (6, 12, 18, 24, 36)),
+    ("can be returned within {} days", "how long do I have to return {}", (14, 21, 30, 60)),
+    ("is made in {}", "where is {} made", ("Portugal", "Poland", "Japan", "Canada", "Vietnam")),
+    ("comes in {}", "what colour is {}", ("black", "white", "green", "silver", "red")),
+    ("weighs {} grams", "how heavy is {}", range(300, 3000, 50)),
 ]
 
 
@@ -48,14 +34,16 @@ def questions() -> list[dict[str, object]]:
     draw, asked = random.Random(0), []
     for name in map(" ".join, product(BRANDS, THINGS)):
         facts = draw.sample(FACTS, 4)
-        told = " ".join(sentence.format(draw.choice(values)) for sentence, _, values in facts[:3])
-        asked += [(draw.choice(ways).format(name), f"We sell the {name}. {told}") for _, ways, _ in facts[1:]]
+        article = f"The {name} " + " It ".join(f"{said.format(draw.choice(values))}." for said, _, values in facts)
+        first, second = (question for _, question, _ in draw.sample(facts, 2))
+        both = f"{first[0].upper()}{first[1:].format(f'the {name}')}, and {second.format('it')}?"
+        asked += [(text, article) for text in (both, *(each.format(name) for each in draw.sample(OPEN_QUESTIONS, 2)))]
     draw.shuffle(asked)
-    return [{"ticket": 1001 + n, "question": text, "passages": [article]} for n, (text, article) in enumerate(asked)]
+    return [{"system": SYSTEM, "question": text, "passages": [article]} for text, article in asked]
 
 
 if __name__ == "__main__":
     rows = questions()
     asked = [Question.of(with_prompt(row, "A question")) for row in rows]
-    replies = Sampler(ModelRef.of(MODEL), SamplerSettings(max_new_tokens=48)).draw(asked)
+    replies = Sampler(ModelRef.of(MODEL), SamplerSettings(max_new_tokens=96)).draw(asked)
     write_rows(sys.argv[1], (row | {"response": only.text} for row, (only,) in zip(rows, replies, strict=True)))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import gpu_check
 import pytest
+import tables
 
 from factual_dpo.storage import read_json
 from tests import tiny
@@ -98,20 +99,12 @@ def test_the_sampler_benchmark_gives_everyone_the_same_job(tiny_model):
     assert [result["same_as_ours"] for result in results.values()] == [2, 2, 2]
 
 
-@pytest.mark.parametrize("name", ["cpu", "cpu-groups", "cpu-gemma"])
-def test_the_docs_show_the_stored_result(name):
-    table = runpy.run_path(str(BENCHMARKS / "speed_table.py"))["render"]
-    page = (BENCHMARKS.parent / "docs/performance.md").read_text()
-    assert table(json.loads((BENCHMARKS / f"results/{name}.json").read_text())) in page
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
+def test_a_pages_tables_are_those_of_the_stored_results(page):
+    """If not, run benchmarks/tables.py."""
+    assert tables.with_tables(page.read_text()) == page.read_text()
 
 
-def test_the_docs_show_the_stored_comparison_of_samplers():
-    table = runpy.run_path(str(BENCHMARKS / "sampler.py"))["render"]
-    page = (BENCHMARKS.parent / "docs/performance.md").read_text()
-    assert table(json.loads((BENCHMARKS / "results/sampler.json").read_text())) in page
-
-
-def test_the_docs_show_the_stored_comparison_of_verifiers():
-    table = runpy.run_path(str(BENCHMARKS / "verifier_table.py"))["render"]
-    page = (BENCHMARKS.parent / "docs/measurements.md").read_text()
-    assert table(json.loads((BENCHMARKS / "results/verifiers.json").read_text())) in page
+def test_a_stale_table_is_written_anew():
+    written = tables.with_tables("Before.\n<!-- table: study-d -->\n| stale |\n<!-- end -->\nAfter.")
+    assert "stale" not in written and "| `base` | 97.0 (91.0 to 100.0) |" in written and written.endswith("After.")

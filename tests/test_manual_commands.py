@@ -1,7 +1,6 @@
 """Every command in the manual runs, in a project from `init` whose models are tiny ones under their Hub ids."""
 
 import json
-import math
 import re
 import shlex
 import shutil
@@ -9,7 +8,6 @@ from contextlib import chdir
 from pathlib import Path
 
 import pytest
-import torch
 import typer
 import yaml
 from typer.testing import CliRunner
@@ -28,7 +26,7 @@ from tests.tiny_nli import save_text_to_text
 
 REPOSITORY = Path(__file__).parents[1]
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-MANUAL = "\n".join(page.read_text() for page in PAGES if page.stem != "tutorial")  # that has its own test
+MANUAL = "\n".join(page.read_text() for page in PAGES if "tutorial" not in page.stem)  # those have their own tests
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "smollm2",
     "Qwen/Qwen3-8B": "qwen3",
@@ -48,7 +46,7 @@ ONLY_PARSED = ("arc_easy", "--shards", "judge.yaml", "--watch")
 def commands():
     """Those in code blocks, and those in a table that name their output. Rank tests cover `accelerate launch`."""
     text = MANUAL.replace("\\\n", " ").replace("-m factual_dpo.train", "\nfactual-dpo train")
-    lines = re.findall(r"^factual-dpo (.*)", text, re.MULTILINE)
+    lines = re.findall(r"^factual-dpo ([^&\n]*)", text, re.MULTILINE)
     lines += re.findall(r"\| `factual-dpo (.* --output .*?)`", text)
     assert len(lines) > 20
     return list(dict.fromkeys(shlex.join(shlex.split(line, comments=True)) for line in lines))
@@ -73,9 +71,8 @@ def project(tmp_path_factory, tiny_model):
         for side in ("chosen", "rejected")
     ]
     files = {
-        ("pairs", "halueval-qa", "vector-institute/Factuality_Alignment/train"): pairs,
-        ("answers", "qa-feedback", "prompts", "true"): answers[:80],
-        ("ragtruth-qa",): tiny.make_groups(20),
+        ("pairs", "vector-institute/Factuality_Alignment/train"): pairs,
+        ("answers", "prompts", "true"): answers[:80],
         ("scores",): [row | {"step_scores": [0.9 if row["correct"] else 0.2]} for row in answers],
     }
     for names, rows in files.items():
@@ -127,15 +124,10 @@ def test_every_flag_and_python_name_that_it_shows_exists():
     assert all(callable(getattr(factual_dpo, name)) for name in names)
 
 
-def test_the_examples_of_ones_own_code_do_what_they_say(project, own_folder, monkeypatch):
+def test_the_example_of_ones_own_verifier_does_what_it_says(project, own_folder, monkeypatch):
     monkeypatch.chdir(shutil.copytree(project, own_folder / "project"))
-    compared = factual_dpo.Compared(torch.tensor([[3.0, 1.0]]), torch.ones(1, 2), torch.tensor([0.25]), 0.5, 4.0)
-    assert load("my_losses:root_margin")(compared).item() == pytest.approx(math.log(2))  # it just meets 4 × √0.25
     found = load("my_verifiers:numbers")("How long?", ["14 days", "Since 2020"], "14 or 30 days")
     assert found == {"false_spans": [(6, 8)]}
-    (sweep,) = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/extending.md").read_text(), re.DOTALL)
-    Path("margins.yaml").write_text(sweep)
-    assert "lambda-20+root" in CliRunner().invoke(app, ["sweep", "margins.yaml", "--dry_run"]).output
 
 
 def test_the_script_on_data_runs(project, monkeypatch):

@@ -1,7 +1,6 @@
-from importlib.resources import files
-
 import pytest
 
+from factual_dpo.bundled import bundled
 from factual_dpo.data.audit import audit_pairs
 from factual_dpo.data.loading import load_pairs
 from factual_dpo.data.tokens import tokenize_groups
@@ -81,10 +80,7 @@ def test_the_token_sample_is_drawn_from_the_whole_file(tmp_path, monkeypatch):
 
 
 def test_the_demos_data_is_sound():
-    found = {
-        split: audit_pairs(str(files("factual_dpo") / "demo_data"), split=split)
-        for split in ("train", "validation", "test")
-    }
+    found = {split: audit_pairs(bundled("examples/pairs"), split=split) for split in ("train", "validation", "test")}
     assert [split["pairs"] for split in found.values()] == [120, 50, 50]
     assert all(found["train"]["labels"].values())
     assert found["train"]["shared_prompts"] == {"train,validation": 0, "train,test": 0, "validation,test": 0}

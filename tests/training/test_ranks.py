@@ -65,7 +65,9 @@ def test_two_ranks_end_with_one_processs_weights(tiny_model, tmp_path, config):
     for name, (model, changes) in cases.items():
         AcceleratorState._reset_state(reset_partial_state=True)
         alone = train_recipe(
-            **job(model, tmp_path, f"{name}-alone", **{key: it for key, it in changes.items() if key not in FUSED | LIGER})
+            **job(
+                model, tmp_path, f"{name}-alone", **{key: it for key, it in changes.items() if key not in FUSED | LIGER}
+            )
         )
         summary = RunFolder(tmp_path / name).summary()
         assert summary["world_size"] == 2

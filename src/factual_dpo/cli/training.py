@@ -33,9 +33,10 @@ def demo(
 
 @commands.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it does not exist.")]) -> None:
-    """Write the shipped recipes, launch configs, suites and example logs to a folder, to edit."""
+    """Write the shipped recipes, launch configs, suites and example data to a folder, to edit."""
     say(f"{write_out(folder)} files are in {folder}. From there, try:")
-    say("factual-dpo check examples/support-logs.jsonl --verifier reader")
+    say("factual-dpo sweep recipes/sweeps/smollm2.yaml --dataset_name examples/pairs")
+    say("factual-dpo check examples/support-logs.jsonl --verifier nli")
 
 
 def run_training(flags: Sequence[str]) -> None:

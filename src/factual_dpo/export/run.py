@@ -17,7 +17,14 @@ from factual_dpo.evaluation.stored_runs import StoredRuns, refuse_changed, run_o
 from factual_dpo.evaluation.targets import eval_folder_of
 from factual_dpo.export.merging import DTYPES, UncheckedMerge, write_merge
 from factual_dpo.export.model_card import model_card
-from factual_dpo.export.serving import files_in, keep_base_config, on_disk, with_defaults, write_decoding, write_tokenizer
+from factual_dpo.export.serving import (
+    files_in,
+    keep_base_config,
+    on_disk,
+    with_defaults,
+    write_decoding,
+    write_tokenizer,
+)
 from factual_dpo.models.chat_template import template_options
 from factual_dpo.models.files import (
     ADAPTER_CONFIG,
@@ -164,7 +171,9 @@ def _write(source: Path, folder: Path, merge: bool, dtype: str | None, verdict: 
     return record
 
 
-def _save_trained_mode(weights: ModelRef, base: ModelFiles | None, recipe: Recipe | None, source: Path, folder: Path) -> None:
+def _save_trained_mode(
+    weights: ModelRef, base: ModelFiles | None, recipe: Recipe | None, source: Path, folder: Path
+) -> None:
     """The recipe stays behind, so the tokenizer and the origin must say how to prompt and to load the export."""
     keys, tokenizer = token_keys(recipe, source), weights.tokenizer()
     variables = dict(keys.chat_template_kwargs or {})

@@ -4,6 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from factual_dpo.bundled import bundled
 from factual_dpo.data.splits import load_splits
 from factual_dpo.data.token_cache import count_columns, span_columns, splits_hash, training_columns
 from factual_dpo.data.tokens import TokenizedGroups, tokenize_groups
@@ -17,7 +18,7 @@ _CALLED = "`model_name_or_path`"
 
 
 def data_source(name: str) -> str:
-    return str(Path(__file__).parents[1] / "demo_data") if name == DEMO_DATA else str(Path(name).expanduser())
+    return str(bundled("examples/pairs") if name == DEMO_DATA else Path(name).expanduser())
 
 
 class Inputs:

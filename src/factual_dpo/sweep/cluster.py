@@ -58,7 +58,9 @@ def batch_scripts(
     return scripts
 
 
-def stage_script(sweep: Sweep, stage: str, gpus: int, command: list[str] | None = None, shards: int | None = None) -> str:
+def stage_script(
+    sweep: Sweep, stage: str, gpus: int, command: list[str] | None = None, shards: int | None = None
+) -> str:
     """An array of `shards` only fills the cache of replies, so the job after it makes up for any task that fails."""
     command = command or commands.stage_command(stage, sweep)
     jobs, slurm = sweep.folder.jobs_folder, sweep.settings.slurm

@@ -24,7 +24,9 @@ from factual_dpo.sweep.server import check_server, leave_its_gpus
 _NEXT_STEP = {"pending": "train", "stopped": "resume", "killed": "resume", "failed": "retry"}
 
 
-def run_sweep(sweep_file: str | Path, *, dataset_name: str | Path | None = None, slurm: bool = False, dry_run: bool = False) -> SweepResult:
+def run_sweep(
+    sweep_file: str | Path, *, dataset_name: str | Path | None = None, slurm: bool = False, dry_run: bool = False
+) -> SweepResult:
     """Train, evaluate and report a sweep, here or on Slurm. A second call does only what is left."""
     sweep = read_sweep(sweep_file, dataset_name)
     if slurm and not dry_run:
