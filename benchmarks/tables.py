@@ -123,7 +123,7 @@ def study(name: str, columns: dict[str, tuple[str | None, str]]) -> str:
     found = {(row["arm"], row.get("section"), row["metric"]): row for row in rows}
 
     def cell(arm: str, title: str) -> str:
-        if not (row := found.get((arm, *columns[title]))):
+        if not (row := found.get((arm, *columns[title]))) or not row["low"]:  # as for the base's drift from itself
             return ""
         figures = (float(row[key]) * (100 if "%" in title else 1) for key in ("value", "low", "high"))
         return "{:.1f} ({:.1f} to {:.1f})".format(*figures).replace("-", "−")

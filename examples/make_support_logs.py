@@ -34,12 +34,18 @@ def questions() -> list[dict[str, object]]:
     draw, asked = random.Random(0), []
     for name in map(" ".join, product(BRANDS, THINGS)):
         facts = draw.sample(FACTS, 4)
-        article = f"The {name} " + " It ".join(f"{said.format(draw.choice(values))}." for said, _, values in facts)
-        first, second = (question for _, question, _ in draw.sample(facts, 2))
-        both = f"{first[0].upper()}{first[1:].format(f'the {name}')}, and {second.format('it')}?"
-        asked += [(text, article) for text in (both, *(each.format(name) for each in draw.sample(OPEN_QUESTIONS, 2)))]
+        told = [f"{said.format(draw.choice(values))}." for said, _, values in facts]
+        article = f"The {name} {' It '.join(told)}"
+        one, other = draw.sample(range(4), 2)
+        first, second = facts[one][1].format(f"the {name}"), facts[other][1].format("it")
+        points = [f"The {name} {each}" for each in told]
+        asked.append((f"{first[0].upper()}{first[1:]}, and {second}?", article, [points[one], points[other]]))
+        asked += [(each.format(name), article, points) for each in draw.sample(OPEN_QUESTIONS, 2)]
     draw.shuffle(asked)
-    return [{"system": SYSTEM, "question": text, "passages": [article]} for text, article in asked]
+    return [
+        {"system": SYSTEM, "question": text, "passages": [article], "key_points": points}
+        for text, article, points in asked
+    ]
 
 
 if __name__ == "__main__":

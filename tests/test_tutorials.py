@@ -56,12 +56,10 @@ def follow(own_folder, tiny_model, monkeypatch):
 
 def test_the_sweep_trains_a_loss_of_ones_own_and_ends_in_a_table(follow):
     follow("tutorial-sweep.md")
-    runs = {(row["arm"], row["variant"] or "", row["seed"]): row for row in read_rows("runs/first/report/results.csv")}
-    assert sum(row["status"] == "finished" for key, row in runs.items() if key[0] != "base") == 15
-    mine, built_in = (
-        [row["factual_logratio"] for key, row in runs.items() if key[:2] == ("lambda-20", it)] for it in ("mine", "")
-    )
-    assert len(mine) == 3 and mine != built_in
+    runs = [row for row in read_rows("runs/first/report/results.csv") if row["arm"] != "base"]
+    assert [row["status"] for row in runs] == ["finished"] * 15
+    drifts = [row["factual_logratio"] for row in runs if row["arm"] == "lambda-20"]
+    assert len(set(drifts)) == 6  # for each seed, the loss gave other weights than the built-in one
 
 
 def test_the_logs_end_in_a_chat_in_the_words_of_training(follow, monkeypatch, capsys):
