@@ -47,7 +47,8 @@ def open_wandb_run(
     }
     run = _start(options)
     if run.offline:
-        notice(f"W&B is logging offline. To upload, run this where there is a network: factual-dpo sync {folder}")
+        whole = folder.parent if job_type == "report" else folder  # the sweep, so that its runs go too
+        notice(f"W&B is logging offline. To upload, run this where there is a network: factual-dpo sync {whole}")
     exit_code = 1
     try:
         yield run

@@ -46,7 +46,7 @@ def test_the_main_figure_has_a_solid_line_a_band_and_a_level_baseline_for_each_m
     figure = draw(sweep, "reward_margin")
     (axes,) = figure.axes
 
-    assert (axes.get_xlabel(), axes.get_ylabel()) == ("λ (Factuality Margin Penalty)", "Reward / Margin")
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("λ (Factuality Margin Penalty)", "Reward / Margin on validation")
     assert axes.get_xscale() == "linear"
     assert [line.get_xydata().tolist() for line in lines(axes, "-")] == [
         [[0, 2], [20, 22], [100, 102]],

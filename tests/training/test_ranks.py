@@ -45,7 +45,7 @@ def loaded_weights(folder):
 
 @pytest.mark.parametrize("config", WRAPPERS)
 @pytest.mark.slow
-def test_two_ranks_end_with_one_processs_weights(tiny_model, tmp_path, config):
+def test_two_ranks_end_with_one_processs_weights(tiny_model, tmp_path, config, monkeypatch):
     cases = {
         "untied": (tiny_model("qwen3"), {"loss_type": ["sigmoid", "sft"], "eval_strategy": "epoch"}),
         "tied": (tiny_model("smollm2"), {"activation_checkpointing": True, "max_grad_norm": 0.1}),
@@ -60,7 +60,9 @@ def test_two_ranks_end_with_one_processs_weights(tiny_model, tmp_path, config):
     }
     jobs = [job(model, tmp_path, name, **changes) for name, (model, changes) in cases.items()]
     prepared = job(tiny_model("qwen3"), tmp_path, "prepared", reference_only=True)
-    run_jobs(config, [*jobs, prepared])
+    with monkeypatch.context() as in_ranks:
+        in_ranks.setenv("TRITON_INTERPRET", "1")  # Triton reads it as torch imports it
+        run_jobs(config, [*jobs, prepared])
 
     for name, (model, changes) in cases.items():
         AcceleratorState._reset_state(reset_partial_state=True)

@@ -15,9 +15,9 @@ from factual_dpo.report.plot_style import STYLE
 from factual_dpo.report.trade_off import trade_off
 
 _AGAINST_LAMBDA = {
-    "reward_margin": Quantity("Reward / Margin", "reward_margin", is_share=False),
-    "accuracy": Quantity("Reward accuracy", "accuracy"),
-    "factual_logratio": Quantity("Factual log-ratio", "factual_logratio", is_share=False),
+    "reward_margin": Quantity("Reward / Margin on validation", "reward_margin", is_share=False),
+    "accuracy": Quantity("Reward accuracy on validation", "accuracy"),
+    "factual_logratio": Quantity("Factual log-ratio on validation", "factual_logratio", is_share=False),
     "hallucination_rate": Quantity("Hallucinated, on test", "hallucinated", "generation-test"),
     "per_token_accuracy": Quantity("Per-token accuracy on test", "accuracy_per_token", "pairs-test"),
 }

@@ -76,7 +76,7 @@ SENTENCES: dict[Code, str] = {
     "opinion_may_lose": "By {by:judge} it {why}, which may be chance.",
     "no_second_opinion": "There is no second opinion, and the model may only have learnt to please the verifier that "
     "made its labels. Gold answers, a second_verifier or factual-dpo report --review give one.",
-    "no_answers": "Nothing has checked what it says.",
+    "no_answers": "Nothing has checked the answers that this model writes.",
     "terse": "Its answers have {ours:.0f} tokens, against {theirs:.0f} for the untrained model, and nothing measured "
     "whether they still say as much.",
     "copies": "It copies {ours:.0%} of its words from the evidence, against {theirs:.0%} for the untrained model.",
@@ -113,8 +113,9 @@ SENTENCES: dict[Code, str] = {
     # Cautions, and results that are left out.
     "never_declines": "It has not learnt when to decline. Where the evidence does not answer, it still hallucinates on "
     "{ours:.0%} of the test questions. More prompts, or more epochs, are the usual cure.",
-    "drift": "Training has made the factual answers much less likely too. The factual log-ratio is below {limit:g}, "
-    "and {ours:.1f} for {arm:name}. A smaller λ or learning rate, or an SFT term in the loss, is the usual cure.",
+    "drift": "Training has made the factual answers much less likely too. On validation their log-ratio is below "
+    "{limit:g}, and lowest for {arm:name}: {ours:.1f}. A smaller learning rate, an SFT term in the loss, or less of "
+    "any λ is the usual cure.",
     "stored_flipped": "{pairs:,} training pairs came stored as flipped, and were put back in their original order. "
     "So plain DPO is taught to prefer the less factual answer in them. Where such pairs are synthetic inversions, "
     "as in the paper's data, it is misled on purpose and beating it says little: compare with λ = 0.",
