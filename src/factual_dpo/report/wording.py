@@ -79,7 +79,8 @@ SENTENCES: dict[Code, str] = {
     "no_answers": "Nothing has checked the answers that this model writes.",
     "terse": "Its answers have {ours:.0f} tokens, against {theirs:.0f} for the untrained model, and nothing measured "
     "whether they still say as much.",
-    "copies": "It copies {ours:.0%} of its words from the evidence, against {theirs:.0%} for the untrained model.",
+    "copies": "Where it answers, it copies {ours:.0%} of its words from the evidence, against {theirs:.0%} for the "
+    "untrained model.",
     "still_loops": "It repeats itself in {ours:.0%} of its answers.",
     "helpfulness_unknown": "Most of its helpfulness comparisons failed.",
     "loss": "Loss: {metric:metric}" + _GOES,
