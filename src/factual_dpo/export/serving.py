@@ -35,15 +35,18 @@ def on_disk(base: ModelFiles) -> ModelFiles | None:
 
     if Path(base.base).is_dir():
         return base
-    wanted = ["*config.json", *_TOKENIZER_FILES, *_MODEL_FILES]
-    try:
-        folder = snapshot_download(base.base, revision=base.revision, allow_patterns=wanted, ignore_patterns="*/*")
-    except IncompleteSnapshotError as error:  # training downloads only what it reads
-        notice(f"The Hub is out of reach, so files of {base.base} that were never downloaded are not copied.")
-        folder = error.snapshot_path
-    except (OSError, ValueError):
-        return None
-    return replace(base, base=str(folder), revision=None)
+    wanted = {"allow_patterns": ["*config.json", *_TOKENIZER_FILES, *_MODEL_FILES], "ignore_patterns": "*/*"}
+    for is_offline in (False, True):  # the Hub may refuse what the cache still holds
+        try:
+            folder = snapshot_download(base.base, revision=base.revision, local_files_only=is_offline, **wanted)
+        except IncompleteSnapshotError as error:  # training downloads only what it reads
+            notice(f"The Hub is out of reach, so files of {base.base} that were never downloaded are not copied.")
+            folder = error.snapshot_path
+        except (OSError, ValueError):
+            continue
+        return replace(base, base=str(folder), revision=None)
+    notice(f"{base.base} is neither downloaded nor within reach, so the export has none of its files.")
+    return None
 
 
 def keep_base_config(base: ModelFiles, folder: Path) -> None:
