@@ -38,7 +38,7 @@ test-gpu:
 .venv/.runtime: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --editable '.[label]'
 	touch $@
 
 .venv/.dev: .venv/.runtime
