@@ -46,6 +46,16 @@ def test_markdown_has_the_figures_with_their_intervals_and_names_stay_text(tmp_p
     assert re.findall(r"\d+\.\d", " ".join(cells[21:25])) == figures_in(folder, f"lambda-20+{NAME}")
 
 
+def test_a_variant_is_compared_with_the_arm_of_the_same_lambda(tmp_path):
+    counts = {"base": 50, "lambda-0": 40, "lambda-20": 30, "lambda-20+mine": 10, "lambda-50+mine": 5}
+    sweep = write_arms(tmp_path, {arm: on_both_splits("generation", answers(own)) for arm, own in counts.items()})
+    folder = build.build_report(sweep.path).parent
+    rows = [row for row in read_csv(folder / "intervals.csv") if row["against"] == "no-variant"]
+    changes = {row["arm"]: float(row["value"]) for row in rows if row["metric"] == "hallucinated"}
+    assert changes == {"lambda-20+mine": pytest.approx(-0.2)}
+    assert "| -20.0 (" in (folder / "results.md").read_text().splitlines()[-1]
+
+
 def test_latex_has_the_same_figures(tmp_path):
     folder = reported(tmp_path, "a_b")
     source = (folder / "results.tex").read_text()

@@ -18,6 +18,7 @@ def test_the_figures_the_table_and_the_verdict_go_to_a_run_in_the_sweeps_group(t
     command = [sys.executable, "-X", "importtime", "-m", "factual_dpo", "report", str(sweep.path)]
     process = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "torch" not in {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
+    assert f"factual-dpo sync {sweep.path}\n" in process.stderr  # so that the runs are uploaded too
 
     (file,) = sweep.report_folder.glob("wandb/offline-run-*/run-*.wandb")
     records = list(offline_records(file))

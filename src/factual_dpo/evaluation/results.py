@@ -28,6 +28,7 @@ from factual_dpo.runs.folders import SweepFolder, SweepRun
 from factual_dpo.storage import read_json, read_records
 
 BASE = "base"
+NO_VARIANT = "no-variant"  # as a control: the arm with the same λ and the sweep's own settings
 UNSEEN = "-unseen"  # ends the name of a benchmark without the questions that were in the training data
 MARKS_FILE = "review.json"  # in the report's folder
 _SUBSETS = (UNSEEN, REVIEWED, *(f"-{part}" for part in PARTS))  # sections that are a part of another
@@ -219,7 +220,9 @@ class ModelResults:
         return next((own["higher_is_better"] for own in figures if "higher_is_better" in own), None)
 
     def control_for(self, arm: Arm, name: str) -> Arm | None:
-        """The `dpo` or `lambda-0` arm to compare with: that of the arm's own variant, or else the plain one."""
+        """The arm to compare with. `dpo` and `lambda-0` are those of the arm's own variant, or else the plain ones."""
+        if name == NO_VARIANT:
+            return self.plain_arm(arm.label.partition("+")[0])
         own = self.arms.get(f"{name}+{arm.variant}") if arm.variant else None
         return own or self.plain_arm(name)
 

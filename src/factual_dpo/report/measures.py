@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from factual_dpo.evaluation.results import BASE, INSTRUCTIONS, UNSEEN, ModelResults
+from factual_dpo.evaluation.results import BASE, INSTRUCTIONS, NO_VARIANT, UNSEEN, ModelResults
 from factual_dpo.evaluation.statistics import Estimate
 
-CONTROLS = ("lambda-0", "dpo", BASE)  # the fair one first
+CONTROLS = ("lambda-0", "dpo", BASE, NO_VARIANT)  # the fair one first
 MISSING = "–"
 # Whether more is better. Declining is good or bad by the question, and the reward margin grows by construction.
 _BETTER = dict.fromkeys(("right", "win", "accuracy_per_token", "factual_logratio", "acc", "acc_norm", "f1"), 1)

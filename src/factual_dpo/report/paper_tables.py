@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from factual_dpo.console import printable
-from factual_dpo.evaluation.results import BASE
+from factual_dpo.evaluation.results import BASE, NO_VARIANT
 from factual_dpo.report.measures import MISSING
 from factual_dpo.report.model_report import ModelReport
 from factual_dpo.report.tables import Table, compact_tables, comparison_tables
@@ -79,7 +79,7 @@ def _tables(reports: list[ModelReport]) -> Iterator[tuple[ModelReport, Table]]:
                 rows = {label: cells[1:] for label, cells in table.rows.items()}
                 table = replace(table, title=f"{table.title}. Seeds: {seeds.pop()}", header=table.header[1:], rows=rows)
             yield report, table
-        for table in comparison_tables(report, [BASE, "lambda-0"]):
+        for table in comparison_tables(report, [BASE, "lambda-0", NO_VARIANT]):
             yield report, replace(table, title=f"{table.title}, on the same test items. Shares differ in points")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from factual_dpo.decision.cautions import Caution
 from factual_dpo.decision.reasons import Code, Reason
 from factual_dpo.decision.verdict import Verdict
-from factual_dpo.evaluation.results import BASE, task_of
+from factual_dpo.evaluation.results import BASE, NO_VARIANT, task_of
 from factual_dpo.evaluation.statistics import Estimate
 
 _NOTHING = "Ship nothing, and keep the untrained model: "
@@ -148,7 +148,8 @@ def card_words(verdict: Verdict) -> str:
 def name_of(label: str) -> str:
     """What sentences and the page call an arm. The label names its folder."""
     arm, _, variant = label.partition("+")
-    name = {BASE: "the untrained model", "dpo": "plain DPO"}.get(arm) or arm.replace("lambda-", "λ = ")
+    named = {BASE: "the untrained model", "dpo": "plain DPO", NO_VARIANT: "the same λ without the variant"}
+    name = named.get(arm) or arm.replace("lambda-", "λ = ")
     return f"{name} ({variant})" if variant else name
 
 
