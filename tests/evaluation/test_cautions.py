@@ -14,6 +14,12 @@ def test_only_the_arms_whose_factual_answers_lost_much_probability_are_named(tmp
     assert (caution.reason.code, caution.reason.facts["ours"], caution.arms) == ("drift", -33, ["lambda-100"])
 
 
+def test_lost_probability_is_no_alarm_where_the_arms_own_answers_were_judged(tmp_path):
+    sweep = write_arms(tmp_path, {arm: on_both_splits("generation", answers(10)) for arm in ("base", "lambda-20")})
+    write_training(sweep, sweep.runs()[0], logratio=-33)
+    assert "drift" not in [caution.reason.code for caution in cautions(sweep)]
+
+
 def test_data_stored_as_flipped_is_explained(tmp_path):
     sweep = start_sweep(tmp_path, plan())
     write_training(sweep, sweep.runs()[0])

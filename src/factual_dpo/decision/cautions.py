@@ -42,7 +42,9 @@ def _never_declines(arm: Arm) -> Found:
 
 
 def _drift(results: ModelResults) -> Found:
-    logratios = {label: arm.final_mean("factual_logratio") or 0 for label, arm in results.arms.items()}
+    """It warns that an arm may no longer write true answers. Where its answers were judged, that is known."""
+    unread = [arm for arm in results.arms.values() if arm.average("generation-test", "right") is None]
+    logratios = {arm.label: arm.final_mean("factual_logratio") or 0 for arm in unread}
     if drifted := [label for label, logratio in logratios.items() if logratio < _DRIFT]:
         lowest = min(drifted, key=logratios.__getitem__)
         yield drifted, because("drift", limit=_DRIFT, arm=lowest, ours=logratios[lowest])
