@@ -4,10 +4,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from architectures import config_of
+from joblib.externals import loky
 
 from factual_dpo import evaluate
 from factual_dpo.answers import sampler
@@ -22,6 +24,7 @@ from tests.evaluation.made_runs import make_run, make_sweep, write_data, write_s
 from tests.evaluation.test_benchmarks import sentences, write_truthfulqa
 
 QUESTIONS = [Question.of({"prompt": row["prompt"]}) for row in tiny.make_pairs(9)]
+ANSWERS = {"verifier": {"kind": "reference", "match": "exact"}, "max_new_tokens": 6}
 
 
 @pytest.fixture
@@ -40,8 +43,7 @@ def elsewhere(monkeypatch, tmp_path):
 @pytest.fixture
 def measure(tmp_path, tiny_model):
     sweep = make_sweep(tmp_path / "sweep", tiny_model(), write_data(tmp_path / "data", answer="Rome"))
-    asked = {"verifier": {"kind": "reference", "match": "exact"}, "max_new_tokens": 6}
-    suite = write_suite(tmp_path / "suite.yaml", pairs=False, generation=asked)
+    suite = write_suite(tmp_path / "suite.yaml", pairs=False, generation=ANSWERS)
 
     def measure(name, **options):
         evaluate(sweep.path, suite=suite, output_dir=tmp_path / name, **options)
@@ -62,10 +64,12 @@ def test_two_workers_give_ones_samples_and_evaluation(tiny_model, measure, elsew
 
 
 @pytest.mark.slow
-def test_two_workers_give_ones_pair_scores_and_benchmarks(tiny_model, tmp_path, monkeypatch):
-    sweep = make_sweep(tmp_path / "sweep", tiny_model(), write_data(tmp_path / "data"))
+def test_two_workers_start_once_and_give_ones_pair_scores_benchmarks_and_answers(
+    tiny_model, tmp_path, monkeypatch, elsewhere
+):
+    sweep = make_sweep(tmp_path / "sweep", tiny_model(), write_data(tmp_path / "data", answer="Rome"))
     asked = {"tasks": ["truthfulqa_mc1"], "task_data": str(write_truthfulqa(tmp_path / "mc.json", sentences(5)))}
-    suite = write_suite(tmp_path / "suite.yaml", benchmarks=asked)
+    suite = write_suite(tmp_path / "suite.yaml", benchmarks=asked, generation=ANSWERS)
     monkeypatch.setattr(pair_scores, "_PAIRS_PER_CHUNK", 2)
     monkeypatch.setattr(benchmarks, "_QUESTIONS_PER_CHUNK", 2)
 
@@ -74,9 +78,11 @@ def test_two_workers_give_ones_pair_scores_and_benchmarks(tiny_model, tmp_path, 
         return [read_records(file) for file in sorted((tmp_path / name).rglob("eval/*.jsonl"))]
 
     alone = measure("one")
-    monkeypatch.setattr(loading, "visible_devices", lambda: ["cpu", "cpu"])
+    elsewhere()
     monkeypatch.delattr(loading, "load_model")
-    assert measure("two") == alone and len(alone) == 12 and min(map(len, alone)) > 2
+    monkeypatch.setattr(loky, "ProcessPoolExecutor", start := Mock(wraps=loky.ProcessPoolExecutor))
+    assert measure("two") == alone and len(alone) == 20 and min(map(len, alone)) > 2
+    assert start.call_count == 2
 
 
 def test_shards_write_nothing_and_leave_no_answer_to_the_evaluation(measure, tmp_path, monkeypatch):

@@ -50,9 +50,10 @@ class Sampler:
         return cls(verifier.model_ref(name=model), SamplerSettings.of(shared | settings))
 
     def draw(self, questions: Sequence[Question], title: str = "Sampling") -> list[list[Reply]]:
-        if not self._loader:  # whoever holds one has several models, and spreads them all at once
-            draw_ahead([(self, questions)])
         loader = self._loader or Loader()
+        if not self._loader:  # whoever holds one has several models, and spreads them all at once
+            with Devices(loader) as devices:
+                draw_ahead([(self, questions)], devices)
         replies = self._draw(self._prompts(questions), loader, title)
         if loader is not self._loader:
             loader.release()
@@ -71,10 +72,12 @@ class Sampler:
         return chat.sample(prompts, sampling, title=title)
 
 
-def draw_ahead(wanted: Sequence[tuple[Sampler, Sequence[Question]]], shard: str | None = None) -> None:
+def draw_ahead(
+    wanted: Sequence[tuple[Sampler, Sequence[Question]]], devices: Devices, shard: str | None = None
+) -> None:
     """Fill the cache of replies on all of this machine's GPUs, or fill one `shard` of it. `draw` then finds them."""
     local = [each for each in wanted if not (each[0]._settings.vllm_url or each[0]._settings.base_url)]
-    if not local or not (shard or len(Devices.names()) > 1):
+    if not local or not (shard or len(devices.names()) > 1):
         return
     parts = [
         (sampler._model, sampler._settings, prompts[start : start + _PROMPTS_PER_PART])
@@ -83,9 +86,7 @@ def draw_ahead(wanted: Sequence[tuple[Sampler, Sequence[Question]]], shard: str 
         for start in range(0, len(prompts), _PROMPTS_PER_PART)
     ][slice_of(shard) if shard else slice(None)]
     if shard or len(parts) > 1:
-        with Devices(loader := Loader()) as devices:
-            list(tqdm(devices.map(_draw_part, parts), "Answering", len(parts), unit="part"))
-        loader.release()
+        list(tqdm(devices.map(_draw_part, parts), "Answering", len(parts), unit="part"))
 
 
 def _draw_part(loader: Loader, part: _Part) -> None:

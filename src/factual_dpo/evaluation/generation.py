@@ -1,6 +1,6 @@
 """Generation: answer held-out prompts, then have a verifier say which are right, declined or hallucinated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,10 @@ from factual_dpo.answers.judged import OUTCOMES, Judged
 from factual_dpo.answers.question import Question
 from factual_dpo.answers.sampler import Sampler, SamplerSettings, draw_ahead
 from factual_dpo.answers.wording_measures import copied_share, is_repetitive
+from factual_dpo.answers.workers import Devices
 from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
+from factual_dpo.evaluation.eval_set import EvalSet
 from factual_dpo.evaluation.held_out import FOR_THE_VERIFIER, as_text
 from factual_dpo.evaluation.journal import Journal
 from factual_dpo.evaluation.suite import Generation
@@ -42,13 +44,13 @@ def write_answers(policy: Policy, items: Sequence[Row], split: str, settings: Ge
     return [item | {name: row.get(name) for name in _OF_A_REPLY} for item, row in zip(items, rows, strict=True)]
 
 
-def answer_ahead(
-    family: Sequence[Policy], prompts: Mapping[str, Sequence[Row]], settings: Generation, shard: str | None = None
-) -> None:
+def answer_ahead(family: Sequence[Policy], eval_set: EvalSet, devices: Devices, shard: str | None = None) -> None:
     """Spread over devices, or over an array's tasks, the arms that have not answered yet."""
-    questions = [_question(item) for items in prompts.values() for item in items]
-    new = [policy for policy in family if not all(_answers_file(policy, split).exists() for split in prompts)]
-    draw_ahead([(_sampler(policy, settings, None), questions) for policy in new], shard)
+    if settings := eval_set.suite.generation:
+        prompts = eval_set.prompts
+        questions = [_question(item) for items in prompts.values() for item in items]
+        new = [policy for policy in family if not all(_answers_file(policy, split).exists() for split in prompts)]
+        draw_ahead([(_sampler(policy, settings, None), questions) for policy in new], devices, shard)
 
 
 def _answers_file(policy: Policy, split: str) -> Path:

@@ -74,9 +74,9 @@ def evaluate(
         EvalSet(family, settings, loaded_tasks, found.cache_dir, is_sweep or is_in_sweep) for family in families
     ]
     if shard:
-        for family, eval_set in zip(families, eval_sets, strict=True):
-            if settings.generation:
-                answer_ahead(family, eval_set.prompts, settings.generation, shard)
+        with Devices(Loader()) as devices:
+            for family, eval_set in zip(families, eval_sets, strict=True):
+                answer_ahead(family, eval_set, devices, shard)
         return {}
     if is_in_sweep and not fits_the_sweep(eval_sets[0], families[0][0], with_limit=bool(limit)):
         families = [set_apart(families[0])]
@@ -118,8 +118,8 @@ def _evaluate_family(family: Sequence[Policy], eval_set: EvalSet, cache_dir: str
                 score_benchmarks(eval_set.benchmarks, policy, devices, eval_set.training_data(policy).questions)
             if not eval_set.suite.generation:  # it is whole already, whatever becomes of the next
                 summaries.append(write_summary(policy, eval_set, _sections(policy, eval_set)))
+        answer_ahead(family, eval_set, devices)
     if generation := eval_set.suite.generation:
-        answer_ahead(family, eval_set.prompts, generation)
         for policy in family:
             answers[policy] = {
                 split: write_answers(policy, items, split, generation, loader)

@@ -14,8 +14,8 @@ from factual_dpo.data.tables import Row
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.held_out import pair_items
 from factual_dpo.evaluation.pair_scores import answer_logps
-from factual_dpo.export.serving import keep_base_config, on_disk
-from factual_dpo.models.files import Origin
+from factual_dpo.export.serving import keep_base_config
+from factual_dpo.models.files import ModelFiles, Origin
 from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.recipes.inputs import Inputs
 from factual_dpo.recipes.recipe import Recipe, TokenKeys
@@ -35,7 +35,9 @@ class UncheckedMerge(UserError):
     """The merge is written whole, and could not be read back."""
 
 
-def write_merge(weights: ModelRef, recipe: Recipe | None, folder: Path, dtype: str | None) -> dict[str, Any]:
+def write_merge(
+    weights: ModelRef, base: ModelFiles | None, recipe: Recipe | None, folder: Path, dtype: str | None
+) -> dict[str, Any]:
     """The shifts are in nats an answer, between the adapter and the merge as it is read back, both in one `dtype`."""
     files = weights.files
     config = files.config()
@@ -47,13 +49,13 @@ def write_merge(weights: ModelRef, recipe: Recipe | None, folder: Path, dtype: s
     trained_in = Origin.read(weights.trained or folder).dtype, recipe and recipe.model.dtype, config.dtype
     usual = next((name for kind in trained_in if (name := str(kind).removeprefix("torch.")) in DTYPES), "bfloat16")
     try:
-        record = _checked_merge(replace(weights, dtype=dtype or usual), probes, folder)
+        record = _checked_merge(replace(weights, dtype=dtype or usual), base, probes, folder)
     except _Differs as error:
         if dtype or usual == "float32" or not _has_room_for_float32(folder):
             raise
         notice(f"{str(error).splitlines()[0]} So it is merged in float32, at twice the size.")
         shutil.rmtree(folder)
-        record = _checked_merge(replace(weights, dtype="float32"), probes, folder)
+        record = _checked_merge(replace(weights, dtype="float32"), base, probes, folder)
     say(
         "The merged model passed its check against the adapter. "
         f"Merging moved an answer's log-prob by {record['mean_shift']:.2g} on average and {record['max_shift']:.2g} at "
@@ -62,9 +64,11 @@ def write_merge(weights: ModelRef, recipe: Recipe | None, folder: Path, dtype: s
     return record | {"probes": source} | ({"base": "dequantised"} if weights.four_bit else {})
 
 
-def _checked_merge(weights: ModelRef, probes: list[Row], folder: Path) -> dict[str, Any]:
+def _checked_merge(weights: ModelRef, base: ModelFiles | None, probes: list[Row], folder: Path) -> dict[str, Any]:
     start, adapted = _logps(probes, weights.base, weights)
     _merge(weights, folder)
+    if base:
+        keep_base_config(base, folder)
     try:
         (merged,) = _logps(probes, replace(weights, trained=folder, four_bit=None, options={}))
     except (RuntimeError, MemoryError, UserError) as error:
@@ -138,8 +142,6 @@ def _merge(weights: ModelRef, folder: Path) -> None:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     model.save_pretrained(folder)
     weights.tokenizer().save_pretrained(folder)  # reading it back needs one
-    if base := on_disk(files):
-        keep_base_config(base, folder)
 
 
 def _has_room_for_float32(half_precision_merge: Path) -> bool:

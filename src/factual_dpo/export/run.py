@@ -152,7 +152,7 @@ def _write(source: Path, folder: Path, merge: bool, dtype: str | None, verdict: 
     base = on_disk(weights.base.files) if _is_at_hand(weights) else None
     record: dict[str, Any] = {"kind": "adapter" if is_adapter(source) else "full", "merge": None}
     if merge and is_adapter(source):
-        record = {"kind": "merge", "merge": write_merge(weights, recipe, folder, dtype)}
+        record = {"kind": "merge", "merge": write_merge(weights, base, recipe, folder, dtype)}
     else:
         if merge:
             notice("This run trained all of its weights, so there is nothing to merge: they are copied as they are.")

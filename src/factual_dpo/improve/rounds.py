@@ -15,6 +15,7 @@ from factual_dpo.answers.judged import describe_counts
 from factual_dpo.answers.question import Question
 from factual_dpo.answers.review import HOW_TO_MARK, ReviewedGrader, write_sample
 from factual_dpo.answers.sampler import Sampler, draw_ahead
+from factual_dpo.answers.workers import Devices
 from factual_dpo.console import notice, plain_errors, say
 from factual_dpo.data.prompts import DECLINING_ANSWER
 from factual_dpo.decision.ranking import unfairness, usefulness_of
@@ -28,6 +29,7 @@ from factual_dpo.improve.job import Job, JobFolder, round_of, sweep_of
 from factual_dpo.improve.mending import require_declining
 from factual_dpo.models.endpoint import is_outage
 from factual_dpo.models.files import folder_hash
+from factual_dpo.models.ref import Loader
 from factual_dpo.models.replies import Reply
 from factual_dpo.recipes.recipe import Recipe
 from factual_dpo.runs.folders import checkpoints_in
@@ -82,7 +84,8 @@ def draw_shard(folder: JobFolder, number: int, shard: str) -> None:
     if not folder.has_groups(number):
         sweep = sweep_of(job := folder.read(), folder)
         sampler = _sampler(job, plan_rounds(sweep, 1)[0].recipe, _who_answers(sweep, number)[1], number)
-        draw_ahead([(sampler, list(chain(*_questions(folder))))], shard)
+        with Devices(Loader()) as devices:
+            draw_ahead([(sampler, list(chain(*_questions(folder))))], devices, shard)
 
 
 def _who_answers(sweep: Sweep, number: int) -> tuple[str | None, Path | None]:

@@ -192,7 +192,7 @@ class _Pool:
             self._fail(task, f"{describe_exit(exit_code, task.log_file)}; {error}")
             return
         if progress.status == "finished":
-            notice(f"finished {task.name}")
+            notice(f"finished {task.name}; {len(self.waiting) + len(self.children)} to go")
         elif progress.status == "stopped":
             self.stopped = True
             notice(f"stopped {task.name} at step {progress.step}")
