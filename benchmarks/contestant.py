@@ -66,15 +66,12 @@ class CountingTrl(DPOTrainer):
 
 
 def trl_settings(job: dict[str, Any]) -> dict[str, Any]:
-    batch = job["batch_size"]
+    batch, on_gpu = job["batch_size"], torch.cuda.is_available()
     settings = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": -(-job["pairs_per_step"] // batch)}
-    if job["contestant"] == "tuned TRL":
-        settings |= {"precompute_ref_log_probs": True, "activation_checkpointing": job["checkpointing"]}
-        settings |= {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False}
-        if not torch.cuda.is_available():  # on an H100 the padding spares cuDNN a new plan for every shape
-            settings["pad_to_multiple_of"] = None
-        settings["use_liger_kernel"] = torch.cuda.is_available()
-    return settings
+    settings |= {"precompute_ref_log_probs": True, "activation_checkpointing": job["checkpointing"]}
+    settings |= {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False}
+    # On an H100 the padding spares cuDNN a new plan for every shape.
+    return settings | ({"use_liger_kernel": True} if on_gpu else {"pad_to_multiple_of": None})
 
 
 def run(job: dict[str, Any], scratch: str) -> dict[str, Any]:
@@ -99,8 +96,8 @@ def run(job: dict[str, Any], scratch: str) -> dict[str, Any]:
         )
         reference_seconds, pairs = trainer.reference_seconds, len(trainer.train_dataset)
     else:
-        own = {key: job[key] for key in ("pairs_per_step", "max_tokens_per_pack", "factuality_lambda")}
-        args = FactualDPOConfig(**shared, **own, cache_dir=job.get("cache_dir", scratch))
+        own = {key: job[key] for key in ("pairs_per_step", "max_tokens_per_pack")}
+        args = FactualDPOConfig(**shared, **own, factuality_lambda=20, cache_dir=scratch)
         trainer = FactualDPOTrainer(model, args=args, **inputs)
         with Stopwatch() as reference:
             trainer._fill_references()

@@ -1,4 +1,4 @@
-"""Time one epoch of ours, default TRL and tuned TRL on the same model, comparisons and number of steps.
+"""Time one epoch of ours and of tuned TRL on the same model, comparisons and number of steps.
 
     python benchmarks/speed.py halueval-qa.jsonl:32 ultrafeedback.jsonl:8 ragtruth-qa.jsonl:8 --output result.json
 
@@ -14,7 +14,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 import timeit
 from importlib.metadata import version
 from pathlib import Path
@@ -36,7 +35,6 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_GPU = torch.cuda.is_available()
 WITHOUT_ONEDNN = "ours, without oneDNN"
 AT_TRL_BUDGET = "ours, at tuned TRL's token budget"
-SWEEP_LAMBDAS = (0, 20, 40, 60, 80, 100)
 PEAK_SHAPES = [(2048, 2048, 2048), (2000, 2000, 2000), (1024, 576, 1536), (1024, 1536, 576)]
 Job = dict[str, Any]
 
@@ -45,14 +43,13 @@ def run(job: Job) -> dict[str, Any]:
     environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
     if job["contestant"] == WITHOUT_ONEDNN:
         environment["FACTUAL_DPO_ONEDNN"] = "0"
-    started = time.perf_counter()
     command = [sys.executable, str(Path(__file__).with_name("contestant.py")), json.dumps(job)]
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     if finished.returncode == -signal.SIGKILL:  # how Linux ends a process that outgrows the host's memory
         return {"out_of_memory": True}
     if finished.returncode:
         sys.exit(f"{job['contestant']} failed:\n{finished.stderr}")
-    result = json.loads(finished.stdout.splitlines()[-1]) | {"process_seconds": time.perf_counter() - started}
+    result = json.loads(finished.stdout.splitlines()[-1])
     print(job["contestant"], job.get("batch_size", ""), result, file=sys.stderr)
     return result
 
@@ -96,20 +93,6 @@ def summarise(runs: list[dict[str, Any]], peak_flops: float) -> dict[str, Any]:
     return figures | {"utilisation": figures["flops"] / figures["epoch_seconds"] / peak_flops, "runs": runs}
 
 
-def time_sweep(jobs: dict[str, Job], trl_runs: list[dict[str, Any]], scratch: Path) -> dict[str, float]:
-    """Six whole processes each, imports and loading included. Ours share a cache, which starts empty.
-
-    TRL's reference cache misses for every new run, and λ costs it nothing, so its runs so far count among its six.
-    """
-    seconds = dict.fromkeys(("ours", "tuned TRL"), 0.0)
-    for number, factuality_lambda in enumerate(SWEEP_LAMBDAS):
-        job = jobs["ours"] | {"factuality_lambda": factuality_lambda, "cache_dir": str(scratch / "sweep-cache")}
-        seconds["ours"] += run(job)["process_seconds"]
-        trl_run = trl_runs[number] if number < len(trl_runs) else run(jobs["tuned TRL"])
-        seconds["tuned TRL"] += trl_run["process_seconds"]
-    return seconds
-
-
 def as_pairs(row: dict[str, Any]) -> list[dict[str, Any]]:
     """Labels change no one's time, and with these λ applies to any data."""
     answers = answers_of(row)
@@ -119,9 +102,7 @@ def as_pairs(row: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def compete(
-    model: str, data: str, options: argparse.Namespace, scratch: Path, peak_flops: float
-) -> tuple[dict[str, Any], dict[str, Job]]:
+def compete(model: str, data: str, options: argparse.Namespace, scratch: Path, peak_flops: float) -> dict[str, Any]:
     source, _, count = data.rpartition(":")
     taken = [row for row in load_pairs(data_source(source)).take(int(count)) if as_pairs(row)]
     pairs, has_groups = [pair for row in taken for pair in as_pairs(row)], not all(map(is_pair, taken))
@@ -132,16 +113,12 @@ def compete(
     settings = {key: vars(options)[key] for key in ("pairs_per_step", "max_length", "in_4bit")}
     settings["max_tokens_per_pack"] = options.max_tokens_per_pack or (4096 if ON_GPU or has_groups else 1024)
     base = {"model": model, "tokenizer": options.tokenizer if model in SHAPES else model, **settings}
-    base |= {"rows_file": str(files["rows"]), "factuality_lambda": 20}
+    base |= {"rows_file": str(files["rows"])}
 
-    names = ["ours", *([WITHOUT_ONEDNN] if onednn_is_faster() and not ON_GPU else []), "tuned TRL", "default TRL"]
+    names = ["ours", *([WITHOUT_ONEDNN] if onednn_is_faster() and not ON_GPU else []), "tuned TRL"]
     jobs = {name: base | {"contestant": name} for name in names}
-    jobs["default TRL"]["batch_size"] = 2
     pairs_per_step = math.ceil(len(pairs) / len(rows) * options.pairs_per_step)
-    for name in ("tuned TRL", "default TRL"):
-        jobs[name] |= {"rows_file": str(files["pairs"]), "pairs_per_step": pairs_per_step}
-    if options.skip_default_trl or options.only_tuned_trl:
-        names.remove("default TRL")
+    jobs["tuned TRL"] |= {"rows_file": str(files["pairs"]), "pairs_per_step": pairs_per_step}
     trials = tune_trl(jobs["tuned TRL"], options.smallest_trl_batch)
     choice = {key: trials[0][key] for key in ("batch_size", "checkpointing")}
     jobs["tuned TRL"] |= choice
@@ -160,7 +137,7 @@ def compete(
     result |= {"groups": len(rows)} if has_groups else {}
     result["tuned_trl"] = choice | {"trials": trials}
     result["contestants"] = {name: summarise(runs[name], peak_flops) for name in names}
-    return result, jobs
+    return result
 
 
 def main() -> None:
@@ -174,10 +151,8 @@ def main() -> None:
     parser.add_argument("--max_length", type=int, default=2048 if ON_GPU else 1024)
     parser.add_argument("--max_tokens_per_pack", type=int, help="1024 for pairs on a CPU, else 4096")
     parser.add_argument("--in_4bit", action="store_true", help="QLoRA, for all contestants")
-    parser.add_argument("--skip_default_trl", action="store_true", help="it takes longer than all the others")
-    parser.add_argument("--only_tuned_trl", action="store_true", help="also skip ours at TRL's token budget")
+    parser.add_argument("--only_tuned_trl", action="store_true", help="skip ours at TRL's token budget")
     parser.add_argument("--smallest_trl_batch", type=int, default=1, help="where tuning TRL starts, if it fits")
-    parser.add_argument("--sweep", action="store_true", help="also time a six-λ sweep on the first data set")
     options = parser.parse_args()
 
     device = "cuda" if ON_GPU else "cpu"
@@ -191,14 +166,8 @@ def main() -> None:
     }
     for model in options.models:
         with tempfile.TemporaryDirectory() as scratch:
-            contests = []
             for data in options.data:
-                contests.append(compete(model, data, options, Path(scratch), peak_flops))
-                record["results"].append(contests[-1][0])
-                write_json(options.output, record)
-            if options.sweep:
-                result, jobs = contests[0]
-                result["sweep_seconds"] = time_sweep(jobs, result["contestants"]["tuned TRL"]["runs"], Path(scratch))
+                record["results"].append(compete(model, data, options, Path(scratch), peak_flops))
                 write_json(options.output, record)
     print(speed_ratios(record), speed_details(record), sep="\n\n")
 

@@ -42,13 +42,11 @@ def speed_details(record: Record) -> str:
                 "" if number else _job(result),
                 f"{name}, batch {result['tuned_trl']['batch_size']}" if name == "tuned TRL" else name,
                 f"{own['epoch_seconds']:.1f}{spread}",
-                "in the epoch" if name == "default TRL" else f"{own['reference_seconds']:.1f}",
+                f"{own['reference_seconds']:.1f}",
                 f"{own['computed_tokens']:,.0f}",
                 f"{own['peak_memory_gb']:.1f}",
                 f"{own['utilisation']:.0%}",
             ]
-        for name, seconds in result.get("sweep_seconds", {}).items():
-            yield ["", f"{name}, a sweep of six λ", f"{seconds:.0f}", "", "", "", ""]
 
     header = ["job", "trainer", "epoch, s", "reference, s", "tokens computed", "peak GiB", "utilisation"]
     return table(header, (row for result in record["results"] for row in rows(result)))

@@ -22,10 +22,10 @@ def test_the_speed_benchmark_gives_everyone_the_same_job(tiny_model, tmp_path, m
     monkeypatch.syspath_prepend(BENCHMARKS)
     speed, contestant = (runpy.run_path(str(BENCHMARKS / name)) for name in ("speed.py", "contestant.py"))
     # In this process: a fresh one for each would spend minutes on imports.
-    in_process = {"run": lambda job: contestant["run"](job, str(tmp_path)) | {"process_seconds": 1.0}}
-    speed["main"].__globals__.update(in_process, matmul_peak=lambda *_: 1e9, SWEEP_LAMBDAS=(0, 20))
+    in_process = {"run": lambda job: contestant["run"](job, str(tmp_path))}
+    speed["main"].__globals__.update(in_process, matmul_peak=lambda *_: 1e9)
     groups = tiny.write_jsonl(tmp_path / "groups.jsonl", tiny.make_groups(5))
-    flags = ["--models", tiny_model("smollm2"), "--repeats", "1", "--pairs_per_step", "2", "--sweep"]
+    flags = ["--models", tiny_model("smollm2"), "--repeats", "1", "--pairs_per_step", "2"]
     monkeypatch.setattr(
         sys, "argv", ["speed.py", "demo:4", f"{groups}:5", "--output", str(tmp_path / "speed.json"), *flags]
     )
@@ -34,9 +34,7 @@ def test_the_speed_benchmark_gives_everyone_the_same_job(tiny_model, tmp_path, m
     result, of_groups = read_json(tmp_path / "speed.json")["results"]
     figures = result["contestants"]
     assert {entry["pairs"] for entry in figures.values()} == {4}
-    tokens = [figures[name]["computed_tokens"] for name in ("ours", "tuned TRL", "default TRL")]
-    assert 0 < 1.5 * tokens[0] < min(tokens[1:])
-    assert result["sweep_seconds"] == {"ours": 2.0, "tuned TRL": 2.0}
+    assert 0 < 1.5 * figures["ours"]["computed_tokens"] < figures["tuned TRL"]["computed_tokens"]
     assert {entry["pairs"] for entry in of_groups["contestants"].values()} == {16}
     assert "16 groups pairs in 5 groups" in capsys.readouterr().out
 
