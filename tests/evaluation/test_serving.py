@@ -161,6 +161,17 @@ def test_the_card_gives_the_training_prompt_without_any_row_and_the_commands(tmp
     assert DEFAULT_TEMPLATE in card.replace("\n    ", "\n") and "ecret" not in card
     serve, upload = (shlex.split(line) for line in card.splitlines() if line.startswith(("    vllm", "    hf")))
     assert serve[serve.index("--max-lora-rank") + 1] == "32" and upload[:2] == ["hf", "upload"]
+    assert serve[2] == "BASE_FOLDER"  # a path of this machine is not published, and its last part is no Hub model
+
+
+def test_the_card_serves_only_the_weights_that_were_measured(tmp_path, tiny_model):
+    def served(name, **options):
+        export(run.path, output_dir=tmp_path / name, **options)
+        return [line.split() for line in (tmp_path / name / "README.md").read_text().splitlines() if "vllm s" in line]
+
+    run = make_run(tmp_path / "run", tiny_model(), write_data(tmp_path / "data"), load_in_4bit=True)
+    assert served("adapter") == []
+    assert served("merge", merge=True, dtype="float32") == [["vllm", "serve", ".", "--dtype", "float32"]]
 
 
 @pytest.mark.hub

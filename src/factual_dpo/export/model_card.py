@@ -45,7 +45,7 @@ def model_card(
         *([f"These are the weights of {_text(source.name)}, saved during the run."] if _is_checkpoint(source) else []),
         *_loading(weights, adapter),
         *_prompting(recipe, Origin.read(folder)),
-        *_serving(folder, file_name(base)),
+        *_serving(folder, metadata.get("base_model", "BASE_FOLDER"), weights, record["merge"]),
         "## Measured results",
         *map(_text, verdict),
         *_results(results),
@@ -110,16 +110,21 @@ def _prompting(recipe: Recipe | None, origin: Origin) -> Iterator[str]:
         yield f"Its chat template defaults to the arguments that it was trained with: {_text(str(variables))}."
 
 
-def _serving(folder: Path, base: str) -> Iterator[str]:
-    command = ["vllm", "serve", "."]
+def _serving(folder: Path, base: str, weights: ModelRef, merge: Mapping[str, Any] | None) -> Iterator[str]:
+    # By itself, vLLM would narrow float32 weights, and lose the update that the merge kept.
+    command = ["vllm", "serve", ".", *(["--dtype", merge["dtype"]] if merge else [])]
     if is_adapter(folder):
         config = adapter_config(folder)
         command = serve_command(base, config.get("revision"), rank_of(config))
         command += ["--lora-modules", "trained=.", "--tokenizer", ".", "--generation-config", "."]
-    yield "In this folder, the first command serves it with vLLM, and the second uploads it to the Hub."
-    yield _block(f"{shlex.join(command)}\nhf upload YOUR_ACCOUNT/MODEL_NAME . --private")
-    if is_adapter(folder):
-        yield "Ask the server for the model `trained`."
+    if is_adapter(folder) and (weights.four_bit or weights.options):
+        yield "vLLM would load another base than the one that it trained on. To serve it, export it with `--merge`."
+    else:
+        asking = " Ask the server for the model `trained`." if is_adapter(folder) else ""
+        yield f"In this folder, this serves it with vLLM.{asking}"
+        yield _block(shlex.join(command))
+    yield "In this folder, this uploads it to the Hub."
+    yield _block("hf upload YOUR_ACCOUNT/MODEL_NAME . --private")
     yield "It decodes greedily and without penalties, as `factual-dpo eval` does. To sample, set `top_k` too."
 
 
