@@ -93,6 +93,17 @@ def test_shards_write_nothing_and_leave_no_answer_to_the_evaluation(measure, tmp
     assert measure("two") == alone
 
 
+def test_shards_also_answer_for_arms_that_have_answers_under_other_settings(measure, tmp_path, monkeypatch):
+    def files():
+        return {file: file.read_bytes() for file in (tmp_path / "results").rglob("*") if file.is_file()}
+
+    short, before = measure("results"), files()
+    write_suite(tmp_path / "suite.yaml", pairs=False, generation=ANSWERS | {"max_new_tokens": 9})
+    assert measure("results", shard="0/1") == short and files() == before
+    monkeypatch.delattr(generation, "generate")
+    assert measure("results") != short
+
+
 def test_an_adapter_is_loaded_once_for_many_batches(tiny_model, tmp_path, monkeypatch):
     run, loads, attach = (
         make_run(tmp_path / "run", tiny_model(), write_data(tmp_path / "data")),

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from factual_dpo.answers.grader import Grader
@@ -28,7 +27,7 @@ _OF_A_REPLY = ("response", "finished", "error", "tokens")  # in the order of its
 
 def write_answers(policy: Policy, items: Sequence[Row], split: str, settings: Generation, loader: Loader) -> list[Row]:
     """The items with a greedy `response` each. They are kept apart from their scores: a new verifier reuses them."""
-    template_kwargs, sampler = policy.tokens.chat_template_kwargs or {}, _sampler(policy, settings, loader)
+    sampler = _sampler(policy, settings, loader)
 
     def answer(missing: list[Row]) -> list[Row]:
         return [
@@ -37,24 +36,28 @@ def write_answers(policy: Policy, items: Sequence[Row], split: str, settings: Ge
             for (only,) in sampler.draw(list(map(_question, missing)), f"Answering the {split} prompts")
         ]
 
-    asked = [{name: value for name, value in item.items() if name not in FOR_THE_VERIFIER} for item in items]
-    identity = policy.weights.key, *settings.writing, template_kwargs
-    file = _answers_file(policy, split)
-    rows = Journal(file, asked, identity, usable=lambda row: "error" not in row).fill(answer)
+    rows = _journal(policy, items, split, settings).fill(answer)
     return [item | {name: row.get(name) for name in _OF_A_REPLY} for item, row in zip(items, rows, strict=True)]
 
 
 def answer_ahead(family: Sequence[Policy], eval_set: EvalSet, devices: Devices, shard: str | None = None) -> None:
-    """Spread over devices, or over an array's tasks, the arms that have not answered yet."""
-    if settings := eval_set.suite.generation:
-        prompts = eval_set.prompts
-        questions = [_question(item) for items in prompts.values() for item in items]
-        new = [policy for policy in family if not all(_answers_file(policy, split).exists() for split in prompts)]
-        draw_ahead([(_sampler(policy, settings, None), questions) for policy in new], devices, shard)
+    """Spread over devices, or over an array's tasks, the answers that are still missing."""
+    if not (settings := eval_set.suite.generation):
+        return
+
+    def missing(policy: Policy) -> list[Question]:
+        journals = (_journal(policy, items, split, settings) for split, items in eval_set.prompts.items())
+        return [_question(dict(item)) for journal in journals for item in journal.unfinished()]
+
+    draw_ahead(
+        [(_sampler(policy, settings, None), own) for policy in family if (own := missing(policy))], devices, shard
+    )
 
 
-def _answers_file(policy: Policy, split: str) -> Path:
-    return policy.folder / "work" / f"answers-{split}.jsonl"
+def _journal(policy: Policy, items: Sequence[Row], split: str, settings: Generation) -> Journal:
+    asked = [{name: value for name, value in item.items() if name not in FOR_THE_VERIFIER} for item in items]
+    identity = policy.weights.key, *settings.writing, policy.tokens.chat_template_kwargs or {}
+    return Journal(policy.folder / "work" / f"answers-{split}.jsonl", asked, identity, lambda row: "error" not in row)
 
 
 def _sampler(policy: Policy, settings: Generation, loader: Loader | None) -> Sampler:

@@ -1,6 +1,7 @@
 """Each item's result, kept as it arrives, so that a killed evaluation goes on where it stopped."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,21 @@ class Journal:
         shared = content_key(settings)
         self._keys = [content_key(shared, item) for item in items]
         wanted = set(self._keys)
-        self._store = _opened(path, lambda row: row["key"] in wanted and usable(row))
+        self._keep: Callable[[Row], bool] = lambda row: row["key"] in wanted and usable(row)
+
+    @cached_property
+    def _store(self) -> Store:
+        return _tidied(self.path, self._keep)
+
+    def unfinished(self) -> list[Mapping[str, Any]]:
+        """The items without a row. This changes no file, so an array's tasks can all ask at once."""
+        done = {key for key, row in _opened(self.path).records.items() if self._keep(row)}
+        return [item for key, item in zip(self._keys, self._items, strict=True) if key not in done]
 
     @property
     def missing(self) -> list[int]:
-        return [index for index, key in enumerate(self._keys) if key not in self._store.records]
+        records = self._store.records
+        return [index for index, key in enumerate(self._keys) if key not in records]
 
     def add(self, indices: Sequence[int], results: Iterable[Mapping[str, Any]]) -> None:
         self._store.add(
@@ -68,11 +79,17 @@ def with_progress(chunks: Sequence[Any], title: str) -> Iterable[Any]:
 
 def set_aside(path: Path) -> None:
     """Take a whole journal out of the report's sight."""
-    _opened(path, lambda _: False)
+    _tidied(path, lambda _: False)
 
 
-def _opened(path: Path, keep: Callable[[Row], bool]) -> Store:
-    spare = path.parent / _SET_ASIDE / path.name
-    store = Store(path, [spare])
-    store.keep_only(keep, spare)
+def _opened(path: Path) -> Store:
+    return Store(path, [_spare(path)])
+
+
+def _tidied(path: Path, keep: Callable[[Row], bool]) -> Store:
+    (store := _opened(path)).keep_only(keep, _spare(path))
     return store
+
+
+def _spare(path: Path) -> Path:
+    return path.parent / _SET_ASIDE / path.name
