@@ -18,6 +18,7 @@ from xml.etree import ElementTree
 
 import torch
 from architectures import make_tokenizer
+from speed import one_card
 
 from factual_dpo.storage import read_json, write_json
 
@@ -96,7 +97,7 @@ def against_target(result: dict[str, Any], job: Job, rehearsal: bool = False) ->
 
 
 def _run_python(arguments: list[str]) -> int:
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"} | one_card()
     with subprocess.Popen([sys.executable, *arguments], cwd=REPOSITORY, env=offline, start_new_session=True) as process:
         try:
             return process.wait(STAGE_SECONDS)

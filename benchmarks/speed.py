@@ -29,6 +29,7 @@ from factual_dpo.data.groups import answers_of, comparisons, is_pair, marks_of
 from factual_dpo.logprobs.cpu_linear import linear, onednn_is_faster
 from factual_dpo.recipes.inputs import data_source
 from factual_dpo.storage import write_json
+from factual_dpo.sweep.devices import visible_gpus
 from factual_dpo.training.machine import hardware_name
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,8 +40,13 @@ PEAK_SHAPES = [(2048, 2048, 2048), (2000, 2000, 2000), (1024, 576, 1536), (1024,
 Job = dict[str, Any]
 
 
+def one_card() -> dict[str, str]:
+    """For a child's environment. TRL's trainer refuses a single process that sees several."""
+    return {"CUDA_VISIBLE_DEVICES": gpus[0]} if (gpus := visible_gpus()) else {}
+
+
 def run(job: Job) -> dict[str, Any]:
-    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | one_card()
     if job["contestant"] == WITHOUT_ONEDNN:
         environment["FACTUAL_DPO_ONEDNN"] = "0"
     command = [sys.executable, str(Path(__file__).with_name("contestant.py")), json.dumps(job)]

@@ -10,6 +10,8 @@ from pathlib import Path
 import gpu_check
 import pytest
 import tables
+import torch
+from transformers import AutoModelForCausalLM
 
 from factual_dpo.storage import read_json
 from tests import tiny
@@ -35,6 +37,11 @@ def test_the_speed_benchmark_gives_everyone_the_same_job(tiny_model, tmp_path, m
     figures = result["contestants"]
     assert {entry["pairs"] for entry in figures.values()} == {4}
     assert 0 < 1.5 * figures["ours"]["computed_tokens"] < figures["tuned TRL"]["computed_tokens"]
+    # Embeddings cost nothing, and the head costs only where a token is scored.
+    model, ours = AutoModelForCausalLM.from_pretrained(tiny_model("smollm2")), figures["ours"]
+    layers = sum(weight.numel() for name, weight in model.named_parameters() if name.endswith("proj.weight"))
+    scored, rest = divmod(ours["flops"] / 4 - layers * ours["computed_tokens"], model.lm_head.weight.numel())
+    assert rest == 0 and 0 < scored < ours["computed_tokens"]
     assert {entry["pairs"] for entry in of_groups["contestants"].values()} == {16}
     assert "16 groups pairs in 5 groups" in capsys.readouterr().out
 
@@ -66,6 +73,20 @@ def test_the_gpu_check_has_every_gpu_test_and_fails_at_a_miss_or_a_stage_that_ca
 
     assert [len(faults(*figures)) for figures in ((3, 0.45), (4, 0.5), (2, 0.4))] == [0, 1, 1]
     assert gpu_check.Check(tmp_path, None, tmp_path, rehearsal=False).run("groups")["faults"]
+
+
+def test_on_a_node_with_several_cards_a_stage_sees_the_first_alone(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    assert gpu_check._run_python(["-c", "import os; exit(int(os.environ['CUDA_VISIBLE_DEVICES']))"]) == 4
+
+
+def test_a_failed_stage_fails_the_gpu_check(tmp_path, monkeypatch):
+    monkeypatch.setenv("FACTUAL_DPO_TEST_DATA", str(tmp_path))
+    monkeypatch.setattr(sys, "argv", ["gpu_check.py", "groups", "--rehearse", "--output", str(tmp_path / "out.json")])
+    with pytest.raises(SystemExit) as ended:
+        gpu_check.main()
+    assert ended.value.code == 1
 
 
 @pytest.mark.wheel  # with the others that leave the checkout

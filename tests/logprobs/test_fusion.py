@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from architectures import quantise
 from peft import get_peft_model
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoModelForCausalLM
@@ -71,6 +72,33 @@ def test_ligers_layers_give_the_plain_gradients(tiny_model):
     script = "import sys, tests.logprobs.interpreted_liger\nfrom tests.logprobs.test_fusion import *\n"
     script += "for folder in sys.argv[1:]: print(folder); assert_fuses(folder, kernels.liger())"
     subprocess.run([sys.executable, "-c", script, *map(tiny_model, tiny.FAMILIES)], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("four_bit", [False, True], ids=["bf16", "4-bit"])
+def test_in_bf16_fusing_adds_no_error_to_that_of_rounding(tiny_model, four_bit):
+    """A GPU's default, with checkpointing. Both paths are measured against the plain one in float32."""
+    folder = tiny_model("qwen3")
+
+    def gradients_in(dtype, *, fused=False):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(dtype)
+        if four_bit:
+            quantise(model)
+        model = get_peft_model(model, lora(init_lora_weights=False)).train()
+        if fused:
+            enable_tree(model)
+            assert faults_of(model, kernels.compiled("aot_eager"), CPU, dtype) == {}
+            fuse_layers(model, kernels.compiled("aot_eager"))
+            model.activation_checkpointing_enable({"use_reentrant": False})
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+            return gradients(model, packed=fused)
+
+    exact = gradients_in(torch.float32)
+    assert_same(gradients_in(torch.float32, fused=True), exact)
+    rounding = (gradients_in(torch.bfloat16) - exact).norm() / exact.norm()
+    assert rounding < 0.05
+    assert_same(gradients_in(torch.bfloat16, fused=True), exact, 2 * rounding)
 
 
 def test_no_pack_compiles_anew(tiny_model):
