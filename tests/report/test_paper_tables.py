@@ -46,14 +46,29 @@ def test_markdown_has_the_figures_with_their_intervals_and_names_stay_text(tmp_p
     assert re.findall(r"\d+\.\d", " ".join(cells[21:25])) == figures_in(folder, f"lambda-20+{NAME}")
 
 
+def changes_by_variant(sweep):
+    rows = [
+        row
+        for row in read_csv(build.build_report(sweep.path).parent / "intervals.csv")
+        if row["against"] == "no-variant"
+    ]
+    return {row["arm"]: float(row["value"]) for row in rows if row["metric"] == "hallucinated"}
+
+
 def test_a_variant_is_compared_with_the_arm_of_the_same_lambda(tmp_path):
     counts = {"base": 50, "lambda-0": 40, "lambda-20": 30, "lambda-20+mine": 10, "lambda-50+mine": 5}
     sweep = write_arms(tmp_path, {arm: on_both_splits("generation", answers(own)) for arm, own in counts.items()})
-    folder = build.build_report(sweep.path).parent
-    rows = [row for row in read_csv(folder / "intervals.csv") if row["against"] == "no-variant"]
-    changes = {row["arm"]: float(row["value"]) for row in rows if row["metric"] == "hallucinated"}
-    assert changes == {"lambda-20+mine": pytest.approx(-0.2)}
-    assert "| -20.0 (" in (folder / "results.md").read_text().splitlines()[-1]
+    assert changes_by_variant(sweep) == {"lambda-20+mine": pytest.approx(-0.2)}
+    assert "| -20.0 (" in (sweep.report_folder / "results.md").read_text().splitlines()[-1]
+
+
+def test_in_a_grid_a_variant_is_compared_at_its_own_point(tmp_path):
+    counts = {"beta-0": 40, "beta-0.3": 30, "beta-0.3.mine": 25}
+    arms = {f"lambda-20+{name}": on_both_splits("generation", answers(own)) for name, own in counts.items()}
+    sweep = write_arms(tmp_path, arms)
+    grid = {name: {"beta": 0.3 * ("3" in name)} for name in counts}
+    write_json(sweep.manifest_file, sweep.manifest() | {"grid": grid})
+    assert changes_by_variant(sweep) == {"lambda-20+beta-0.3.mine": pytest.approx(-0.05)}
 
 
 def test_latex_has_the_same_figures(tmp_path):

@@ -28,7 +28,7 @@ from factual_dpo.runs.folders import SweepFolder, SweepRun
 from factual_dpo.storage import read_json, read_records
 
 BASE = "base"
-NO_VARIANT = "no-variant"  # as a control: the arm with the same λ and the sweep's own settings
+NO_VARIANT = "no-variant"  # as a control: the arm with the same λ, at the same point of a grid, without the variant
 UNSEEN = "-unseen"  # ends the name of a benchmark without the questions that were in the training data
 MARKS_FILE = "review.json"  # in the report's folder
 _SUBSETS = (UNSEEN, REVIEWED, *(f"-{part}" for part in PARTS))  # sections that are a part of another
@@ -196,6 +196,7 @@ class ModelResults:
     model: str
     arms: dict[str, Arm]  # base, then each variant's baseline and its λ in rising order
     plain: str | None = None  # the variant that the others vary: none, or a grid's first point
+    grid: dict[str, dict[str, Any]] = field(default_factory=dict)  # each variant's point
     damaged: list[str] = field(default_factory=list)  # files, within the sweep's folder
     mismatches: list[Mismatch] = field(default_factory=list)
 
@@ -222,7 +223,9 @@ class ModelResults:
     def control_for(self, arm: Arm, name: str) -> Arm | None:
         """The arm to compare with. `dpo` and `lambda-0` are those of the arm's own variant, or else the plain ones."""
         if name == NO_VARIANT:
-            return self.plain_arm(arm.label.partition("+")[0])
+            at_its_point = (it for it, point in self.grid.items() if point == self.grid.get(arm.variant or ""))
+            plain = min(at_its_point, key=len, default=None)  # a variant's name adds to that of its point
+            return self.arms.get("+".join(filter(None, [arm.label.partition("+")[0], plain])))
         own = self.arms.get(f"{name}+{arm.variant}") if arm.variant else None
         return own or self.plain_arm(name)
 
@@ -261,7 +264,10 @@ def read_marks(sweep: SweepFolder) -> dict[str, str]:
 
 
 def _read_model(sweep: SweepFolder, model: str, runs: list[SweepRun]) -> ModelResults:
-    results, marks = ModelResults(model, {BASE: Arm(BASE)}, runs[0].variant), read_marks(sweep)
+    results, marks = (
+        ModelResults(model, {BASE: Arm(BASE)}, runs[0].variant, sweep.manifest()["grid"]),
+        read_marks(sweep),
+    )
     if base := _read_evaluation(sweep.base_eval_folder(model), sweep, results.damaged, marks):
         results.arms[BASE].evaluations[0] = base
     for run in sorted(runs, key=lambda run: (run.variant or "", run.arm != "dpo", run.factuality_lambda, run.seed)):

@@ -18,6 +18,8 @@ from factual_dpo.report.paper_tables import markdown_text as _text
 from factual_dpo.report.settings import file_name
 from factual_dpo.runs.folders import checkpoints_in
 
+_NO_PATH = "BASE_FOLDER"  # a card is made to be published
+
 
 def model_card(
     folder: Path,
@@ -45,7 +47,7 @@ def model_card(
         *([f"These are the weights of {_text(source.name)}, saved during the run."] if _is_checkpoint(source) else []),
         *_loading(weights, adapter),
         *_prompting(recipe, Origin.read(folder)),
-        *_serving(folder, metadata.get("base_model", "BASE_FOLDER"), weights, record["merge"]),
+        *_serving(folder, metadata.get("base_model", _NO_PATH), weights, record["merge"]),
         "## Measured results",
         *map(_text, verdict),
         *_results(results),
@@ -121,7 +123,8 @@ def _serving(folder: Path, base: str, weights: ModelRef, merge: Mapping[str, Any
         yield "vLLM would load another base than the one that it trained on. To serve it, export it with `--merge`."
     else:
         asking = " Ask the server for the model `trained`." if is_adapter(folder) else ""
-        yield f"In this folder, this serves it with vLLM.{asking}"
+        base_note = f" Put its base's folder in place of {_NO_PATH}." if _NO_PATH in command else ""
+        yield f"In this folder, this serves it with vLLM.{base_note}{asking}"
         yield _block(shlex.join(command))
     yield "In this folder, this uploads it to the Hub."
     yield _block("hf upload YOUR_ACCOUNT/MODEL_NAME . --private")

@@ -50,15 +50,15 @@ def report_model(sweep: SweepFolder, results: ModelResults, max_hallucinated: fl
         usefulness=usefulness_of(results),
         answers=side_by_side(sweep, results, verdict),
         settings=settings_of(sweep, results),
-        rows=_rows(results, sweep.manifest()["grid"]),
+        rows=_rows(results),
     )
 
 
-def _rows(results: ModelResults, grid: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+def _rows(results: ModelResults) -> list[dict[str, Any]]:
     """A row for each planned run, finished or not, and one for the base model once it is evaluated."""
     rows = []
     for arm in results.arms.values():
-        point = grid.get(arm.variant or "", {})
+        point = results.grid.get(arm.variant or "", {})
         for trained in arm.training:
             row = {
                 "model": results.model,
