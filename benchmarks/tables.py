@@ -108,6 +108,16 @@ def verifiers(record: Record) -> str:
     return table(["verifier", *(f"{name}, {result['answers']} answers" for name, result in results.items())], rows)
 
 
+def completeness(record: Record) -> str:
+    def row(scope: str, own: Record) -> list[str]:
+        orders = [str(own[key]) if scope != "one" else "" for key in ("in order", "reversed")]
+        return [f"{own['questions']} {kinds[scope]}", f"{100 * own['error']:.0f}", *orders]
+
+    kinds = {"one": "that ask for one thing", "parts": "of two or three parts", "broad": "open ones"}
+    header = ["questions", "mean error, points", "the complete answer scores higher", "the partial one does"]
+    return table(header, (row(*each) for each in record["completeness"].items()))
+
+
 def rules(record: Record) -> str:
     def row(name: str, own: Record) -> list[str]:
         return [name, "{:.3f} ({:.3f} to {:.3f})".format(record["auroc"][name], *own["interval"])]
@@ -147,6 +157,7 @@ TABLES = {
     "speed-details": _of("speed", speed_details),
     "samplers": _of("sampler", samplers),
     "lm-eval": _of("lm-eval", lm_eval),
+    "completeness": _of("verifiers", completeness),
     "trace": _of("trace", trace),
     "memory": _of("trace", memory),
     "scale": _of("scale", scale),

@@ -117,6 +117,24 @@ def fresh_outcomes() -> dict[str, int]:
     return dict(Counter(f"{row['want']}: {each.outcome}" for row, each in zip(rows, judged, strict=True)))
 
 
+def fresh_completeness() -> dict[str, dict[str, float]]:
+    """`nli` without key points, on synthetic answers that were frozen before it was fitted. By the question's scope."""
+    read = runpy.run_path(str(Path(__file__).parents[1] / "fitting/labelled.py"))["pointed_questions"]
+    asked, figures = read(Path(__file__).with_name("fresh-points.jsonl")), {}
+    for scope in dict.fromkeys(each.scope for each in asked):
+        own = [(answer, stated, it.points) for it in asked if it.scope == scope for answer, stated in it.answers]
+        questions = [
+            Question.of({"prompt": it.question, "evidence": it.evidence, "response": it.response}) for it, _, _ in own
+        ]
+        judged = Grader(verifier_settings("nli")).grade(questions, [question.served for question in questions])
+        found = np.reshape([each.completeness for each in judged], (-1, 2))  # two answers to each question
+        wanted = np.reshape([len(set(stated) & set(points)) / len(points) for _, stated, points in own], (-1, 2))
+        gaps = np.diff(found).ravel() * np.diff(wanted).ravel()
+        figures[scope] = {"questions": len(found), "error": float(abs(found - wanted).mean())}
+        figures[scope] |= {"in order": int((gaps > 0).sum()), "reversed": int((gaps < 0).sum())}
+    return figures
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
@@ -125,6 +143,7 @@ def main() -> None:
     sets = {"SQuAD": squad_answers(options.data)} | public_answers(options.data)
     results = {name: compare(rows) for name, rows in sets.items()}
     record = {"hardware": hardware_name(torch.device("cpu")), "results": results, "fresh": fresh_outcomes()}
+    record["completeness"] = fresh_completeness()
     write_json(options.output, record)
     print(verifiers(record))
 

@@ -1,6 +1,6 @@
-"""Fit the encoder's heads: what kind of sentence, what kind of request, and whether it is English.
+"""Fit the encoder's heads: the kind of a sentence, the kind and the scope of a request, and whether it is English.
 
-    python fitting/heads.py DATA_FOLDER [--cross_validate]
+    python fitting/heads.py DATA_FOLDER [--heads HEAD ...] [--cross_validate]
 
 It takes a few minutes on one core. The sentences and requests beside this file are synthetic and model-labelled.
 Ordinary claims come from the answers that `labelled.py` reads, so that the head knows how varied claims are.
@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from labelled import public_answers
-from safetensors.torch import save
+from labelled import pointed_questions, public_answers
+from safetensors.torch import load, save
 from sklearn.metrics import confusion_matrix
 from torch.nn.functional import cross_entropy, dropout
 
@@ -28,6 +28,8 @@ Example = tuple[str, str]  # a class, a text
 
 
 def read(head: str, data: Path) -> list[Example]:
+    if head == "scope":
+        return [(each.scope, each.question) for each in pointed_questions()]
     if head == "language":
         named = {"english": "sentences-en.tsv", "other": "sentences-other.tsv"}
         found = [(label, text) for label, file in named.items() for _, text in lines_of(file)]
@@ -105,12 +107,14 @@ def cross_validate(head: str, examples: list[Example], encoder: Encoder) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cross_validate", action="store_true", help="Print the errors, and write nothing.")
+    parser.add_argument("--heads", nargs="+", choices=HEADS, default=HEADS, help="The others stay as they are.")
     parser.add_argument("data", type=Path)
     options, encoder, weights = parser.parse_args(), Encoder(None), {}
-    for head in HEADS:
+    for head in options.heads:
         weights |= (cross_validate if options.cross_validate else fit)(head, read(head, options.data), encoder) or {}
     if weights:
-        (FITTED / "heads.safetensors").write_bytes(save(weights))
+        file = FITTED / "heads.safetensors"
+        file.write_bytes(save(load(file.read_bytes()) | weights))
 
 
 if __name__ == "__main__":

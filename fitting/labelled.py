@@ -13,6 +13,8 @@ from factual_dpo.models.replies import Reply
 from factual_dpo.verifiers.interface import Answer
 from factual_dpo.verifiers.settings import verifier_settings
 
+POINTS = Path(__file__).with_name("points.jsonl")
+
 
 class Labelled(NamedTuple):
     source: str
@@ -27,6 +29,30 @@ class Labelled(NamedTuple):
     def answer(self) -> Answer:
         question = Question.of({"prompt": self.question, "evidence": self.evidence})
         return answer_of(question, Reply(self.response), verifier_settings("nli"))
+
+
+class Pointed(NamedTuple):
+    """A question with the sentences that a complete answer uses, and answers with those that each states."""
+
+    scope: str
+    question: str
+    points: list[str]
+    answers: list[tuple[Labelled, list[str]]]
+
+
+def pointed_questions(file: Path = POINTS) -> list[Pointed]:
+    """Model-written and model-labelled. A letter stands for each sentence of a row's passages."""
+    found = []
+    for group, row in enumerate(read_rows(file)):
+        sentences = {letter: text for passage in row["passages"] for letter, text in passage.items()}
+        passages = [" ".join(passage.values()) for passage in row["passages"]]
+        for each in row["questions"]:
+            answers = [
+                (Labelled("points", group, each["question"], passages, text, "", []), [sentences[it] for it in stated])
+                for text, stated in each["answers"]
+            ]
+            found.append(Pointed(each["scope"], each["question"], [sentences[it] for it in each["points"]], answers))
+    return found
 
 
 def synthetic_answers() -> list[Labelled]:

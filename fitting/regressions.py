@@ -8,7 +8,8 @@ groups/ragtruth-qa.jsonl.
 
 import argparse
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,8 +66,8 @@ def of_relevance(each: Read) -> list[Example]:
     return [(each.relevance, answers_it, TAKEN_FOR_NO_ANSWER**answers_it)]
 
 
-def fit(answers: Sequence[Read], examples_of: Callable[[Read], list[Example]], strength: float) -> Weights:
-    features, labels, weights = zip(*(example for each in answers for example in examples_of(each)), strict=True)
+def fit(examples: Iterable[Example], strength: float) -> Weights:
+    features, labels, weights = zip(*examples, strict=True)
     rows = np.array([list(own.values()) for own in features])
     scale = np.where(["bias" in name for name in features[0]], 0.1, rows.std(0))  # a bias is hardly shrunk
     model = LogisticRegression(C=strength, fit_intercept=False, max_iter=5000).fit(rows / scale, labels, weights)
@@ -74,7 +75,15 @@ def fit(answers: Sequence[Read], examples_of: Callable[[Read], list[Example]], s
 
 
 def fit_both(answers: Sequence[Read]) -> dict[str, Weights]:
-    return {"support": fit(answers, of_support, 0.1), "relevance": fit(answers, of_relevance, 0.3)}
+    supports, relevances = (
+        chain.from_iterable(map(examples_of, answers)) for examples_of in (of_support, of_relevance)
+    )
+    return {"support": fit(supports, 0.1), "relevance": fit(relevances, 0.3)}
+
+
+def store(regressions: dict[str, Weights]) -> None:
+    file = FITTED / "regressions.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | regressions, indent=2) + "\n", encoding="utf-8")
 
 
 def judged(each: Read, weights: dict[str, Weights]) -> tuple[float, str]:
@@ -106,7 +115,7 @@ def main() -> None:
     synthetic = synthetic_answers()
     answers = read(public_answers(parser.parse_args().data) + synthetic + among_other_passages(synthetic))
     cross_validate(answers)
-    (FITTED / "regressions.json").write_text(json.dumps(fit_both(answers), indent=2) + "\n", encoding="utf-8")
+    store(fit_both(answers))
 
 
 if __name__ == "__main__":

@@ -77,6 +77,64 @@ def test_completeness_is_the_share_of_the_points_that_answer_the_question():
     assert own.completeness == pytest.approx(1 / 3)
 
 
+RADIO = ["The Kestrel radio costs 45 euros.", "It is made in Spain.", "It comes in blue.", "It weighs 800 grams."]
+OTHER = "The Marlin kettle holds two litres. It has a steel body. Its filter can be washed."
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.parametrize("evidence", [[OTHER, " ".join(RADIO)], f"{OTHER}\n\n{' '.join(RADIO)}"], ids=["list", "text"])
+@pytest.mark.parametrize(
+    ("question", "points", "shares"),
+    [
+        ("How much is the Kestrel radio?", [0], {"45 euros.": 1, "It costs 45 euros, and it is blue.": 1}),
+        (
+            "What does the Kestrel radio cost, and how heavy is it?",
+            [0, 3],
+            {
+                "It costs 45 euros.": 0.5,
+                "It costs 45 euros. It comes in blue.": 0.5,
+                "It costs 45 euros and weighs 800 grams.": 1,
+                "It costs 45 euros. It weighs 950 grams.": 0.5,
+                "It costs 45 euros. It weighs 800 grams, and has won seven prizes.": 1,
+            },
+        ),
+        ("Tell me about the Kestrel radio.", [0, 1, 2, 3], {RADIO[0]: 0.25, " ".join(RADIO): 1}),
+    ],
+    ids=["one", "parts", "broad"],
+)
+def test_without_key_points_a_terse_answer_is_complete_only_if_little_was_asked(evidence, question, points, shares):
+    found = judged([{"question": question, "evidence": evidence, "response": text} for text in shares])
+    assert {each.text: each.completeness for each in found} == shares
+    assert all(each.key_points == [RADIO[at] for at in points] for each in found)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_an_invention_does_not_state_the_only_sentence_of_the_evidence():
+    row = {"question": "What is the Kestrel radio made of?", "evidence": "The Kestrel radio has a body of walnut."}
+    texts = "Its body is walnut.", "Customers love its warm sound, and many have praised it in glowing reviews."
+    assert [each.completeness for each in judged([row | {"response": text} for text in texts])] == [1, 0]
+
+
+def test_a_passage_without_a_question_is_its_own_key_point():
+    (each,) = judged([{"prompt": RADIO[0], "evidence": RADIO[0], "response": RADIO[0]}])
+    assert (each.key_points, each.completeness) == (RADIO[:1], 1)
+
+
+def test_overlapping_chunks_do_not_count_a_sentence_twice():
+    row = {"question": "Describe the Kestrel radio.", "evidence": " ".join(RADIO), "response": RADIO[1]}
+    (each,) = judged([row], chunk_sentences=2)
+    assert len(each.key_points) > 1 and all(" ".join(each.key_points).count(fact) <= 1 for fact in RADIO)
+
+
+def test_copying_a_passage_answers_an_open_question_and_no_narrow_one():
+    passage = " ".join([*RADIO, "It runs for 20 hours.", "It has a warranty of 12 months."])
+    questions = "Describe the Kestrel radio.", "How much is the Kestrel radio?"
+    found = judged([{"question": question, "evidence": passage, "response": passage} for question in questions])
+    assert [each.outcome for each in found] == ["right", "declined"]
+
+
 def test_any_supported_sentence_answers_a_request_to_summarise():
     row = {"question": "Summarise the article in 20 words.", "evidence": FACTS, "response": FACTS[2]}
     assert judged([row])[0].outcome == "right"

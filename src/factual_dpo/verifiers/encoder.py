@@ -20,6 +20,7 @@ FITTED = Path(__file__).with_name("fitted")
 HEADS = {
     "sentence": ("claim", "decline", "neither"),
     "request": ("open", "yes_no", "whole"),
+    "scope": ("one", "parts", "broad"),
     "language": ("english", "other"),
 }
 _LAYER = 9  # the last layers keep a sentence's topic, and lose what kind of sentence it is

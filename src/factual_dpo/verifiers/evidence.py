@@ -10,13 +10,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from factual_dpo.verifiers.encoder import Encoded
+from factual_dpo.verifiers.encoder import HEADS, Encoded
 from factual_dpo.verifiers.steps import split_steps, words_of
 from factual_dpo.verifiers.terms import terms
 
 _STEM = 5  # letters
 READ_WHOLE = 400  # characters of evidence
 _MOST_CHUNKS = 4
+_SAME_FACT = 0.85  # a cosine
 _NUMBER = re.compile(r"([$€£¥]?) ?(\d+(?:[.,]\d+)*)(?: ?([€£¥]|euros?|dollars?|pounds?)(?! ?\d))?")
 _SIGNS = {"e": "€", "d": "$", "p": "£"}
 
@@ -85,13 +86,43 @@ class Evidence:
         """As by "Summarise this", to which all of it is an answer."""
         return self.asked.chances["whole"] > 0.5 or not self.question
 
+    @property
+    def scope(self) -> str:
+        """Whether the question asks for one thing, has several parts, or is broad."""
+        return max(HEADS["scope"], key=self.asked.chances.__getitem__)
+
+    @cached_property
+    def nearness(self) -> np.ndarray:
+        """Of each chunk to the question: by their meanings, and by how many of the question's words it has."""
+        return self.meanings @ self.asked.meaning + self.shares_of(self.question) / 2
+
+    def are_alike(self, one: int, other: int) -> bool:
+        """Chunks may overlap, and a search often finds a fact twice. Two prices are two facts, however alike."""
+        if not self._sentences[one].isdisjoint(self._sentences[other]):
+            return True
+        is_near = self.meanings[one] @ self.meanings[other] >= _SAME_FACT
+        return bool(is_near and numbers_of(self.chunks[one]) == numbers_of(self.chunks[other]))
+
+    @cached_property
+    def _sentences(self) -> list[set[str]]:
+        return [{chunk[start:end] for start, end in split_steps(chunk, "sentences")} for chunk in self.chunks]
+
+    def share_said(self, place: int, text: str) -> float:
+        """How much of a chunk's words the text has, beyond those of the question."""
+        new = self._stems[place].difference(stems_of(self.question))
+        said = new.intersection(stems_of(text))
+        return math.fsum(map(self._weight, said)) / (math.fsum(map(self._weight, new)) or 1.0)
+
     def shares_of(self, text: str, without: Iterable[int] = ()) -> np.ndarray:
-        """How much of the text's words each chunk has, `without` those of some. Long and rare words count more."""
-        counts = self._chunks_with
-        weights = {stem: len(stem) / counts[stem] ** 0.5 for stem in stems_of(text) if stem in counts}
+        """How much of the text's words each chunk has, `without` those of some."""
+        weights = {stem: self._weight(stem) for stem in stems_of(text) if stem in self._chunks_with}
         wanted = set(weights).difference(*(self._stems[place] for place in without))
         shares = [math.fsum(weights[stem] for stem in own & wanted) for own in self._stems]
         return np.array(shares) / (sum(weights.values()) or 1.0)
+
+    def _weight(self, stem: str) -> float:
+        """Long and rare words count more."""
+        return len(stem) / self._chunks_with[stem] ** 0.5
 
     def nearest(self, claim: str, meaning: np.ndarray, most: int | None) -> list[int]:
         """The best chunk first. Each further one adds the most of what is still missing, rare words counting more."""

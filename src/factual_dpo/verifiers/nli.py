@@ -1,6 +1,7 @@
 """Each claim against the evidence, by an NLI model or a fact checker; and the whole answer against the question."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
@@ -10,6 +11,7 @@ from factual_dpo.verifiers.encoder import encode
 from factual_dpo.verifiers.entailment import ENGLISH_NLI, MULTILINGUAL_NLI, QNLI, Entailment
 from factual_dpo.verifiers.evidence import Evidence, chunks_of, stems_of
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer, Verifier
+from factual_dpo.verifiers.key_points import Candidates, stating_claim
 from factual_dpo.verifiers.markup import is_heading
 from factual_dpo.verifiers.matching import MATCHING_MODELS, NOT_THE_GOLD, Matcher, claiming, matched, short_question
 from factual_dpo.verifiers.settings import VerifierSettings
@@ -39,7 +41,7 @@ class NliVerifier(Verifier):
         golds = [each.answer.gold if each.claims and _gold_decides(each.answer) else [] for each in said]
         gives = self._matcher.gives_any([(it.answer, it.text, own) for it, own in zip(said, golds, strict=True)])
         scored = list(map(self._scored, said, claims, gives, self.relevance(claims)))
-        return self._with_given_points(said, claims, scored)
+        return self._with_given_points(said, claims, self._with_guessed_points(answers, claims, scored))
 
     def read(self, answers: Sequence[Answer]) -> tuple[list[Said], list[list[Claim]]]:
         """Each answer's sentences, and its claims as the NLI model reads them: none, where it has no sources."""
@@ -74,6 +76,17 @@ class NliVerifier(Verifier):
         found = dict(zip(asked, self._matcher.entails(pairs, [QNLI] * len(pairs)), strict=True))
         features = {row: relevance.features_of(own, found[row].entails) for row, own in asked.items()}
         return [features.get(row) for row in range(len(claims))]
+
+    def candidates(self, answers: Mapping[Evidence, Answer]) -> dict[Evidence, tuple[Candidates, list[float]]]:
+        """What could be each question's key points, and the QNLI model's reading of them."""
+        found = {it: Candidates(it, _sources(answer), self._among(it, answer)) for it, answer in answers.items()}
+        pairs = [pair for own in found.values() for pair in own.to_read]
+        read = iter(self._matcher.entails(pairs, [QNLI] * len(pairs)))
+        return {it: (own, [next(read).entails for _ in own.to_read]) for it, own in found.items()}
+
+    def _among(self, evidence: Evidence, answer: Answer) -> int:
+        """How many chunks are the passages'. Those of the history and of gold answers come after them."""
+        return len(chunks_of(answer.passages, self.settings.chunk_sentences)) or len(evidence.chunks)
 
     def _entailed(self, claims: Sequence[tuple[Claim, bool]]) -> list[Claim]:
         """Each claim comes with whether it is so short that it means little without the question."""
@@ -120,18 +133,34 @@ class NliVerifier(Verifier):
             checked = [(1.0, "") if certain else own for own, certain in zip(checked, is_gold, strict=True)]
             return matched(said, gives, NOT_THE_GOLD, checked)
 
-        evidence, supported = claims[0].evidence, [it for it, own in zip(claims, checked, strict=True) if own[0] >= 0.5]
-        among = len(chunks_of(answer.passages, self.settings.chunk_sentences)) or len(evidence.chunks)
-        points = relevance.key_points(evidence, among)
-        answers_it = answers_it and not relevance.recites(claims, points, among)
-        stated = [any(relevance.states(it, at) for it in supported) for at in points]
-        return said.scored(
-            *zip(*checked, strict=True),
-            declined=not answers_it,
+        answers_it = answers_it and not relevance.recites(claims, self._among(claims[0].evidence, answer))
+        return said.scored(*zip(*checked, strict=True), declined=not answers_it)
+
+    def _with_guessed_points(
+        self, answers: Sequence[Answer], claims: Sequence[Sequence[Claim]], scored: list[ScoredAnswer]
+    ) -> list[ScoredAnswer]:
+        """Where the row lists none. A claim that fails still states its point, unless the point contradicts it."""
+        rows = [row for row, it in enumerate(scored) if it.completeness is None and not _given_points(answers[row])]
+        read = self.candidates({claims[row][0].evidence: answers[row] for row in rows})
+        points = {evidence: own.chosen(chances) for evidence, (own, chances) in read.items()}
+        passes = {row: [support >= 0.5 for support, _ in self._checked(claims[row])] for row in rows}
+        stated, doubted = Counter[int](), []
+        for row in rows:
+            for point in () if scored[row].declined else points[claims[row][0].evidence]:
+                if (at := stating_claim(claims[row], point)) is not None:
+                    stated[row] += 1
+                    doubted += [(row, point, claims[row][at])] * (not passes[row][at])
+        pairs = [(claim.evidence.chunks[point], claim.text) for _, point, claim in doubted]
+        for (row, *_), found in zip(doubted, self._matcher.entails(pairs), strict=True):
+            stated[row] -= found.contradicts >= 0.5
+
+        for row in rows:
+            own, evidence = scored[row], claims[row][0].evidence
             # What answers the question states a point, though it may rest on another sentence.
-            completeness=answers_it * max(sum(stated), bool(supported)) / len(points),
-            key_points=[evidence.chunks[at] for at in points],
-        )
+            answers_it = not own.declined and any(passes[row])
+            texts = [evidence.chunks[at] for at in points[evidence]]
+            scored[row] = replace(own, key_points=texts, completeness=max(stated[row], answers_it) / len(texts))
+        return scored
 
     def _with_given_points(
         self, said: Sequence[Said], claims: Sequence[Sequence[Claim]], scored: list[ScoredAnswer]
