@@ -53,7 +53,8 @@ def figures_of(file):
         except ValueError:
             return cell
 
-    return {(n, name): parsed(cell) for n, row in enumerate(rows_of(file)) for name, cell in row.items()}
+    rows = [row for row in rows_of(file) if row.get("against") != "no-variant"]  # newer than the stored files
+    return {(n, name): parsed(cell) for n, row in enumerate(rows) for name, cell in row.items()}
 
 
 def written(*patterns):
