@@ -69,7 +69,8 @@ def test_compiled_layers_give_the_plain_gradients(tiny_model, family):
 @pytest.mark.slow
 def test_ligers_layers_give_the_plain_gradients(tiny_model):
     """In a process of its own, since Triton decides on its interpreter as it is imported."""
-    script = "import sys, tests.logprobs.interpreted_liger\nfrom tests.logprobs.test_fusion import *\n"
+    script = "import sys, tests.logprobs.interpreted_liger\nsys.path.append('benchmarks')\n"
+    script += "from tests.logprobs.test_fusion import *\n"
     script += "for folder in sys.argv[1:]: print(folder); assert_fuses(folder, kernels.liger())"
     subprocess.run([sys.executable, "-c", script, *map(tiny_model, tiny.FAMILIES)], check=True)
 
