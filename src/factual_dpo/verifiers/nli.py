@@ -143,7 +143,7 @@ class NliVerifier(Verifier):
         rows = [row for row, it in enumerate(scored) if it.completeness is None and not _given_points(answers[row])]
         read = self.candidates({claims[row][0].evidence: answers[row] for row in rows})
         points = {evidence: own.chosen(chances) for evidence, (own, chances) in read.items()}
-        passes = {row: [support >= 0.5 for support, _ in self._checked(claims[row])] for row in rows}
+        passes = {row: _passes(scored[row]) for row in rows}
         stated, doubted = Counter[int](), []
         for row in rows:
             for point in () if scored[row].declined else points[claims[row][0].evidence]:
@@ -187,6 +187,12 @@ class NliVerifier(Verifier):
         from factual_dpo.verifiers.fact_checkers import FactChecker, family_of
 
         return None if family_of(self.settings) == "nli" else FactChecker(self.settings, self.device)
+
+
+def _passes(scored: ScoredAnswer) -> list[bool]:
+    """For each of its claims."""
+    steps = zip(scored.step_scores or (), scored.kinds or (), strict=True)
+    return [support >= 0.5 for support, kind in steps if kind == "claim"]
 
 
 def _sources(answer: Answer) -> list[str]:
