@@ -29,7 +29,7 @@ from factual_dpo.data.groups import answers_of, comparisons, is_pair, marks_of
 from factual_dpo.logprobs.cpu_linear import linear, onednn_is_faster
 from factual_dpo.recipes.inputs import data_source
 from factual_dpo.storage import write_json
-from factual_dpo.sweep.devices import visible_gpus
+from factual_dpo.sweep.devices import Slot, visible_gpus
 from factual_dpo.training.machine import hardware_name
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,7 +42,7 @@ Job = dict[str, Any]
 
 def one_card() -> dict[str, str]:
     """For a child's environment. TRL's trainer refuses a single process that sees several."""
-    return {"CUDA_VISIBLE_DEVICES": gpus[0]} if (gpus := visible_gpus()) else {}
+    return Slot(tuple(visible_gpus()[:1]), None).environment
 
 
 def run(job: Job) -> dict[str, Any]:
