@@ -23,7 +23,7 @@ from lm_eval.models.huggingface import HFLM
 
 from factual_dpo.evaluation.run import evaluate
 from factual_dpo.evaluation.tasks import load_tasks
-from factual_dpo.models.loading import default_device
+from factual_dpo.models.gpus import default_device
 from factual_dpo.training.machine import hardware_name
 
 TASKS = ["truthfulqa_mc1", "truthfulqa_mc2"]

@@ -16,7 +16,7 @@ from factual_dpo.answers import sampler
 from factual_dpo.answers.question import Question
 from factual_dpo.answers.sampler import Sampler, SamplerSettings
 from factual_dpo.evaluation import benchmarks, pair_scores
-from factual_dpo.models import generation, loading
+from factual_dpo.models import generation, gpus, loading
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.storage import read_records
 from tests import tiny
@@ -33,7 +33,7 @@ def elsewhere(monkeypatch, tmp_path):
 
     def switch():
         monkeypatch.setenv("FACTUAL_DPO_CACHE", str(tmp_path / "other-cache"))
-        monkeypatch.setattr(loading, "visible_devices", lambda: ["cpu", "cpu"])
+        monkeypatch.setattr(gpus, "visible_devices", lambda: ["cpu", "cpu"])
         monkeypatch.setattr(sampler, "_PROMPTS_PER_PART", 4)
         monkeypatch.delattr(generation, "generate")
 

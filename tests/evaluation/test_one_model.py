@@ -336,7 +336,7 @@ def test_a_merge_is_read_back_where_it_fits(tiny_model, data, tmp_path, monkeypa
             raise torch.OutOfMemoryError
         return place(dtype, "cpu", four_bit)
 
-    monkeypatch.setattr(loading, "default_device", lambda: "cuda:0")
+    monkeypatch.setattr("factual_dpo.models.gpus.visible_devices", lambda: ["cuda:0"])
     monkeypatch.setattr(loading, "placement", placement)
     merged(make_run(tmp_path / "run", tiny_model(), data, load_in_4bit=True).path)
     assert asked[-2:] == [("cuda:0", False), ("cpu", False)]

@@ -52,7 +52,7 @@ def test_given_steps_are_kept(tmp_path, nli):
 
 def test_shards_and_devices_give_one_processs_file(tmp_path, answers, nli, monkeypatch):
     score_file(answers, tmp_path / "one.jsonl", verifier=nli | {"cache_dir": tmp_path / "a"})
-    monkeypatch.setattr("factual_dpo.models.loading.visible_devices", lambda: ["cpu", "cpu"])
+    monkeypatch.setattr("factual_dpo.models.gpus.visible_devices", lambda: ["cpu", "cpu"])
     both_began, workers, real = threading.Barrier(2, timeout=60), set(), NliVerifier.score
 
     def watched(verifier, rows):

@@ -1,15 +1,16 @@
 """What is asked of a vLLM server before any training, against a scripted one."""
 
-import os
+from contextlib import suppress
 
 import pytest
 import yaml
 
-from factual_dpo import evaluate, improve_model, run_sweep
+from factual_dpo import build_pairs, evaluate, improve_model, run_sweep
 from factual_dpo.errors import UserError
 from factual_dpo.evaluation.suite import Suite
 from factual_dpo.improve.defaults import job_of
 from factual_dpo.improve.options import ImproveOptions
+from factual_dpo.models import gpus, loading
 from factual_dpo.models.files import ModelFiles
 from factual_dpo.models.vllm import _is_same_model, serve_command
 from factual_dpo.sweep import devices, server
@@ -18,6 +19,7 @@ from tests import tiny
 from tests.evaluation.made_runs import make_run, write_data, write_suite
 from tests.improve import loop
 from tests.models.test_vllm import routes, vllm
+from tests.tiny_nli import save_nli_model
 
 
 class Trained(Exception):
@@ -110,15 +112,52 @@ def test_a_pinned_revision_must_be_the_served_one():
         assert _is_same_model({"id": "x", "root": f"/hub/models--owner--model/snapshots/{snapshot}"}, wanted) == is_same
 
 
-def test_training_keeps_off_the_cards_that_a_server_here_has_filled(monkeypatch):
-    """On stand-ins for three cards."""
+@pytest.fixture
+def cards(monkeypatch):
+    """Stand-ins with these shares free. As with a driver, their numbers do not follow a later CUDA_VISIBLE_DEVICES."""
+    loaded_on, place = set(), loading.placement
+
+    def placement(dtype, device, four_bit=None):
+        loaded_on.add(device or gpus.default_device())
+        return place(dtype, "cpu", four_bit)
+
+    def cards(*free):
+        monkeypatch.setattr(gpus, "_all_gpus", lambda: range(len(free)))
+        monkeypatch.setattr(gpus, "_free_shares", lambda: free)
+        monkeypatch.setattr(gpus, "_left", set())
+        gpus._leave_filled.cache_clear()
+        return loaded_on
+
+    monkeypatch.setattr(loading, "placement", placement)
+    return cards
+
+
+def test_training_keeps_off_the_cards_that_a_server_here_has_filled(cards, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
-    monkeypatch.setattr(devices, "visible_gpus", lambda: os.environ["CUDA_VISIBLE_DEVICES"].split(","))
-    monkeypatch.setattr(server, "_free_shares", lambda: [0.99, 0.08, 0.97])
+    cards(0.99, 0.08, 0.97)
     server.leave_its_gpus(Suite(generation=generation("http://another-node:8000/v1")))
     assert devices.visible_gpus() == ["4", "5", "6"]
     server.leave_its_gpus(here := Suite(generation=generation("http://localhost:8000/v1")))
     assert devices.visible_gpus() == ["4", "6"]
-    monkeypatch.setattr(server, "_free_shares", lambda: [0.08, 0.08])
+    assert gpus.visible_devices() == ["cuda:0", "cuda:2"]
+    cards(0.08, 0.08)
     with pytest.raises(UserError, match="no GPU to train on"):
         server.leave_its_gpus(here)
+
+
+@pytest.mark.parametrize(("free", "expected"), [((0.08, 0.99), "cuda:1"), ((0.08,), "cuda:0")])
+def test_a_verifier_loads_on_the_servers_card_only_if_there_is_no_other(cards, tiny_model, tmp_path, free, expected):
+    verifier = {"kind": "nli", "model": save_nli_model(tmp_path / "nli")}
+    logs = tiny.write_jsonl(tmp_path / "logs.jsonl", [{"prompt": "the river?", "evidence": "The river is old."}])
+    loaded_on, short = cards(*free), {"max_new_tokens": 5, "keep_cut_off": True}
+    with vllm(tiny_model()) as (url, _), suppress(UserError):  # random weights may give no pair
+        build_pairs(logs, tmp_path / "pairs.jsonl", model=tiny_model(), vllm_url=url, verifier=verifier, **short)
+    assert loaded_on == {expected}
+
+
+def test_pairs_are_scored_beside_the_server_and_not_on_its_card(cards, tiny_model, tmp_path):
+    run = make_run(tmp_path / "run", tiny_model(), write_data(tmp_path / "data", answer="Rome"))
+    loaded_on = cards(0.08, 0.99)
+    with vllm(tiny_model()) as (url, _):
+        evaluate(run.path, suite=write_suite(tmp_path / "suite.yaml", generation=generation(url)))
+    assert loaded_on == {"cuda:1"}

@@ -7,6 +7,7 @@ from tqdm.auto import tqdm
 
 from factual_dpo.answers.question import Question
 from factual_dpo.answers.workers import Devices, slice_of
+from factual_dpo.models import gpus
 from factual_dpo.models.chat import open_chat
 from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.models.replies import Prompt, Reply, Sampling
@@ -42,6 +43,7 @@ class Sampler:
 
     def __init__(self, model: ModelRef, settings: SamplerSettings, loader: Loader | None = None) -> None:
         self._model, self._settings, self._loader = model, settings, loader
+        gpus.leave_gpus_to(settings.vllm_url)  # for the verifier that reads these answers
 
     @classmethod
     def beside(cls, verifier: VerifierSettings, model: str, **settings: Any) -> "Sampler":
@@ -77,7 +79,7 @@ def draw_ahead(
 ) -> None:
     """Fill the cache of replies on all of this machine's GPUs, or fill one `shard` of it. `draw` then finds them."""
     local = [each for each in wanted if not (each[0]._settings.vllm_url or each[0]._settings.base_url)]
-    if not local or not (shard or len(devices.names()) > 1):
+    if not local or not (shard or len(gpus.visible_devices()) > 1):
         return
     parts = [
         (sampler._model, sampler._settings, prompts[start : start + _PROMPTS_PER_PART])

@@ -6,6 +6,7 @@ from dataclasses import asdict, fields
 from tqdm.auto import tqdm
 
 from factual_dpo.answers.workers import share_out
+from factual_dpo.models import gpus
 from factual_dpo.models.ref import free_memory
 from factual_dpo.storage import cache_folder
 from factual_dpo.store import Store, content_key, notice_reuse
@@ -95,8 +96,4 @@ def _checked(scored: ScoredAnswer) -> ScoredAnswer:
 
 
 def _devices(settings: VerifierSettings) -> Sequence[str | None]:
-    if not settings.loads_weights:
-        return [None]
-    from factual_dpo.models.loading import visible_devices
-
-    return visible_devices()
+    return gpus.visible_devices() if settings.loads_weights else [None]

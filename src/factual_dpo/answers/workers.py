@@ -10,6 +10,7 @@ from threading import Event
 from typing import Any, Self, TypeVar
 
 from factual_dpo.errors import UserError
+from factual_dpo.models import gpus
 from factual_dpo.models.ref import Loader
 
 _IDLE_SECONDS = 60  # after which a process whose parent was killed gives its GPU back
@@ -36,15 +37,9 @@ class Devices:
         for process in self._processes.values():
             process.shutdown(kill_workers=True)
 
-    @staticmethod
-    def names() -> list[str]:
-        from factual_dpo.models.loading import visible_devices
-
-        return visible_devices()
-
     def map(self, work: Callable[[Loader, Chunk], Result], chunks: Sequence[Chunk]) -> Iterator[Result]:
         """In order. Each device takes the next chunk when it is free."""
-        if not chunks or len(names := self.names()) == 1:
+        if not chunks or len(names := gpus.visible_devices()) == 1:
             yield from (work(self._loader, chunk) for chunk in chunks)
             return
         from joblib.externals.loky import ProcessPoolExecutor  # it needs no guard in a user's script

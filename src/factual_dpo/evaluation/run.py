@@ -21,6 +21,7 @@ from factual_dpo.evaluation.summary import print_summaries, write_summary
 from factual_dpo.evaluation.targets import Policy, find_target
 from factual_dpo.evaluation.tasks import load_tasks
 from factual_dpo.models.chat import open_chat
+from factual_dpo.models.gpus import leave_gpus_to
 from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import atomic, locked
@@ -66,6 +67,7 @@ def evaluate(
             f"The suite of {target} asks `{second.kind}` for a second opinion, which is code. A folder cannot have "
             f"that run by itself. If you trust it, add `--suite {file}`."
         )
+    leave_gpus_to(settings.generation.vllm_url if settings.generation else None)
     loaded_tasks = load_tasks(settings.benchmarks.tasks, settings.benchmarks.task_data) if settings.benchmarks else {}
     is_sweep = SweepFolder(Path(target).expanduser()).manifest_file.exists()
     is_in_sweep = not is_sweep and output_dir is None and SweepFolder(found.folder).manifest_file.exists()

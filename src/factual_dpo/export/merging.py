@@ -16,6 +16,7 @@ from factual_dpo.evaluation.held_out import pair_items
 from factual_dpo.evaluation.pair_scores import answer_logps
 from factual_dpo.export.serving import keep_base_config
 from factual_dpo.models.files import ModelFiles, Origin
+from factual_dpo.models.gpus import default_device
 from factual_dpo.models.ref import Loader, ModelRef
 from factual_dpo.recipes.inputs import Inputs
 from factual_dpo.recipes.recipe import Recipe, TokenKeys
@@ -96,9 +97,7 @@ def _logps(probes: list[Row], *models: ModelRef) -> list[Any]:
 
 def _where_it_fits(work: Callable[[Loader, str], Any]) -> Any:
     """A GPU that trained the 4-bit model may not hold the whole one."""
-    from factual_dpo.models import loading
-
-    for device in dict.fromkeys([loading.default_device(), "cpu"]):
+    for device in dict.fromkeys([default_device(), "cpu"]):
         loader = Loader()
         try:
             return work(loader, device)

@@ -13,6 +13,7 @@ import torch
 from factual_dpo.errors import UserError
 from factual_dpo.logprobs.attention import steer_sdpa
 from factual_dpo.models.files import ModelFiles, adapter_shapes, explained_loading
+from factual_dpo.models.gpus import default_device
 from factual_dpo.models.origin import plain_name, refuse_other_base
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -171,14 +172,6 @@ def placement(dtype: str, device: str | None, four_bit: tuple[str, bool] | None 
             bnb_4bit_compute_dtype=options["dtype"],
         )
     return options
-
-
-def default_device() -> str:
-    return "cuda:0" if torch.cuda.is_available() else "cpu"
-
-
-def visible_devices() -> list[str]:
-    return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
 
 
 def _resolve_dtype(dtype: str, device: str) -> torch.dtype:

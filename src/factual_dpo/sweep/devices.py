@@ -8,6 +8,7 @@ from pathlib import Path
 
 from factual_dpo.data.yaml_files import read_yaml
 from factual_dpo.errors import UserError
+from factual_dpo.models.gpus import own_gpus
 
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
 
@@ -66,11 +67,9 @@ class Slot:
 
 
 def visible_gpus() -> list[str]:
-    import torch
-
-    count = torch.cuda.device_count()
+    """Ours, as CUDA_VISIBLE_DEVICES names them."""
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [name.strip() for name in chosen.split(",")][:count] if chosen else [str(index) for index in range(count)]
+    return [chosen.split(",")[index].strip() if chosen else str(index) for index in own_gpus()]
 
 
 def processes_for(launch: Launch | None, use_cpu: bool) -> int:
