@@ -10,7 +10,7 @@ from typing import Any
 from factual_dpo.console import print_table, say
 from factual_dpo.data.tables import Row
 from factual_dpo.evaluation.outcome_figures import outcome_in
-from factual_dpo.evaluation.results import read_results
+from factual_dpo.evaluation.reading import read_results
 from factual_dpo.improve.run import improve_model
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import read_records, write_records, write_text

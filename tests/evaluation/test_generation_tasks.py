@@ -9,7 +9,7 @@ import pytest
 from factual_dpo import UserError, build_report, evaluate, improve_model, run_sweep
 from factual_dpo.data.tables import read_rows
 from factual_dpo.evaluation import tasks
-from factual_dpo.evaluation.results import read_results
+from factual_dpo.evaluation.reading import read_results
 from factual_dpo.evaluation.tasks import build_requests, check_tasks, load_tasks
 from factual_dpo.models import generation
 from factual_dpo.report.measures import cell_of, measures_of

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.results import read_results
+from factual_dpo.evaluation.reading import read_results
 from factual_dpo.runs.folders import SweepRun
 from factual_dpo.storage import read_json, read_records, write_json, write_records
 from tests.synthetic_sweep import answers, on_both_splits, start_sweep, write_arms, write_evaluation

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from matplotlib.text import Text
 
-from factual_dpo.evaluation.results import read_results
+from factual_dpo.evaluation.reading import read_results
 from factual_dpo.report import plots
 from factual_dpo.report.build import build_report
 from factual_dpo.report.model_report import report_model

@@ -11,7 +11,8 @@ from typing import Any
 
 from factual_dpo.data.tables import write_rows
 from factual_dpo.decision.verdict import judge_model
-from factual_dpo.evaluation.results import BASE, Arm, read_beside_base, read_results
+from factual_dpo.evaluation.reading import read_beside_base, read_results
+from factual_dpo.evaluation.results import BASE, Arm
 from factual_dpo.runs.folders import SweepFolder
 from factual_dpo.storage import read_records
 

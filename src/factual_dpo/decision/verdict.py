@@ -11,7 +11,8 @@ from factual_dpo.decision.margin import MarginVerdict, judge_margin
 from factual_dpo.decision.ranking import HALLUCINATION, ROUNDING, Criterion, Ranking
 from factual_dpo.decision.reasons import Reason, because, for_one
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.results import BASE, Arm, ModelResults, read_results
+from factual_dpo.evaluation.reading import read_results
+from factual_dpo.evaluation.results import BASE, Arm, ModelResults
 from factual_dpo.evaluation.statistics import Estimate, prompts_needed
 from factual_dpo.runs.folders import SweepFolder
 

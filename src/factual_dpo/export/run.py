@@ -12,7 +12,8 @@ from factual_dpo.console import notice, say
 from factual_dpo.decision.card import losses_of
 from factual_dpo.decision.verdict import Verdict, judge_model
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.results import BASE, read_beside_base, read_results
+from factual_dpo.evaluation.reading import read_beside_base, read_results
+from factual_dpo.evaluation.results import BASE
 from factual_dpo.evaluation.stored_runs import StoredRuns, refuse_changed, run_of, token_keys
 from factual_dpo.evaluation.targets import eval_folder_of
 from factual_dpo.export.merging import DTYPES, UncheckedMerge, write_merge

@@ -20,7 +20,8 @@ from factual_dpo.console import notice, plain_errors, say
 from factual_dpo.data.prompts import DECLINING_ANSWER
 from factual_dpo.decision.ranking import unfairness, usefulness_of
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.results import Arm, read_results
+from factual_dpo.evaluation.reading import read_results
+from factual_dpo.evaluation.results import Arm
 from factual_dpo.evaluation.suite import read_suite
 from factual_dpo.improve.findings import refuse_useless, show
 from factual_dpo.improve.general import GENERAL

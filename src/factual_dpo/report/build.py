@@ -7,7 +7,7 @@ from pathlib import Path
 from factual_dpo.claim import claim
 from factual_dpo.data.tables import Row, write_rows
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.results import read_results
+from factual_dpo.evaluation.reading import read_results
 from factual_dpo.report.model_report import ModelReport, report_model
 from factual_dpo.report.page import render_report
 from factual_dpo.report.paper_tables import as_latex, as_markdown

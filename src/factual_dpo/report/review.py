@@ -7,7 +7,8 @@ from factual_dpo.claim import claim
 from factual_dpo.console import say
 from factual_dpo.decision.verdict import judge_model
 from factual_dpo.errors import UserError
-from factual_dpo.evaluation.results import BASE, MARKS_FILE, read_marks, read_results
+from factual_dpo.evaluation.reading import MARKS_FILE, read_marks, read_results
+from factual_dpo.evaluation.results import BASE
 from factual_dpo.evaluation.reviews import draw_test_answers, reviewed_outcome
 from factual_dpo.labelling.output import writable_table
 from factual_dpo.runs.folders import SweepFolder
