@@ -43,7 +43,7 @@ def build_model(name: str, dtype: torch.dtype) -> Any:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         if name in SHAPES:
             return AutoModelForCausalLM.from_config(config_of(name), dtype=dtype)
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_kernels=False)  # they need a network
 
 
 def quantise(model: Any) -> list[torch.Tensor]:

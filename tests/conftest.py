@@ -83,6 +83,13 @@ def fresh_accelerate():
 
 
 @pytest.fixture(autouse=True)
+def plain_models_on_a_gpu(monkeypatch, request):
+    """What the tests compare with is loaded by transformers itself, which would fetch kernels from the Hub."""
+    if request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("USE_HUB_KERNELS", "NO")
+
+
+@pytest.fixture(autouse=True)
 def no_site_controller(scratch, monkeypatch, request):
     """Outside the Slurm tests, Slurm's clients find an empty configuration and give up at once."""
     if not request.node.get_closest_marker("slurm"):

@@ -3,6 +3,11 @@ import subprocess
 import sys
 
 import pytest
+from kernels import LayerRepository, use_kernel_mapping
+from transformers import AutoModel, AutoModelForCausalLM
+
+from factual_dpo.models.ref import ModelRef
+from tests.training.trainers import ours
 
 # As on a processor with AVX-512 BF16. Any request to the Hub is recorded, and not sent.
 SCRIPT = """
@@ -29,3 +34,31 @@ def test_bitsandbytes_fetches_no_code(first, asks_the_hub, tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.stdout.strip() == str(asks_the_hub), result.stderr
     assert ("from kernels-community" in result.stderr) == asks_the_hub
+
+
+class Fetched(Exception):
+    pass
+
+
+@pytest.fixture
+def as_on_cuda(monkeypatch):
+    """There, transformers has a kernel on the Hub for each norm. To fetch one fails in a job without a network."""
+
+    def fetch(_):
+        raise Fetched
+
+    monkeypatch.setattr(LayerRepository, "load", fetch)
+    norm = LayerRepository("kernels-community/norms", layer_name="RMSNorm", version=1)
+    with use_kernel_mapping({"RMSNorm": {"cpu": norm}}):
+        yield
+
+
+def test_transformers_fetches_code_only_for_who_asks(tiny_model, tmp_path, as_on_cuda):
+    with pytest.raises(Fetched):
+        AutoModelForCausalLM.from_pretrained(tiny_model())
+    with pytest.raises(Fetched):
+        ours(tiny_model(), tmp_path, model_init_kwargs={"use_kernels": True})
+    for model in (ModelRef(tiny_model()).load(), ModelRef(tiny_model()).load(AutoModel)):
+        assert not model.use_kernels
+    for packing in (True, False):
+        assert ours(tiny_model(), tmp_path / str(packing), packing=packing).train().global_step == 2

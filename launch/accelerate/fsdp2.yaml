@@ -8,7 +8,7 @@ num_processes: auto
 fsdp_config:
   fsdp_version: 2
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
-  fsdp_cpu_ram_efficient_loading: true # only rank 0 reads the weights
+  fsdp_cpu_ram_efficient_loading: true # the weights reach the GPUs from rank 0, as shards
   fsdp_reshard_after_forward: true
   fsdp_state_dict_type: FULL_STATE_DICT
   fsdp_offload_params: false

@@ -17,7 +17,7 @@ from factual_dpo.logprobs.head import LOGP
 from factual_dpo.logprobs.pack import Pack
 from factual_dpo.logprobs.tree import ScoredSequence
 from tests import tiny
-from tests.training.trainers import assert_same, lora, ours, update
+from tests.training.trainers import assert_same, chat, lora, ours, update
 
 CPU = torch.device("cpu")
 
@@ -139,6 +139,22 @@ def test_a_kernel_that_is_wrong_or_does_not_run_is_left_out(tiny_model, tmp_path
     assert_same(update(fused), update(plain))
     said = capsys.readouterr().err
     assert "swiglu" in said and "no C compiler" in said
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_every_step_of_a_trainer_takes_every_kernel(tiny_model, tmp_path, monkeypatch, by_name):
+    """Also after a change between training and evaluation, at which transformers may put its own layers back."""
+    used = set()
+    parts = {"rms_norm": kernels._rms_norm, "swiglu": kernels._swiglu, "rope": kernels._rope}
+    noting = {name: lambda *inputs, name=name: used.add(name) or parts[name](*inputs) for name in parts}
+    monkeypatch.setattr(kernels, "compiled", lambda _: kernels.Kernels("ours", **noting))
+    model = tiny_model() if by_name else AutoModelForCausalLM.from_pretrained(tiny_model())
+    trainer = ours(model, tmp_path, torch_compile=True)
+    trainer._fill_references()
+    for work in (trainer.train, lambda: trainer.evaluate(chat(tiny.make_pairs(8)))):
+        used.clear()
+        work()
+        assert used == parts.keys()
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Run a pack through a transformers model. The model's ordinary calls, `generate` included, are left as they were."""
+"""Run a pack through a transformers model. The model's ordinary calls, `generate` included, give what they gave."""
 
 import copy
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
 from factual_dpo.console import notice
 from factual_dpo.logprobs.attention import NotOnTheTree, tree_attention
@@ -38,6 +38,7 @@ def enable_tree(model: Any) -> None:
     """Teach a model of a known family to take a prefix tree. Call it before it is wrapped for several devices."""
     lm, family = causal_lm_of(model), family_of(model)
     assert family
+    _drop_hub_kernels(model)
     use_fast_linears(model)  # both again, for adapters loaded since
     fuse_lora_updates(model)
     if hasattr(lm, "forward_without_tree"):
@@ -53,6 +54,13 @@ def enable_tree(model: Any) -> None:
     for attention in attentions:
         attention.configs = (attention.config, tree_config)
         attention.register_forward_pre_hook(_choose_attention, with_kwargs=True)
+
+
+def _drop_hub_kernels(model: Any) -> None:
+    """A caller's model has them by default, and each `train()` and `eval()` would put them in over our fused ones."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.use_kernels = False
 
 
 def takes_tree(model: Any, longest: float) -> bool:

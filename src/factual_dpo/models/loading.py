@@ -33,6 +33,7 @@ def load_base(files: ModelFiles, *, as_stored: bool = False, **options: Any) -> 
 
     steer_sdpa()
     kind = model_class(files)
+    options = _without_hub_kernels(options)
     options |= {"revision": files.revision, "trust_remote_code": files.trust_remote_code}
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     with explained_loading(files.base):
@@ -55,6 +56,7 @@ def load_base(files: ModelFiles, *, as_stored: bool = False, **options: Any) -> 
 def load_as(kind: Any, files: ModelFiles, **options: Any) -> Any:
     """For a classifier, whose checkpoint often has spare layers. Those that it lacks would be filled at random."""
     steer_sdpa()
+    options = _without_hub_kernels(options)
     with explained_loading(files.base):
         model, report = kind.from_pretrained(
             files.base, trust_remote_code=files.trust_remote_code, output_loading_info=True, **options
@@ -172,6 +174,11 @@ def placement(dtype: str, device: str | None, four_bit: tuple[str, bool] | None 
             bnb_4bit_compute_dtype=options["dtype"],
         )
     return options
+
+
+def _without_hub_kernels(options: dict[str, Any]) -> dict[str, Any]:
+    """Unless they are asked for. On CUDA, transformers would fetch and run their code, and fail in an offline job."""
+    return {"use_kernels": "kernel_config" in options} | options
 
 
 def _resolve_dtype(dtype: str, device: str) -> torch.dtype:
