@@ -2,6 +2,10 @@
 
 from collections import Counter
 
+import torch
+from tokenizers import processors
+from transformers import AutoModelForTokenClassification, ModernBertConfig
+
 from factual_dpo.models.ref import ModelRef
 from factual_dpo.verifiers import matching
 from factual_dpo.verifiers.entailment import ENGLISH_NLI, MULTILINGUAL_NLI, QNLI, Entailment
@@ -98,4 +102,20 @@ def save_text_to_text(folder):
     torch.manual_seed(0)
     T5ForConditionalGeneration(T5Config(**shape, decoder_start_token_id=0, eos_token_id=2)).save_pretrained(folder)
     tiny.make_tokenizer("qwen2").save_pretrained(folder)
+    return str(folder)
+
+
+def save_span_detector(folder, window=640):
+    tokenizer, signs = tiny.make_tokenizer("qwen2"), ("<|im_start|>", "<|im_end|>")
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="{} $A {}".format(*signs),
+        pair="{0} $A {1} $B {1}".format(*signs),
+        special_tokens=[(sign, tokenizer.convert_tokens_to_ids(sign)) for sign in signs],
+    )
+    shape = {"vocab_size": 384, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    shape |= {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+    config = ModernBertConfig(**shape, num_attention_heads=2, max_position_embeddings=window, initializer_range=0.3)
+    torch.manual_seed(0)
+    AutoModelForTokenClassification.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return str(folder)

@@ -5,7 +5,6 @@ import json
 import uuid
 from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 from factual_dpo.console import notice
@@ -25,7 +24,7 @@ class Store:
     """
 
     def __init__(self, journal: Path, others: Iterable[Path], wanted: Container[str] | None = None) -> None:
-        self._journal, self._writing = journal, Lock()
+        self._journal = journal
         self.records: dict[str, Record] = {
             record["key"]: record
             for file in (*others, journal)
@@ -40,9 +39,8 @@ class Store:
 
     def add(self, results: Mapping[str, Mapping[str, Any]]) -> None:
         records = {key: {**result, "key": key} for key, result in results.items()}
-        with self._writing:
-            append_records(self._journal, records.values())
-            self.records |= records
+        append_records(self._journal, records.values())
+        self.records |= records
 
     def keep_only(self, keep: Callable[[Record], bool], spare: Path) -> None:
         """Leave just these records in the journal, and the others in `spare`."""

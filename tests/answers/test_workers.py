@@ -1,11 +1,10 @@
 """Several devices, or an array's tasks, give the answers of one."""
 
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
+import os
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import psutil
 import pytest
 import torch
 from architectures import config_of
@@ -13,15 +12,21 @@ from joblib.externals import loky
 
 from factual_dpo import evaluate
 from factual_dpo.answers import sampler
+from factual_dpo.answers.grader import Grader, answer_of
 from factual_dpo.answers.question import Question
 from factual_dpo.answers.sampler import Sampler, SamplerSettings
+from factual_dpo.answers.scorer import Scorer
+from factual_dpo.errors import UserError
 from factual_dpo.evaluation import benchmarks, pair_scores
 from factual_dpo.models import generation, gpus, loading
 from factual_dpo.models.ref import ModelRef
+from factual_dpo.models.replies import Reply
 from factual_dpo.storage import read_records
+from factual_dpo.verifiers.settings import VerifierSettings
 from tests import tiny
 from tests.evaluation.made_runs import make_run, make_sweep, write_data, write_suite
 from tests.evaluation.test_benchmarks import sentences, write_truthfulqa
+from tests.tiny_nli import save_span_detector
 
 QUESTIONS = [Question.of({"prompt": row["prompt"]}) for row in tiny.make_pairs(9)]
 ANSWERS = {"verifier": {"kind": "reference", "match": "exact"}, "max_new_tokens": 6}
@@ -116,19 +121,30 @@ def test_an_adapter_is_loaded_once_for_many_batches(tiny_model, tmp_path, monkey
     assert len(loads) == 2
 
 
-def test_models_load_one_at_a_time(tiny_model, monkeypatch):
-    loading_now = threading.Lock()
+@pytest.mark.slow
+def test_two_workers_give_ones_scores_and_keep_their_verifier_until_it_is_released(tmp_path, elsewhere):
+    """No two share a process, in which one's loading would change the other's default dtype."""
+    settings = VerifierSettings(kind="spans", model=save_span_detector(tmp_path / "spans"), batch_size=1)
+    question = Question.of({"prompt": "How old is it?", "evidence": "Rome is old."})
+    answers = [answer_of(question, Reply(f"It has {number} kings. Rome is old."), settings) for number in range(9)]
+    alone = Scorer(settings).score(answers)
+    elsewhere()
+    scorer = Scorer(settings)
+    assert scorer.score(answers) == alone and len({it.step_scores[0] for it in alone}) > 1
+    workers = {child.pid for child in psutil.Process().children() if "LokyProcess" in " ".join(child.cmdline())}
+    assert len(workers) == 2 and scorer.ask(lambda _: os.getpid()) in workers
+    assert scorer.ask(id) == scorer.ask(id)
+    scorer.release()
+    assert not any(map(psutil.pid_exists, workers))
 
-    def load_model(*_, **__):
-        assert loading_now.acquire(blocking=False)
-        time.sleep(0.05)
-        loading_now.release()
-        return torch.nn.Identity()
 
-    weights = ModelRef(tiny_model())
-    monkeypatch.setattr(loading, "load_model", load_model)
-    with ThreadPoolExecutor(3) as pool:
-        assert len(list(pool.map(lambda _: weights.load(), range(3)))) == 3
+@pytest.mark.slow
+def test_a_workers_refusal_reaches_the_user(tiny_model, elsewhere):
+    elsewhere()
+    grader = Grader(VerifierSettings(kind="spans", model=tiny_model()))
+    with pytest.raises(UserError, match="no span detector"):
+        grader.grade([Question.of({"prompt": "How old?", "evidence": "Rome is old."})], [Reply("Rome has 7 kings.")])
+    grader.release()
 
 
 def test_a_batch_follows_the_free_memory(monkeypatch):

@@ -50,30 +50,14 @@ def test_given_steps_are_kept(tmp_path, nli):
     assert (row["prompt"], row["steps"], len(row["step_scores"])) == ("Q", ["One. Two.", "Three."], 2)
 
 
-def test_shards_and_devices_give_one_processs_file(tmp_path, answers, nli, monkeypatch):
+def test_shards_give_one_processs_file(tmp_path, answers, nli, monkeypatch):
     score_file(answers, tmp_path / "one.jsonl", verifier=nli | {"cache_dir": tmp_path / "a"})
-    monkeypatch.setattr("factual_dpo.models.gpus.visible_devices", lambda: ["cpu", "cpu"])
-    both_began, workers, real = threading.Barrier(2, timeout=60), set(), NliVerifier.score
-
-    def watched(verifier, rows):
-        if verifier not in workers:
-            workers.add(verifier)
-            both_began.wait()
-        return real(verifier, rows)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(NliVerifier, "score", watched)
-        score_file(answers, tmp_path / "two.jsonl", verifier=nli | {"cache_dir": tmp_path / "b"})
-    assert len(workers) == 2
-
     for shard in ("0/3", "1/3", "2/3"):
         score_file(answers, tmp_path / "shards.jsonl", verifier=nli, shard=shard)
     assert not (tmp_path / "shards.jsonl").exists()
     monkeypatch.setattr(NliVerifier, "open", None)  # collecting loads no model
     score_file(answers, tmp_path / "shards.jsonl", verifier=nli)
-    assert (
-        read_rows(tmp_path / "one.jsonl") == read_rows(tmp_path / "two.jsonl") == read_rows(tmp_path / "shards.jsonl")
-    )
+    assert read_rows(tmp_path / "one.jsonl") == read_rows(tmp_path / "shards.jsonl")
 
 
 def test_new_weights_at_the_same_path_are_scored_anew(tmp_path, answers):

@@ -1,13 +1,10 @@
 import pytest
-import torch
-from tokenizers import processors
-from transformers import AutoModelForTokenClassification, AutoTokenizer, ModernBertConfig
+from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from factual_dpo.errors import UserError
 from factual_dpo.verifiers.settings import VerifierSettings
-from tests import tiny
 from tests.parts import open_verifier, score_answers
-from tests.tiny_nli import save_classifier
+from tests.tiny_nli import save_classifier, save_span_detector
 
 WINDOW = 640
 ASKED = {"prompt": "When was the mill built?", "evidence": ["The mill dates from 1753.", "It grinds rye."]}
@@ -23,23 +20,7 @@ output:"""
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder, tokenizer, signs = (
-        tmp_path_factory.mktemp("spans"),
-        tiny.make_tokenizer("qwen2"),
-        ("<|im_start|>", "<|im_end|>"),
-    )
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        single="{} $A {}".format(*signs),
-        pair="{0} $A {1} $B {1}".format(*signs),
-        special_tokens=[(sign, tokenizer.convert_tokens_to_ids(sign)) for sign in signs],
-    )
-    shape = {"vocab_size": 384, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    shape |= {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
-    config = ModernBertConfig(**shape, num_attention_heads=2, max_position_embeddings=WINDOW, initializer_range=0.3)
-    torch.manual_seed(0)
-    AutoModelForTokenClassification.from_config(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+    return save_span_detector(tmp_path_factory.mktemp("spans"), WINDOW)
 
 
 @pytest.fixture

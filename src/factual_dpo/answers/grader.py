@@ -60,13 +60,14 @@ class Grader:
         """
         # Where only the user failed an answer, the verifier would neither find the fault nor see that it is left.
         wanted = {n: each for n, each in enumerate(judged) if each.false_claims and each.support < each.rule.threshold}
-        if not (wanted and (writer := self._scorer.writer())):
+        if not (wanted and self.settings.verifier_class.writes):
             return [None] * len(judged)
         faults = [
             {number: part.reason for number, part in enumerate(each.parts) if part in each.false_claims}
             for each in wanted.values()
         ]
-        found = dict(zip(wanted, writer.correct(list(map(self._answer, wanted.values())), faults), strict=True))
+        answers = list(map(self._answer, wanted.values()))
+        found = dict(zip(wanted, self._scorer.ask(lambda writer: writer.correct(answers, faults)), strict=True))
         return [
             replace(reply, finished=each.reply.finished) if (reply := found.get(place)) else None
             for place, each in enumerate(judged)
@@ -74,9 +75,10 @@ class Grader:
 
     def declines(self, questions: Sequence[Question]) -> list[Reply | None]:
         """A sentence that declines each question, in its language and its system prompt's tone. It fails alike."""
-        if not (questions and (writer := self._scorer.writer())):
+        if not (questions and self.settings.verifier_class.writes):
             return [None] * len(questions)
-        return writer.decline([answer_of(question, Reply(""), self.settings) for question in questions])
+        answers = [answer_of(question, Reply(""), self.settings) for question in questions]
+        return self._scorer.ask(lambda writer: writer.decline(answers))
 
     def release(self) -> None:
         """Give the verifier's memory to the next model. It loads again if it is needed."""

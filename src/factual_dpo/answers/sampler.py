@@ -54,7 +54,7 @@ class Sampler:
     def draw(self, questions: Sequence[Question], title: str = "Sampling") -> list[list[Reply]]:
         loader = self._loader or Loader()
         if not self._loader:  # whoever holds one has several models, and spreads them all at once
-            with Devices(loader) as devices:
+            with Devices(loader, Loader) as devices:
                 draw_ahead([(self, questions)], devices)
         replies = self._draw(self._prompts(questions), loader, title)
         if loader is not self._loader:
@@ -75,7 +75,7 @@ class Sampler:
 
 
 def draw_ahead(
-    wanted: Sequence[tuple[Sampler, Sequence[Question]]], devices: Devices, shard: str | None = None
+    wanted: Sequence[tuple[Sampler, Sequence[Question]]], devices: Devices[Loader], shard: str | None = None
 ) -> None:
     """Fill the cache of replies on all of this machine's GPUs, or fill one `shard` of it. `draw` then finds them."""
     local = [each for each in wanted if not (each[0]._settings.vllm_url or each[0]._settings.base_url)]

@@ -1,12 +1,14 @@
 """Scoring that never pays twice, on every GPU. Scores are kept by content, so a rerun or a shard finds them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields
+from functools import partial
+from operator import methodcaller
+from typing import TypeVar
 
 from tqdm.auto import tqdm
 
-from factual_dpo.answers.workers import share_out
-from factual_dpo.models import gpus
+from factual_dpo.answers.workers import Devices
 from factual_dpo.models.ref import free_memory
 from factual_dpo.storage import cache_folder
 from factual_dpo.store import Store, content_key, notice_reuse
@@ -16,12 +18,32 @@ from factual_dpo.verifiers.settings import VerifierSettings
 MAX_ANSWER_CHARACTERS = 200_000
 MAX_EVIDENCE_CHARACTERS = 1_000_000
 
+Result = TypeVar("Result")
+
+
+class _Holder:
+    """The verifier on one device. It opens at its first use."""
+
+    def __init__(self, settings: VerifierSettings, device: str | None = None) -> None:
+        self._settings, self._device = settings, device
+        # A user's code is taken now, as it is in the key: they may edit it while we sample.
+        self._verifier = settings.verifier_class.open(settings) if settings.is_users_code else None
+
+    def do(self, job: Callable[[Verifier], Result]) -> Result:
+        self._verifier = self._verifier or self._settings.verifier_class.open(self._settings, self._device)
+        return job(self._verifier)
+
+    def release(self) -> None:
+        if self._verifier and self._settings.loads_weights:
+            self._verifier = None
+            free_memory()
+
 
 class Scorer:
     def __init__(self, settings: VerifierSettings) -> None:
         self._settings, self.key = settings, settings.key
-        # One on each device in use. A user's code is taken now, as it is in the key: they may edit it while we sample.
-        self._verifiers: list[Verifier] = [settings.verifier_class.open(settings)] if settings.is_users_code else []
+        self._here = _Holder(settings)
+        self._devices = Devices(self._here, partial(_Holder, settings) if settings.loads_weights else None)
         self._has_scored = False
 
     def score(self, answers: Sequence[Answer]) -> list[ScoredAnswer]:
@@ -41,33 +63,25 @@ class Scorer:
         wanted = [key for key in by_key if key not in results]
         size = 16 * settings.concurrency if settings.base_url else 4 * settings.batch_size
         may_pass = settings.base_url or settings.verifier_class.fails_by_chance
+        chunks = [wanted[start : start + size] for start in range(0, len(wanted), size)]
+        jobs = [methodcaller("score", [by_key[key] for key in chunk]) for chunk in chunks]
         with tqdm(total=len(by_key), initial=len(results), desc="Scoring", unit="answer", disable=not wanted) as bar:
-
-            def score_chunk(verifier: Verifier, chunk: list[str]) -> None:
-                scored = dict(zip(chunk, map(_checked, verifier.score([by_key[key] for key in chunk])), strict=True))
+            for chunk, found in zip(chunks, self._devices.map(_Holder.do, jobs), strict=True):
+                scored = dict(zip(chunk, map(_checked, found), strict=True))
                 lasting = {key: it for key, it in scored.items() if not (may_pass and (it.error or it.provisional))}
                 store.add({key: {"scored": asdict(it)} for key, it in lasting.items()})
                 results.update(scored)
                 bar.update(len(chunk))
-
-            if chunks := [wanted[start : start + size] for start in range(0, len(wanted), size)]:
-                for device in _devices(settings)[len(self._verifiers) : len(chunks)]:
-                    self._verifiers.append(settings.verifier_class.open(settings, device))
-                share_out(chunks, self._verifiers, score_chunk)
         return [results[key] for key in keys]
 
-    def writer(self) -> Verifier | None:
-        """The verifier, if it can write answers."""
-        if not self._settings.verifier_class.writes:
-            return None
-        if not self._verifiers:
-            self._verifiers.append(self._settings.verifier_class.open(self._settings, _devices(self._settings)[0]))
-        return self._verifiers[0]
+    def ask(self, job: Callable[[Verifier], Result]) -> Result:
+        """Of a verifier that scores too, since a card may not hold it twice."""
+        (result,) = self._devices.map(_Holder.do, [job])
+        return result
 
     def release(self) -> None:
-        if self._verifiers and self._settings.loads_weights:
-            self._verifiers = []
-            free_memory()
+        self._devices.close()
+        self._here.release()
 
 
 def _fault(answer: Answer, settings: VerifierSettings) -> str | None:
@@ -93,7 +107,3 @@ def _checked(scored: ScoredAnswer) -> ScoredAnswer:
     if not all(0 <= score <= 1 for score in scored.step_scores):
         return ScoredAnswer(scored.steps, None, "the verifier gave NaN or a score outside [0, 1]; try `dtype` float32")
     return scored
-
-
-def _devices(settings: VerifierSettings) -> Sequence[str | None]:
-    return gpus.visible_devices() if settings.loads_weights else [None]

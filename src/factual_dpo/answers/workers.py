@@ -4,43 +4,48 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import cache
 from queue import LifoQueue
-from threading import Event
-from typing import Any, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from factual_dpo.errors import UserError
 from factual_dpo.models import gpus
-from factual_dpo.models.ref import Loader
 
 _IDLE_SECONDS = 60  # after which a process whose parent was killed gives its GPU back
 
-Worker = TypeVar("Worker")
+Holder = TypeVar("Holder")
 Chunk = TypeVar("Chunk")
 Result = TypeVar("Result")
 
+_held: dict[str, Any] = {}  # in a device's process, from one chunk to the next
 
-class Devices:
-    """This machine's devices, each holding one model at a time, within a `with` block.
 
-    Several get a process each: decoding keeps a CPU core busy for each GPU, so threads would take turns.
+class Devices(Generic[Holder]):
+    """This machine's devices, each with a holder of one model, such as a `Loader`, until the `with` block ends.
+
+    Several get a process each. Threads would take turns, since each GPU keeps a CPU core busy, and one that loads a
+    model changes torch's default dtype for all the others.
     """
 
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader  # for a machine with one device
+    def __init__(self, here: Holder, holder_on: Callable[[str], Holder] | None) -> None:
+        """`here` does the work where there is one device, or no `holder_on` for the others."""
+        self._here, self._holder_on = here, holder_on
         self._processes: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in self._processes.values():
-            process.shutdown(kill_workers=True)
+        self.close()
 
-    def map(self, work: Callable[[Loader, Chunk], Result], chunks: Sequence[Chunk]) -> Iterator[Result]:
+    def close(self) -> None:
+        """A later `map` starts new processes."""
+        while self._processes:
+            self._processes.popitem()[1].shutdown(kill_workers=True)
+
+    def map(self, work: Callable[[Holder, Chunk], Result], chunks: Sequence[Chunk]) -> Iterator[Result]:
         """In order. Each device takes the next chunk when it is free."""
-        if not chunks or len(names := gpus.visible_devices()) == 1:
-            yield from (work(self._loader, chunk) for chunk in chunks)
+        if not (chunks and self._holder_on) or len(names := gpus.visible_devices()) == 1:
+            yield from (work(self._here, chunk) for chunk in chunks)
             return
         from joblib.externals.loky import ProcessPoolExecutor  # it needs no guard in a user's script
 
@@ -53,7 +58,7 @@ class Devices:
         def on_a_free_one(chunk: Chunk) -> Result:
             number = free.get()
             try:
-                return self._processes[number].submit(_work_on, names[number], work, chunk).result()
+                return self._processes[number].submit(_work_on, names[number], self._holder_on, work, chunk).result()
             finally:
                 free.put(number)
 
@@ -64,35 +69,15 @@ class Devices:
             threads.shutdown(wait=False, cancel_futures=True)  # leaving the block ends the chunks under way
 
 
-def _work_on(device: str, work: Callable[[Loader, Chunk], Result], chunk: Chunk) -> Result:
+def _work_on(
+    device: str, holder_on: Callable[[str], Holder], work: Callable[[Holder, Chunk], Result], chunk: Chunk
+) -> Result:
     import torch
 
     with torch.cuda.device(device) if device.startswith("cuda") else nullcontext():
-        return work(_loader_on(device), chunk)
-
-
-@cache
-def _loader_on(device: str) -> Loader:
-    """It keeps the base from one arm's adapter to the next."""
-    return Loader(device)
-
-
-def share_out(chunks: Sequence[Chunk], workers: Sequence[Worker], do: Callable[[Worker, Chunk], object]) -> None:
-    """Each worker takes the next chunk when it is free. The first works in this thread, where Ctrl-C arrives."""
-    waiting, ended = iter(chunks), Event()  # `next` on a list's iterator is atomic
-
-    def work(worker: Worker) -> None:
-        try:
-            while not ended.is_set() and (chunk := next(waiting, None)) is not None:
-                do(worker, chunk)
-        finally:
-            ended.set()
-
-    with ThreadPoolExecutor(len(workers)) as pool:
-        others = [pool.submit(work, worker) for worker in workers[1:]]
-        work(workers[0])
-        for other in others:
-            other.result()
+        if device not in _held:
+            _held[device] = holder_on(device)
+        return work(_held[device], chunk)
 
 
 def slice_of(shard: str) -> slice:

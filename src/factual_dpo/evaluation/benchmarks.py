@@ -118,7 +118,9 @@ def build_benchmark(
     return Benchmark(name, task, items[:limit], requests[:limit])
 
 
-def score_benchmarks(benchmarks: Sequence[Benchmark], policy: Policy, devices: Devices, trained_on: set[str]) -> None:
+def score_benchmarks(
+    benchmarks: Sequence[Benchmark], policy: Policy, devices: Devices[Loader], trained_on: set[str]
+) -> None:
     """Fill every task's journal. The tasks go together, so that a question which two of them ask is computed once."""
     journals = []
     for benchmark in benchmarks:

@@ -40,7 +40,9 @@ def write_answers(policy: Policy, items: Sequence[Row], split: str, settings: Ge
     return [item | {name: row.get(name) for name in _OF_A_REPLY} for item, row in zip(items, rows, strict=True)]
 
 
-def answer_ahead(family: Sequence[Policy], eval_set: EvalSet, devices: Devices, shard: str | None = None) -> None:
+def answer_ahead(
+    family: Sequence[Policy], eval_set: EvalSet, devices: Devices[Loader], shard: str | None = None
+) -> None:
     """Spread over devices, or over an array's tasks, the answers that are still missing."""
     if not (settings := eval_set.suite.generation):
         return

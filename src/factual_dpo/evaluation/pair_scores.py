@@ -18,7 +18,7 @@ from factual_dpo.models.ref import Loader, ModelRef
 _PAIRS_PER_CHUNK = 256
 
 
-def score_pairs(policy: Policy, items: Sequence[Row], split: str, devices: Devices, base_folder: Path) -> None:
+def score_pairs(policy: Policy, items: Sequence[Row], split: str, devices: Devices[Loader], base_folder: Path) -> None:
     """Fill the policy's journal. The base model's log-probs are kept in `base_folder`, for all of its runs."""
     base = policy.weights.base
     title = f"{policy.name}: {split} pairs"

@@ -76,7 +76,7 @@ def evaluate(
         EvalSet(family, settings, loaded_tasks, found.cache_dir, is_sweep or is_in_sweep) for family in families
     ]
     if shard:
-        with Devices(Loader()) as devices:
+        with Devices(Loader(), Loader) as devices:
             for family, eval_set in zip(families, eval_sets, strict=True):
                 answer_ahead(family, eval_set, devices, shard)
         return {}
@@ -109,7 +109,7 @@ def _evaluate_family(family: Sequence[Policy], eval_set: EvalSet, cache_dir: str
     summaries = []
     answers: Answers = {}
     loader = Loader()
-    with Devices(loader) as devices:
+    with Devices(loader, Loader) as devices:
         for number, policy in enumerate(family, 1):
             notice(f"Evaluating {policy.name} ({number} of {len(family)})")
             claim_results(policy.folder, _sections(policy, eval_set), ())

@@ -85,7 +85,7 @@ def draw_shard(folder: JobFolder, number: int, shard: str) -> None:
     if not folder.has_groups(number):
         sweep = sweep_of(job := folder.read(), folder)
         sampler = _sampler(job, plan_rounds(sweep, 1)[0].recipe, _who_answers(sweep, number)[1], number)
-        with Devices(Loader()) as devices:
+        with Devices(Loader(), Loader) as devices:
             draw_ahead([(sampler, list(chain(*_questions(folder))))], devices, shard)
 
 

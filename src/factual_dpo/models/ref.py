@@ -4,7 +4,6 @@ import gc
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 from factual_dpo.models.files import (
@@ -20,8 +19,6 @@ from factual_dpo.models.files import (
     locate,
 )
 from factual_dpo.store import content_key
-
-_ONE_AT_A_TIME = Lock()  # `from_pretrained` patches torch's globals, and verifiers load in a thread for each GPU
 
 
 @dataclass(frozen=True)
@@ -120,10 +117,9 @@ class ModelRef:
         saved = Origin.read(files.adapter) if self.as_saved and files.adapter else Origin()
         options = saved.model_init_kwargs | self.options
         options |= loading.placement(self.dtype, self.device, self.four_bit or saved.four_bit)
-        with _ONE_AT_A_TIME:
-            if model_class:
-                return _for_inference(loading.load_as(model_class, files, **options))
-            return _for_inference(loading.load_model(files, as_stored=self.as_saved and not files.adapter, **options))
+        if model_class:
+            return _for_inference(loading.load_as(model_class, files, **options))
+        return _for_inference(loading.load_model(files, as_stored=self.as_saved and not files.adapter, **options))
 
 
 class Loader:

@@ -5,7 +5,6 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from threading import Lock
 from typing import TYPE_CHECKING, NamedTuple
 
 from factual_dpo.models.ref import ModelRef
@@ -26,7 +25,6 @@ HEADS = {
 _LAYER = 9  # the last layers keep a sentence's topic, and lose what kind of sentence it is
 _MOST_TOKENS, _BATCH = 256, 64
 _SURELY_FOREIGN = 0.9
-LOADING = Lock()  # for every model that a verifier loads late: `from_pretrained` patches globals
 
 
 class Encoded(NamedTuple):
@@ -81,8 +79,7 @@ def encode(texts: Sequence[str], device: str | None = None) -> dict[str, Encoded
         return {}
     from torch.nn.functional import normalize
 
-    with LOADING:
-        encoder, weights = _loaded(device)
+    encoder, weights = _loaded(device)
     states, meanings = zip(*encoder.states(distinct), strict=True)
     chances = {
         name: column.tolist()

@@ -7,7 +7,6 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from factual_dpo.models.ref import ModelRef
-from factual_dpo.verifiers.encoder import LOADING
 from factual_dpo.verifiers.entailment import ENGLISH_NLI, MULTILINGUAL_NLI, Entailer, Entailment, Pair
 from factual_dpo.verifiers.interface import Answer, ScoredAnswer
 from factual_dpo.verifiers.markup import without_markup
@@ -28,8 +27,7 @@ _loaded: WeakValueDictionary[ModelRef, Entailer] = WeakValueDictionary()
 
 def shared_entailer(model: ModelRef, batch_size: int) -> Entailer:
     """Loaded once, for as long as anyone holds it."""
-    with LOADING:
-        entailer = _loaded[model] = _loaded.get(model) or Entailer(model, batch_size)
+    entailer = _loaded[model] = _loaded.get(model) or Entailer(model, batch_size)
     return entailer
 
 
