@@ -90,6 +90,8 @@ def run(job: dict[str, Any], scratch: str) -> dict[str, Any]:
         "peft_config": LoraConfig(r=32, lora_alpha=64, target_modules=PROJECTIONS, task_type="CAUSAL_LM"),
     }
     if job["contestant"].endswith("TRL"):
+        if on_gpu:  # outside the timed spans, but about a minute for 8B weights, in each trial of a stage
+            sys.modules[DPOTrainer.__module__].hash_module = lambda _: scratch
         trainer = CountingTrl(model, args=DPOConfig(**shared, **trl_settings(job)), **inputs)
         trainer.train_dataset = trainer.train_dataset.map(
             lambda row: {"length": len(row["prompt_ids"]) + max(len(row["chosen_ids"]), len(row["rejected_ids"]))}

@@ -54,6 +54,7 @@ def continuous(model: Any, tokenizer: Any, prompts: Prompts, samples: int, tempe
     # Left to itself, it takes most of the machine's memory for its cache. Without flash attention, every query of a
     # pass also meets the keys of all its requests, so small passes are much faster than the default ones.
     limits = ContinuousBatchingConfig(max_batch_tokens=256, max_requests_per_batch=rows, page_size=32, num_blocks=2048)
+    limits.auto_switch_to_flash = False  # in bf16 it would fetch a kernel from the Hub, which may refuse these pages
     outputs = list(model.generate_batch(prompts, _config(tokenizer, samples, temperature), limits).values())
     if len(outputs) != samples * len(prompts) or any(output.error for output in outputs):
         raise RuntimeError("Continuous batching did not answer every prompt.")

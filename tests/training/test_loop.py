@@ -16,7 +16,6 @@ OVERRIDDEN = {
     "_get_output_dir": "trial",
     "_load_best_model": "",
     "_load_from_checkpoint": "resume_from_checkpoint model",
-    "_precompute_ref_logps": "dataset name batch_size",
     "_prepare_dataset": "dataset processing_class args dataset_name",
     "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
     "_save": "output_dir state_dict",

@@ -234,3 +234,31 @@ def test_bad_data_is_refused_by_name(tiny_model, tmp_path):
             FactualDPOTrainer(str(tmp_path / "absent"), args=args, train_dataset=dataset)
     with pytest.raises(UserError, match=r"1 of the 8 train rows have no `h_w` and `h_l`, or `h`; the first is row 7"):
         ours(tiny_model(), tmp_path, [*ROWS[:7], ROWS[7] | {"h_w": None, "h_l": None}], factuality_lambda=1.0)
+
+
+@pytest.mark.parametrize("under_fsdp", [False, True])
+def test_a_full_fine_tune_reads_its_weights_once(tiny_model, tmp_path, monkeypatch, under_fsdp):
+    """TRL's own reference would be whole on each card before it is sharded."""
+    model = AutoModelForCausalLM.from_pretrained(tiny_model())
+    monkeypatch.setattr(type(model), "from_pretrained", None)
+    monkeypatch.setattr("trl.trainer.dpo_trainer.hash_module", None)
+    monkeypatch.setattr("factual_dpo.training.trainer.configure_fsdp", lambda _: None)
+    monkeypatch.setattr(AcceleratorState, "fsdp_plugin", None, raising=False)
+    if under_fsdp:
+        as_set_up = FactualDPOTrainer.create_accelerator_and_postprocess
+
+        def with_fsdp(trainer):
+            as_set_up(trainer)
+            trainer.is_fsdp_enabled = True
+
+        monkeypatch.setattr(FactualDPOTrainer, "create_accelerator_and_postprocess", with_fsdp)
+    assert ours(model, tmp_path, peft=None, precompute_ref_log_probs=True).ref_model is None
+
+
+def test_a_resume_reads_the_adapter_onto_no_other_ranks_gpu(tiny_model, tmp_path, monkeypatch):
+    keys = {"save_strategy": "steps", "save_steps": 1}
+    (whole := ours(tiny_model(), tmp_path / "whole", **keys)).train()
+    resumed = ours(tiny_model(), tmp_path / "resumed", **keys)
+    monkeypatch.setattr("peft.peft_model.infer_device", lambda: "cuda:99")  # on any GPU machine it says "cuda"
+    resumed.train(tmp_path / "whole" / "checkpoint-1")
+    assert_same(weights(resumed), weights(whole), 1e-6)

@@ -197,6 +197,3 @@ class StepLoop(DPOTrainer):
         if self.args.should_save:
             self._origin.write(folder)
             (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # a pickle that nothing reads, with `hub_token` in it
-
-    def _precompute_ref_logps(self, dataset: Any, *_: Any) -> Any:
-        return dataset  # TRL's pass runs before FSDP places the model, and its cache misses when β or the seed changes

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import pyarrow as pa
 import torch
@@ -103,6 +105,10 @@ def load_checkpoint(checkpoint: Path, model: Any, as_transformers_does: Callable
         stored_adapter = load_peft_weights(str(checkpoint), device="cpu")
         adapter = {name.removeprefix("base_model.model."): weight for name, weight in stored_adapter.items()}
         set_peft_model_state_dict(model, adapter, model.active_adapters()[0])
+    elif isinstance(model, PeftModel):
+        # Left to itself, PEFT reads it onto GPU 0 in every rank, and each then keeps memory there.
+        with patch.object(model, "load_adapter", partial(model.load_adapter, torch_device="cpu")):
+            as_transformers_does()
     else:
         as_transformers_does()
     if not is_sharded(model):

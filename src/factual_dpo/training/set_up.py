@@ -8,6 +8,7 @@ from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate.utils import broadcast_object_list, gather_object
@@ -50,10 +51,13 @@ def resolved_arguments(given: FactualDPOConfig, *, model_by_name: bool) -> Factu
 
 
 @contextmanager
-def steering_trl(args: FactualDPOConfig, *, full_fine_tuning: bool) -> Iterator[None]:
-    """While TRL sets up, hide `bf16`, for which it rounds QLoRA's adapters, and keep it from holding a second model."""
+def steering_trl(args: FactualDPOConfig) -> Iterator[None]:
+    """While TRL sets up, hide `bf16`, for which it rounds QLoRA's adapters, and keep it from making a reference.
+
+    For a full fine-tune it would load a second model, or hash all weights, and under FSDP both.
+    """
     asked = args.bf16, args.precompute_ref_log_probs
-    args.bf16, args.precompute_ref_log_probs = False, full_fine_tuning
+    args.bf16, args.precompute_ref_log_probs = False, False
     log = logging.getLogger(DPOTrainer.__module__)
 
     def is_true(record: logging.LogRecord) -> bool:
@@ -61,7 +65,8 @@ def steering_trl(args: FactualDPOConfig, *, full_fine_tuning: bool) -> Iterator[
 
     log.addFilter(is_true)
     try:
-        yield
+        with patch(f"{DPOTrainer.__module__}.create_model_from_path", return_value=None):
+            yield
     finally:
         log.removeFilter(is_true)
         args.bf16, args.precompute_ref_log_probs = asked

@@ -70,10 +70,9 @@ class FactualDPOTrainer(StepLoop):
         fingerprint = reference_fingerprint(ref_model, precision=precision) if ref_model is not None else None
         given = starting_model.with_model_loaded(given, args)
         as_given = ref_model is None and given.get("peft_config") is None
-        with set_up.steering_trl(args, full_fine_tuning=as_given and not isinstance(given["model"], PeftModel)):
+        with set_up.steering_trl(args):
             super().__init__(**given)
         del self._train_rows
-        self.precompute_ref_logps = False
         if self.aux_loss_enabled:
             raise refuse("router_aux_loss_coef", "this model's config asks for a router loss; set the key to 0")
         if self.is_fsdp_enabled:
